@@ -1,0 +1,48 @@
+"""Train Hugging Face models on Intel Gaudi, on current Transformers.
+
+Importing this package imports no torch: each name is loaded when it is first used.
+"""
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from optimum_gaudi_ext.planning.config import GaudiConfig
+    from optimum_gaudi_ext.planning.messages import GaudiError, GaudiWarning
+    from optimum_gaudi_ext.training.arguments import (
+        GaudiSeq2SeqTrainingArguments,
+        GaudiTrainingArguments,
+    )
+    from optimum_gaudi_ext.training.trainer import GaudiSeq2SeqTrainer, GaudiTrainer
+
+__version__ = "0.1.0"
+
+__all__ = [
+    "GaudiConfig",
+    "GaudiError",
+    "GaudiSeq2SeqTrainer",
+    "GaudiSeq2SeqTrainingArguments",
+    "GaudiTrainer",
+    "GaudiTrainingArguments",
+    "GaudiWarning",
+]
+
+_MODULES = {
+    "GaudiConfig": "planning.config",
+    "GaudiError": "planning.messages",
+    "GaudiSeq2SeqTrainer": "training.trainer",
+    "GaudiSeq2SeqTrainingArguments": "training.arguments",
+    "GaudiTrainer": "training.trainer",
+    "GaudiTrainingArguments": "training.arguments",
+    "GaudiWarning": "planning.messages",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _MODULES:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return getattr(importlib.import_module(f"{__name__}.{_MODULES[name]}"), name)
+
+
+def __dir__() -> list[str]:
+    return sorted({*globals(), *__all__})

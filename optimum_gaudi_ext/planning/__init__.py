@@ -1,0 +1,1 @@
+"""Flags, a Gaudi config and facts about the host become a plan. No torch, no SDK."""
