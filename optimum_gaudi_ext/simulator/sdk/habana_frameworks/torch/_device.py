@@ -1,0 +1,25 @@
+"""Loads the native device, with the settings that are fixed from here on."""
+
+import os
+
+import torch
+
+from habana_frameworks.torch._autocast import read_policies
+from optimum_gaudi_ext.simulator.build import native_library
+from optimum_gaudi_ext.simulator.switch import card_count
+
+LAZY = os.environ.get("PT_HPU_LAZY_MODE", "0") != "0"
+CARDS = card_count()
+IS_INTELS_TORCH = os.environ.get("GAUDI_SIMULATOR_STOCK_TORCH") != "1"
+
+if LAZY and not IS_INTELS_TORCH:
+    raise AssertionError(f"Lazy mode does not run on stock torch {torch.__version__}.")
+
+torch.ops.load_library(str(native_library()))
+native = torch.ops.gaudi_simulator
+generator = torch.Generator()
+generator.seed()
+native.install(CARDS > 0, LAZY, read_policies(), generator)
+
+# An operator defined here for the CPU takes hpu tensors too, and counts as one.
+fused_operators = torch.library.Library("gaudi_simulator", "FRAGMENT")
