@@ -1,0 +1,1 @@
+"""The `gaudi-ext` command, one file per subcommand."""

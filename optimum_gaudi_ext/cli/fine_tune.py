@@ -1,0 +1,78 @@
+"""The work of `gaudi-ext train`."""
+
+from typing import Any
+
+import torch
+from transformers import (
+    MODEL_FOR_CAUSAL_LM_MAPPING,
+    MODEL_FOR_MASKED_LM_MAPPING,
+    AutoConfig,
+    AutoModelForCausalLM,
+    AutoTokenizer,
+    default_data_collator,
+)
+
+from optimum_gaudi_ext.cli.blocks import pack
+from optimum_gaudi_ext.planning.messages import GaudiError
+from optimum_gaudi_ext.training.arguments import GaudiTrainingArguments
+from optimum_gaudi_ext.training.trainer import GaudiTrainer
+from optimum_gaudi_ext.training.versions import require_trainer_support
+
+
+def fine_tune(
+    model_name: str, documents: list[str], length: int, arguments: GaudiTrainingArguments
+) -> None:
+    def say(text: object) -> None:
+        if arguments.process_index == 0:
+            print(text, flush=True)
+
+    require_trainer_support()
+    _check_model(model_name, _load(AutoConfig, model_name), length)
+    tokenizer = _load(AutoTokenizer, model_name)
+    train_blocks, held_out_blocks = pack(documents, tokenizer, length)
+    # Transformers 5 keeps a checkpoint's dtype, and updates vanish in 16-bit weights.
+    model = _load(AutoModelForCausalLM, model_name, dtype=torch.float32)
+    try:
+        trainer = GaudiTrainer(
+            model=model,
+            args=arguments,
+            data_collator=default_data_collator,
+            train_dataset=train_blocks,
+            eval_dataset=held_out_blocks,
+            processing_class=tokenizer,
+        )
+        # A missing optional library should stop the run before the first evaluation, not after.
+        trainer.get_optimizer_cls_and_kwargs(arguments, model)
+    except (ValueError, ImportError, RuntimeError) as error:
+        raise GaudiError(str(error)) from error
+
+    say(trainer.gaudi_plan)
+    say(
+        f"Training {model_name} on {arguments.device}: {len(train_blocks)} blocks of {length} "
+        f"tokens, and {len(held_out_blocks)} more held out."
+    )
+    before = trainer.evaluate()["eval_loss"]
+    say(f"Held-out loss before: {before:.4f}")
+    trainer.train(resume_from_checkpoint=arguments.resume_from_checkpoint)
+    trainer.save_model()
+    after = trainer.evaluate()["eval_loss"]
+    optimizer = type(getattr(trainer.optimizer, "optimizer", trainer.optimizer)).__name__
+    say(f"Held-out loss after: {after:.4f} ({trainer.state.global_step} steps of {optimizer})")
+    say(f"Saved the model and its tokenizer in {arguments.output_dir}")
+
+
+def _load(auto_class: Any, name: str, **options: Any) -> Any:
+    try:
+        return auto_class.from_pretrained(name, trust_remote_code=False, **options)
+    except Exception as error:  # The Hub, the tokenizers and safetensors each have their own.
+        raise GaudiError(f"--model {name} can't be loaded: {error}") from error
+
+
+def _check_model(name: str, config: Any, length: int) -> None:
+    # An encoder such as BERT loads as a causal model too, and then sees the tokens to predict.
+    encoder = type(config) in MODEL_FOR_MASKED_LM_MAPPING and not getattr(config, "is_decoder", 0)
+    if encoder or config.is_encoder_decoder or type(config) not in MODEL_FOR_CAUSAL_LM_MAPPING:
+        raise GaudiError(f"--model {name} is a {config.model_type}, not a causal language model.")
+    positions = getattr(config.get_text_config(), "max_position_embeddings", None)
+    if positions is not None and 0 < positions < length:
+        raise GaudiError(f"--max_length {length} is more than the {positions} that {name} takes.")

@@ -1,0 +1,54 @@
+"""Picks the subcommand, and turns a user's mistake into one message and exit status 2."""
+
+import argparse
+import importlib
+import sys
+import warnings
+from collections.abc import Sequence
+
+from optimum_gaudi_ext import __version__
+from optimum_gaudi_ext.planning.messages import GaudiError, GaudiWarning
+
+COMMANDS = {
+    "train": "fine-tune a causal language model on a text or JSON Lines file",
+    "run": "run a script so that its flags decide the Gaudi mode, whatever it imports first",
+    "rehearse": "run a script, or `train`, on a simulated Gaudi",
+}
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    argv = list(sys.argv[1:] if argv is None else argv)
+    parser = argparse.ArgumentParser(
+        prog="gaudi-ext", description="Train Hugging Face models on Intel Gaudi."
+    )
+    parser.add_argument("--version", action="version", version=__version__)
+    commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
+    for name, summary in COMMANDS.items():
+        commands.add_parser(name, help=summary)
+    command = parser.parse_args(argv[:1]).command
+
+    _shorten_our_warnings()
+    try:
+        # Imported late: each command decides when torch may load.
+        importlib.import_module(f"optimum_gaudi_ext.cli.{command}").main(argv[1:])
+    except GaudiError as error:
+        print(f"gaudi-ext: error: {error}", file=sys.stderr)
+        return 2
+    return 0
+
+
+def _shorten_our_warnings() -> None:
+    standard = warnings.formatwarning
+
+    def shortened(
+        message: Warning | str,
+        category: type[Warning],
+        filename: str,
+        lineno: int,
+        line: str | None = None,
+    ) -> str:
+        if issubclass(category, GaudiWarning):
+            return f"gaudi-ext: warning: {message}\n"
+        return standard(message, category, filename, lineno, line)
+
+    warnings.formatwarning = shortened  # The documented hook for this.

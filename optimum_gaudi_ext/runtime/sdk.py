@@ -1,0 +1,112 @@
+"""Loads the SDK as planned, and reaches into it once it is loaded."""
+
+import importlib
+import importlib.util
+import sys
+from typing import TYPE_CHECKING, Any
+
+from optimum_gaudi_ext.planning.inputs import OpLists, SdkMode
+from optimum_gaudi_ext.planning.messages import GaudiError
+from optimum_gaudi_ext.planning.mode import LAZY_MODE_VARIABLE, LOAD_ORDER_FIXES, VARIABLE_VALUES
+from optimum_gaudi_ext.runtime import autocast_lists, environment
+
+if TYPE_CHECKING:
+    import torch
+
+_SDK = "habana_frameworks.torch"
+
+
+def is_installed() -> bool:
+    # Looking for anything below this package would load the SDK.
+    return is_loaded() or importlib.util.find_spec("habana_frameworks") is not None
+
+
+def is_loaded() -> bool:
+    return _SDK in sys.modules
+
+
+def loaded_mode() -> SdkMode | None:
+    if not is_loaded():
+        return None
+    from habana_frameworks.torch.utils.internal import is_lazy
+
+    return "lazy" if is_lazy() else "eager"
+
+
+def card_count() -> int:
+    """Takes no card."""
+    from habana_frameworks.torch import hpu
+
+    return hpu.device_count() if hpu.is_available() else 0
+
+
+def load(mode: SdkMode, autocast_ops: OpLists) -> None:
+    """Load the SDK in this mode, with these lists. Once it is loaded, only the variable is set."""
+    with environment.restored_on_failure():
+        # Written even when unset means the same: Transformers and Accelerate read unset as lazy.
+        environment.write({LAZY_MODE_VARIABLE: VARIABLE_VALUES[mode]})
+        if is_loaded():
+            return
+        with autocast_lists.declared(autocast_ops):
+            try:
+                importlib.import_module(_SDK)
+            except Exception as error:
+                raise GaudiError(_load_failure(mode, error)) from error
+
+
+def _load_failure(mode: SdkMode, error: Exception) -> str:
+    message = (
+        f"The Gaudi SDK did not load in {mode} mode ({type(error).__name__}: {error})\n"
+        "It needs the torch that it was built for: check that pip has not replaced the one in "
+        "Intel's image."
+    )
+    if mode == "lazy":
+        message += (
+            " Lazy mode needs Intel's own build of torch. With any other, pass --use_lazy_mode "
+            f"False or --torch_compile, and leave {LAZY_MODE_VARIABLE} unset."
+        )
+    return message
+
+
+def require_working_backward() -> None:
+    """Fail now if torch looked for an accelerator before the SDK was there.
+
+    A trial decides, since Intel's torch may differ and a false refusal would stop every user.
+    """
+    import torch
+
+    try:
+        accelerator = torch.accelerator.current_accelerator()
+    except RuntimeError:  # Older releases raise where newer ones answer None.
+        accelerator = None
+    if accelerator is not None and accelerator.type == "hpu":
+        return
+    try:
+        with torch.inference_mode(False), torch.enable_grad():
+            probe = torch.ones(1, device="hpu", requires_grad=True)
+            torch.autograd.backward((probe * probe).sum())
+    except RuntimeError as error:
+        raise GaudiError(
+            f"A backward pass on the HPU fails in this process ({error}). Torch looked for an "
+            "accelerator before the Gaudi SDK was loaded, as importing Transformers' classes makes "
+            f"it do, and it keeps that answer. {LOAD_ORDER_FIXES} Or export PT_HPU_AUTOLOAD=1, "
+            f"with {LAZY_MODE_VARIABLE}=1 for lazy mode."
+        ) from error
+
+
+def mark_step() -> None:
+    from habana_frameworks.torch import core
+
+    core.mark_step()
+
+
+def fused_adamw_class() -> "type[torch.optim.Optimizer]":
+    from habana_frameworks.torch.hpex.optimizers import FusedAdamW
+
+    return FusedAdamW
+
+
+def fused_clip_norm(parameters: "list[torch.nn.Parameter]", max_norm: float) -> Any:
+    from habana_frameworks.torch.hpex.normalization import FusedClipNorm
+
+    return FusedClipNorm(parameters, max_norm)

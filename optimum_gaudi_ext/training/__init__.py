@@ -1,0 +1,6 @@
+"""The arguments and the trainers, on stock Transformers."""
+
+from optimum_gaudi_ext.runtime.imports import import_transformers
+
+# Before any module of this package gets to import torch or Transformers unguarded.
+import_transformers()

@@ -1,0 +1,107 @@
+"""`GaudiTrainingArguments` and `GaudiSeq2SeqTrainingArguments`.
+
+Saved `training_args.bin` files name these classes by this module's path, so they stay here.
+"""
+
+from dataclasses import dataclass
+from enum import Enum
+from functools import cached_property
+from typing import TYPE_CHECKING, Any
+
+import torch
+from transformers.training_args import TrainingArguments
+from transformers.training_args_seq2seq import Seq2SeqTrainingArguments
+
+from optimum_gaudi_ext.parallel.groups import ensure_groups
+from optimum_gaudi_ext.planning.messages import GaudiError, report
+from optimum_gaudi_ext.planning.plan import Plan, plan_from_data, plan_to_data
+from optimum_gaudi_ext.runtime import environment, switches
+from optimum_gaudi_ext.training.fields import GaudiFields, check_values
+from optimum_gaudi_ext.training.filled import Filler
+from optimum_gaudi_ext.training.isolation import isolated, keeping_configured_state_flag
+from optimum_gaudi_ext.training.options import flag_variables, planned_values, read_options
+from optimum_gaudi_ext.training.removed_flags import RemovedFields, translate_removed_flags
+from optimum_gaudi_ext.training.startup import load_sdk, settle_plan
+
+if TYPE_CHECKING:
+    _StockArguments = TrainingArguments
+else:
+    _StockArguments = object  # A real base would bring its fields, over those of TRL's classes.
+
+
+@dataclass(repr=False)
+class GaudiArgumentsMixin(GaudiFields, RemovedFields, _StockArguments):  # type: ignore[misc]
+    """List this first, before a Transformers arguments class."""
+
+    def __post_init__(self) -> None:
+        environment.hold({})  # Takes back what earlier arguments set.
+        filler = Filler(self)
+        notices = translate_removed_flags(self, filler)
+        check_values(self)
+        options = read_options(self)
+        # The parent looks for the HPU before it reaches `_setup_devices`, so the SDK loads here.
+        plan, config = settle_plan(options, self.gaudi_strict, notices)
+        # Kept as plain data, so that a saved object depends on none of our other classes.
+        self._gaudi_plan = plan_to_data(plan)
+        self._gaudi_config = config and config.to_dict()
+        filler.fill(planned_values(self, options, plan))
+
+        with isolated(self):
+            super().__post_init__()  # type: ignore[no-untyped-call]
+        environment.hold(flag_variables(self))
+        filler.record()
+
+    @property
+    def gaudi_plan(self) -> Plan:
+        """Each decision about this run. `str()` gives a table with the reasons."""
+        return plan_from_data(self._gaudi_plan)
+
+    @cached_property
+    def _setup_devices(self) -> torch.device:
+        load_sdk(self.gaudi_plan)
+        self._set_torch_switches()
+        device = self._build_partial_state()
+        ensure_groups(self.context_parallel_size, self.world_size, self.ddp_timeout_delta)
+        return device
+
+    def _set_torch_switches(self) -> None:
+        if self.sdp_on_bf16:
+            switches.allow_bf16_attention_reduction()
+        dynamo_flags = {name: getattr(self, name) for name in switches.DYNAMO_FLAGS}
+        report(switches.set_dynamo_flags(dynamo_flags), self.gaudi_strict)
+
+    def _build_partial_state(self) -> torch.device:
+        with (
+            environment.restored("ACCELERATE_USE_DEEPSPEED"),
+            keeping_configured_state_flag(self.accelerator_config),
+        ):
+            device: torch.device = super()._setup_devices
+        planned, found = self.gaudi_plan.device, getattr(self.distributed_state, "device", device)
+        if (planned == "hpu") != (found.type == "hpu"):
+            raise GaudiError(
+                f"These arguments ask for {planned}, but Accelerate's state is on {found}. Make "
+                "the state that use_configured_state reuses, or ACCELERATE_TORCH_DEVICE, agree "
+                "with --use_habana and --use_cpu."
+            )
+        return device
+
+    def to_dict(self) -> dict[str, Any]:
+        values: dict[str, Any] = super().to_dict()  # type: ignore[no-untyped-call]
+        values["gaudi_filled_fields"] = {
+            name: [value.value if isinstance(value, Enum) else value for value in pair]
+            for name, pair in (self.gaudi_filled_fields or {}).items()
+        }
+        return values
+
+
+@dataclass(repr=False)
+class GaudiTrainingArguments(GaudiArgumentsMixin, TrainingArguments):
+    """`transformers.TrainingArguments`, plus the Gaudi flags and those that version 5 removed.
+
+    Building one picks the device and the mode, and loads the Gaudi SDK in that mode.
+    """
+
+
+@dataclass(repr=False)
+class GaudiSeq2SeqTrainingArguments(GaudiTrainingArguments, Seq2SeqTrainingArguments):
+    """The same, for `transformers.Seq2SeqTrainingArguments`."""

@@ -1,0 +1,143 @@
+"""The Gaudi flags, as one dataclass that combines with any Transformers arguments class."""
+
+import argparse
+from dataclasses import dataclass, field, fields
+from typing import Any
+
+from transformers.training_args import OptimizerNames, TrainingArguments
+
+from optimum_gaudi_ext.planning.messages import GaudiError
+
+_STOCK_HELP = {stock.name: stock.metadata.get("help", "") for stock in fields(TrainingArguments)}
+
+
+class _SwitchAction(argparse.Action):
+    """Reads `--no_name` too, which the parser offers by itself only for a default of True."""
+
+    def __call__(
+        self,
+        parser: argparse.ArgumentParser,
+        namespace: argparse.Namespace,
+        values: Any,
+        option_string: str | None = None,
+    ) -> None:
+        negated = str(option_string).startswith(("--no_", "--no-"))
+        setattr(namespace, self.dest, not values if negated else values)
+
+
+def flag(default: Any, text: str, **metadata: Any) -> Any:
+    return field(default=default, metadata={"help": text, **metadata})
+
+
+def _switch(name: str, text: str, default: bool | None = None) -> Any:
+    """A boolean that can stay unset, and that works bare, with a value, or as `--no_name`."""
+    aliases = [f"--no_{name}", f"--no-{name.replace('_', '-')}"]
+    return flag(default, text, nargs="?", const=True, aliases=aliases, action=_SwitchAction)
+
+
+@dataclass(repr=False)  # A generated repr would print the tokens that the stock one masks.
+class GaudiFields:
+    use_habana: bool | None = _switch(
+        "use_habana", "Train on a Gaudi. Unset, a Gaudi is used if there is one."
+    )
+    use_lazy_mode: bool | None = _switch(
+        "use_lazy_mode", "Use the SDK's lazy mode, or eager mode if false. Unset, its default."
+    )
+    gaudi_config_name: str | None = flag(None, "A gaudi_config.json: file, folder or Hub name.")
+    gaudi_strict: bool = flag(False, "Raise instead of warning when a request can't be met.")
+
+    sdp_on_bf16: bool = flag(False, "Let torch's math attention kernel reduce in bf16.")
+    half_precision_backend: str = flag(
+        "auto",
+        "Autocast follows the device. cpu_amp leaves the Gaudi config's operator lists undeclared.",
+        choices=["auto", "hpu_amp", "cpu_amp", "apex"],
+    )
+    fp8: bool = flag(False, "Train in fp8 with Intel's Transformer Engine.")
+    minimize_memory: bool = flag(False, "With --fp8, set PT_HPU_FP8_MINIMIZE_MEMORY.")
+
+    cache_size_limit: int | None = flag(None, "How often Dynamo may recompile one function.")
+    inline_inbuilt_nn_modules: bool | None = _switch(
+        "inline_inbuilt_nn_modules", "Set the Dynamo option of this name."
+    )
+    allow_unspec_int_on_nn_module: bool | None = _switch(
+        "allow_unspec_int_on_nn_module", "Set the Dynamo option of this name."
+    )
+    compile_dynamic: bool | None = _switch("compile_dynamic", "torch.compile's `dynamic`.")
+    use_regional_compilation: bool = flag(False, "Compile repeated blocks, not the whole model.")
+    compile_from_sec_iteration: bool = flag(False, "Run the first micro-batch uncompiled.")
+    use_compiled_autograd: bool = flag(False, "Compile the whole backward pass too.")
+
+    use_hpu_graphs: bool = flag(False, "Old name of --use_hpu_graphs_for_inference.")
+    use_hpu_graphs_for_inference: bool = flag(False, "Replay HPU graphs in evaluation.")
+    use_hpu_graphs_for_training: bool = flag(False, "Replay HPU graphs in training.")
+    disable_tensor_cache_hpu_graphs: bool = flag(False, "Save memory in HPU graphs.")
+    max_hpu_graphs: int | None = flag(None, "The most HPU graphs to keep.")
+    pipelining_fwd_bwd: bool = flag(False, "Cut the lazy graph between forward and backward too.")
+    non_blocking_data_copy: bool = flag(False, "Copy batches to the device without waiting.")
+    shape_buckets: int = flag(0, "Pad batches to at most this many lengths. 0 is off.")
+
+    attn_implementation: str | None = flag(
+        None, "The model's attention.", choices=["eager", "sdpa", "gaudi_fused_sdpa"]
+    )
+    flash_attention_recompute: bool = flag(False, "Recompute fused attention in backward.")
+    flash_attention_fast_softmax: bool = flag(False, "Use fused attention's fast bf16 softmax.")
+    flash_attention_causal_mask: bool = flag(False, "Let fused attention apply the causal mask.")
+    flash_attention_fp8: bool = flag(False, "Run fused attention in fp8.")
+    ignore_eos: bool = _switch("ignore_eos", "Generate on past the end token.", default=False)
+
+    distribution_strategy: str = flag(
+        "ddp", "fast_ddp makes one all-reduce per optimizer step.", choices=["ddp", "fast_ddp"]
+    )
+    context_parallel_size: int = flag(1, "How many processes share one sequence.")
+    use_zero3_leaf_promotion: bool = flag(False, "Make decoder layers leaves under ZeRO-3.")
+
+    throughput_warmup_steps: int = flag(0, "Leave this many first steps out of reported speeds.")
+    adjust_throughput: bool = flag(False, "Leave logging, evaluation and saving out of them too.")
+    profiling_steps: int = flag(0, "Trace this many training steps.")
+    profiling_warmup_steps: int = flag(0, "Training steps to run before that trace.")
+    profiling_steps_eval: int = flag(0, "Trace this many evaluation steps.")
+    profiling_warmup_steps_eval: int = flag(0, "Evaluation steps to run before that trace.")
+    profiling_record_shapes: bool = flag(True, "Record tensor shapes in traces.")
+    profiling_with_stack: bool = flag(False, "Record source locations in traces.")
+
+    # Stock fields whose default depends on the device, so "not given" must be visible.
+    optim: OptimizerNames | str = flag(
+        None, f"{_STOCK_HELP['optim']} Unset, a Gaudi gets the SDK's fused AdamW."
+    )
+    adam_epsilon: float = flag(None, f"{_STOCK_HELP['adam_epsilon']} Unset, a Gaudi gets 1e-6.")
+    logging_nan_inf_filter: bool = _switch(
+        "logging_nan_inf_filter", f"{_STOCK_HELP['logging_nan_inf_filter']} Off on a Gaudi."
+    )
+
+    # A field, because `dataclasses.replace` carries nothing else over. See filled.py.
+    gaudi_filled_fields: dict[str, Any] | None = flag(None, argparse.SUPPRESS)
+
+
+_MINIMUM = {
+    "cache_size_limit": 1,
+    "context_parallel_size": 1,
+    "max_hpu_graphs": 1,
+    "shape_buckets": 0,
+    "throughput_warmup_steps": 0,
+    "profiling_steps": 0,
+    "profiling_warmup_steps": 0,
+    "profiling_steps_eval": 0,
+    "profiling_warmup_steps_eval": 0,
+}
+
+
+def check_values(arguments: GaudiFields) -> None:
+    """Catch what the command-line parser would, for values from code or a JSON file."""
+    for declared in fields(GaudiFields):
+        name, value = declared.name, getattr(arguments, declared.name)
+        if value is None and declared.default is None:
+            continue
+        choices = declared.metadata.get("choices")
+        if choices and value not in choices:
+            raise GaudiError(f"--{name} must be one of {', '.join(choices)}, not {value!r}.")
+        if name in _MINIMUM and (type(value) is not int or value < _MINIMUM[name]):
+            raise GaudiError(
+                f"--{name} must be a whole number, {_MINIMUM[name]} or more, not {value!r}."
+            )
+        if declared.type in (bool, bool | None) and value not in (True, False, None):
+            raise GaudiError(f"--{name} must be True or False, not {value!r}.")
