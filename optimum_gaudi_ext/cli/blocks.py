@@ -24,8 +24,10 @@ class Blocks(Dataset[dict[str, torch.Tensor]]):
 
     def __getitem__(self, index: int) -> dict[str, torch.Tensor]:
         block = self.tokens[index].long()
+        labels = block.clone()
+        labels[0] = -100  # Never predicted, yet for some models the Trainer would count it.
         # With a mask, the model does not read the device to look for packed sequences.
-        return {"input_ids": block, "attention_mask": torch.ones_like(block), "labels": block}
+        return {"input_ids": block, "attention_mask": torch.ones_like(block), "labels": labels}
 
 
 def pack(documents: list[str], tokenizer: Any, length: int) -> tuple[Blocks, Blocks]:

@@ -38,7 +38,7 @@ def main(argv: list[str]) -> None:
 
 def _print_counts() -> None:
     counts = simulator.read_counts()
-    if counts.operators == 0:
+    if "habana_frameworks.torch" not in sys.modules:
         summary = (
             "Nothing ran on the simulated Gaudi. A script that builds no GaudiTrainingArguments "
             "needs PT_HPU_AUTOLOAD=1 to find it."

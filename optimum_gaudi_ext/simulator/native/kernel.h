@@ -45,7 +45,15 @@ inline c10::IValue to_host(const c10::OperatorHandle& op, const c10::Argument& p
   const bool written = parameter.alias_info() != nullptr && parameter.alias_info()->isWrite();
   return map_tensors(value, [&](const at::Tensor& tensor) {
     if (!tensor.defined()) return tensor;
-    if (tensor.is_hpu()) return twins.to_host(tensor, written);
+    if (tensor.is_hpu()) {
+      auto twin = twins.to_host(tensor, written);
+      // The choice of attention kernel depends on which inputs need a gradient.
+      if (tensor.requires_grad() && is_one_of(op, {"aten::_fused_sdp_choice"})) {
+        c10::InferenceMode as_usual(false);
+        twin.set_requires_grad(true);
+      }
+      return twin;
+    }
     const bool allowed = (tensor.dim() == 0 && !written) || value.isOptionalTensorList() ||
                          is_one_of(op, {"aten::copy_"});
     TORCH_CHECK(allowed, "Expected all tensors to be on the same device, but ", op.operator_name(),

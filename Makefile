@@ -1,0 +1,44 @@
+BIN := .venv/bin
+PYTEST := -m pytest -q -n 2
+ARGUMENT_TESTS := tests/planning tests/parallel tests/training/test_arguments.py \
+	tests/training/test_arguments_on_hpu.py tests/training/test_removed_flags.py \
+	tests/training/test_setup_with_mocks.py
+TRAINER_TESTS := tests/test_contracts.py tests/training/test_trainer.py \
+	tests/training/test_trainer_on_hpu.py
+
+.PHONY: demo test test-long lint format
+
+demo: .venv/.base
+	$(BIN)/gaudi-ext train --max_steps 70
+
+test: lint .venv-4.55/.ready .venv-5.3/.ready
+	.venv-4.55/bin/python $(PYTEST) $(ARGUMENT_TESTS)
+	.venv-5.3/bin/python $(PYTEST) $(TRAINER_TESTS)
+	$(BIN)/python $(PYTEST)
+
+test-long: .venv/.dev
+	$(BIN)/python -m pytest -q -m long
+
+lint: .venv/.dev
+	$(BIN)/ruff check
+	$(BIN)/ruff format --check
+	$(BIN)/mypy
+	$(BIN)/lint-imports --no-logo
+	$(BIN)/hadolint Dockerfile.gaudi
+
+format: .venv/.dev
+	$(BIN)/ruff check --fix --quiet --exit-zero
+	$(BIN)/ruff format
+
+.venv/.base: pyproject.toml
+	scripts/make-venv .venv --editable .
+	touch $@
+
+.venv/.dev: pyproject.toml
+	scripts/make-venv .venv --editable '.[dev]'
+	touch $@
+
+# The oldest Transformers that the arguments (4.55) and the trainers (5.3) support.
+.venv-%/.ready: pyproject.toml
+	scripts/make-venv .venv-$* --editable '.[peft,tensorboard,test]' 'transformers==$*.*'
+	touch $@

@@ -1,0 +1,62 @@
+from pathlib import Path
+
+import pytest
+
+from optimum_gaudi_ext.cli.main import main
+from optimum_gaudi_ext.cli.run import mode_in_flags
+from tests.support.processes import gaudi_ext, script
+
+
+def test_a_script_runs_as_python_would_run_it():
+    Path("project").mkdir()
+    script("NAME = 'neighbour'", "project/helper.py")
+    code = "import sys, helper; print(__name__, helper.NAME, sys.argv); sys.exit(7)"
+    result = gaudi_ext("run", script(code, "project/job.py"), "--help", "--", "a b", status=7)
+    assert result.stdout == "__main__ neighbour ['project/job.py', '--help', '--', 'a b']\n"
+
+
+def test_a_mistake_in_the_flags_is_one_message_but_the_scripts_own_error_keeps_its_traceback():
+    code = "import optimum_gaudi_ext as g; g.GaudiConfig(use_fused_adam=3)"
+    (line,) = gaudi_ext("run", script(code), status=2).stderr.splitlines()
+    assert line.startswith("gaudi-ext: error: use_fused_adam")
+    assert 'script.py", line 1' in gaudi_ext("run", script("int('x')"), status=1).stderr
+
+
+@pytest.mark.parametrize("command", ["run", "rehearse"])
+def test_a_missing_script(command, capsys):
+    assert main([command, "nothing.py"]) == 2
+    assert "nothing.py" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(
+    ("flags", "mode"),
+    [
+        ("--do_train --use_lazy_mode --bf16", "lazy"),
+        ("--use_lazy_mode=True --torch_compile False", "lazy"),
+        ("--use_lazy_mode False", "eager"),
+        ("--use_lazy_mode --torch_compile_backend hpu_backend", "eager"),
+        ("flags.json", None),
+    ],
+)
+def test_the_mode_for_a_script_that_loads_the_sdk_itself(flags, mode):
+    assert mode_in_flags(flags.split()) == mode
+
+
+@pytest.mark.parametrize("first", ["torch", "habana_frameworks.torch.core"])
+def test_rehearse_lets_the_flags_decide_whatever_is_imported_first_and_reports_counts(first):
+    code = f"""
+        import {first}
+        import torch
+        from transformers import HfArgumentParser, Trainer
+        from optimum_gaudi_ext import GaudiTrainingArguments
+        (args,) = HfArgumentParser(GaudiTrainingArguments).parse_args_into_dataclasses()
+        print(args.gaudi_plan.mode, torch.ones(2, device=args.device).sum().item())
+    """
+    result = gaudi_ext("rehearse", script(code), "--use_habana", "--use_lazy_mode")
+    assert result.stdout == "lazy 2.0\n"
+    assert "SIMULATED" in result.stderr
+    assert "2 operators, 1 host reads, 1 graph cuts, 1 distinct graphs" in result.stderr
+
+
+def test_rehearse_says_when_nothing_ran_on_the_device():
+    assert "Nothing ran" in gaudi_ext("rehearse", script("pass")).stderr

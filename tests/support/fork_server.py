@@ -1,0 +1,78 @@
+"""The other end of `processes.ForkServer`."""
+
+import ast
+import atexit
+import contextlib
+import faulthandler
+import os
+import pickle
+import signal
+import sys
+import tempfile
+import traceback
+import types
+import warnings
+from pathlib import Path
+
+from _pytest.assertion.rewrite import rewrite_asserts
+
+from optimum_gaudi_ext import GaudiTrainer, GaudiWarning  # noqa: F401  # isort: skip
+import tests.support.tiny  # noqa: F401
+
+SECONDS_PER_TEST = 600
+
+
+def run_test(file, name, keywords, folder):
+    source = Path(file).read_bytes()
+    tree = ast.parse(source)
+    rewrite_asserts(tree, source, file)
+    module = sys.modules["forked_test"] = types.ModuleType("forked_test")
+    module.__file__ = file
+    exec(compile(tree, file, "exec"), vars(module))
+    os.chdir(folder)
+    warnings.simplefilter("error", GaudiWarning)
+    getattr(module, name)(**pickle.loads(keywords))
+
+
+def start_rank(job, environment, log):
+    if pid := os.fork():
+        return pid
+    status = 1
+    try:
+        os.dup2(log.fileno(), 1)
+        os.dup2(log.fileno(), 2)
+        faulthandler.dump_traceback_later(SECONDS_PER_TEST, exit=True)
+        os.environ.update(environment)
+        run_test(*job)
+        status = 0
+    except BaseException:
+        traceback.print_exc()
+    finally:
+        atexit._run_exitfuncs()
+        sys.stdout.flush()
+        sys.stderr.flush()
+        os._exit(status)
+
+
+def run_ranks(job, environments):
+    """Return the output of the first rank to fail, in a list. The others are then ended."""
+    with contextlib.ExitStack() as stack:
+        logs = [stack.enter_context(tempfile.TemporaryFile()) for _ in environments]
+        running = {start_rank(job, env, logs[rank]): rank for rank, env in enumerate(environments)}
+        failures = []
+        while running:
+            pid, status = os.wait()
+            rank = running.pop(pid, None)
+            if rank is not None and status and not failures:
+                logs[rank].seek(0)
+                output = logs[rank].read().decode(errors="replace")
+                failures.append(f"Rank {rank} ended with wait status {status}:\n{output[-9000:]}")
+                for other in running:
+                    os.kill(other, signal.SIGKILL)
+        return failures
+
+
+if __name__ == "__main__":
+    while sys.stdin.buffer.peek(1):
+        pickle.dump(run_ranks(*pickle.load(sys.stdin.buffer)), sys.stdout.buffer)
+        sys.stdout.buffer.flush()

@@ -1,0 +1,89 @@
+"""Runs test code in other processes."""
+
+import inspect
+import os
+import pickle
+import socket
+import subprocess
+import sys
+import textwrap
+from pathlib import Path
+
+import pytest
+
+from optimum_gaudi_ext import simulator
+
+ROOT = Path(__file__).parents[2]
+_SESSION_ENVIRONMENT = dict(os.environ)
+
+
+def environment(simulated, extra=None):
+    variables = {
+        name: value
+        for name, value in _SESSION_ENVIRONMENT.items()
+        if not name.startswith(("PT_HPU_", "ACCELERATE_"))
+    }
+    variables["PYTHONPATH"] = os.pathsep.join(filter(None, [str(ROOT), os.getenv("PYTHONPATH")]))
+    return {**(simulator.environment(variables) if simulated else variables), **(extra or {})}
+
+
+def python(*arguments, simulated=False, env=None, status=0):
+    result = subprocess.run(
+        [sys.executable, *map(str, arguments)],
+        env=environment(simulated, env),
+        capture_output=True,
+        text=True,
+        timeout=900,
+    )
+    assert result.returncode == status, f"{result.stdout}\n{result.stderr}"
+    return result
+
+
+def script(source, name="script.py"):
+    Path(name).write_text(textwrap.dedent(source))
+    return name
+
+
+def gaudi_ext(*arguments, **options):
+    return python("-m", "optimum_gaudi_ext", *arguments, **options)
+
+
+class ForkServer:
+    """A process that has imported our classes but not loaded the SDK, forked once per rank.
+
+    That saves each test the seconds that importing torch and Transformers takes.
+    """
+
+    def __init__(self, simulated):
+        self._process = subprocess.Popen(
+            [sys.executable, "-m", "tests.support.fork_server"],
+            env=environment(simulated),
+            stdin=subprocess.PIPE,
+            stdout=subprocess.PIPE,
+        )
+
+    def run(self, function, fixtures, env=None, ranks=1):
+        keywords = {name: fixtures[name] for name in inspect.signature(function).parameters}
+        with socket.create_server(("127.0.0.1", 0)) as probe:
+            port = probe.getsockname()[1]
+        environments = [
+            {**(env or {}), **(_rank_variables(rank, ranks, port) if ranks > 1 else {})}
+            for rank in range(ranks)
+        ]
+        job = (inspect.getfile(function), function.__name__, pickle.dumps(keywords), os.getcwd())
+        pickle.dump((job, environments), self._process.stdin)
+        self._process.stdin.flush()
+        if failures := pickle.load(self._process.stdout):
+            pytest.fail("\n".join(failures), pytrace=False)
+
+    def close(self):
+        self._process.communicate()
+
+
+def _rank_variables(rank, ranks, port):
+    return {
+        **dict.fromkeys(("RANK", "LOCAL_RANK"), str(rank)),
+        **dict.fromkeys(("WORLD_SIZE", "LOCAL_WORLD_SIZE"), str(ranks)),
+        "MASTER_ADDR": "127.0.0.1",
+        "MASTER_PORT": str(port),
+    }

@@ -1,0 +1,107 @@
+"""Tiny models and data, and one way to train them."""
+
+import torch
+from tokenizers import Tokenizer, decoders, models, pre_tokenizers
+from transformers import (
+    AutoModelForCausalLM,
+    GPT2Config,
+    GPT2LMHeadModel,  # noqa: F401  Imported here, so that forked tests don't each import it.
+    LlamaConfig,
+    LlamaForCausalLM,  # noqa: F401
+    PreTrainedTokenizerFast,
+    T5Config,
+    T5ForConditionalGeneration,
+    Trainer,
+    TrainingArguments,
+)
+
+from optimum_gaudi_ext import GaudiTrainer, GaudiTrainingArguments
+
+VOCABULARY = 64
+FLAGS = {
+    "output_dir": "out",
+    "max_steps": 4,
+    "logging_steps": 1,
+    "learning_rate": 1e-2,
+    "per_device_train_batch_size": 4,
+    "per_device_eval_batch_size": 4,
+    "save_strategy": "no",
+    "report_to": "none",
+    "disable_tqdm": True,
+}
+
+
+def model(kind="gpt2", dropout=0.0, vocabulary=VOCABULARY, **settings):
+    torch.manual_seed(0)
+    common = {"vocab_size": vocabulary, "bos_token_id": 0, "eos_token_id": 0, **settings}
+    if kind == "t5":
+        sizes = {"d_model": 32, "d_kv": 8, "d_ff": 32, "num_layers": 1, "num_heads": 2}
+        config = T5Config(**sizes, dropout_rate=dropout, decoder_start_token_id=0, **common)
+        return T5ForConditionalGeneration(config)
+    if kind == "gpt2":
+        dropouts = dict.fromkeys(("resid_pdrop", "embd_pdrop", "attn_pdrop"), dropout)
+        config = GPT2Config(n_embd=32, n_layer=2, n_head=4, n_positions=64, **dropouts, **common)
+    else:
+        sizes = {"hidden_size": 32, "intermediate_size": 48, "num_hidden_layers": 2}
+        heads = {"num_attention_heads": 4, "num_key_value_heads": 2}
+        config = LlamaConfig(**sizes, **heads, attention_dropout=dropout, **common)
+    return AutoModelForCausalLM.from_config(config)
+
+
+def rows(count=32, length=12):
+    """Right-padded rows with uneven label counts."""
+    generator = torch.Generator().manual_seed(1)
+    tokens = torch.randint(1, VOCABULARY, (count, length), generator=generator)
+    mask = torch.arange(length) < torch.randint(4, length + 1, (count, 1), generator=generator)
+    return [
+        {"input_ids": ids, "attention_mask": real.long(), "labels": ids.masked_fill(~real, -100)}
+        for ids, real in zip(tokens, mask, strict=True)
+    ]
+
+
+def arguments(**flags):
+    return GaudiTrainingArguments(**{**FLAGS, **flags})
+
+
+def trainer(network=None, trainer_class=GaudiTrainer, options=None, **flags):
+    """The arguments come first, as in a script: they load the SDK."""
+    args = arguments(**flags)
+    options = {"train_dataset": rows(), "eval_dataset": rows(8), **(options or {})}
+    return trainer_class(model=network or model(), args=args, **options)
+
+
+def stock_trainer(network=None, trainer_class=Trainer, options=None, **flags):
+    args = TrainingArguments(**{**FLAGS, **flags})
+    options = {"train_dataset": rows(), "eval_dataset": rows(8), **(options or {})}
+    return trainer_class(model=network or model(), args=args, **options)
+
+
+def outcome(made_trainer, **options):
+    """Train, and return what is compared between two runs."""
+    made_trainer.train(**options)
+    logs = [log for log in made_trainer.state.log_history if "loss" in log]
+    assert logs
+    return {
+        "losses": torch.tensor([log["loss"] for log in logs], dtype=torch.float64),
+        "norms": torch.tensor([log["grad_norm"] for log in logs], dtype=torch.float64),
+        "weights": {name: w.cpu() for name, w in made_trainer.model.state_dict().items()},
+    }
+
+
+def assert_same(found, expected, tolerance=0.0):
+    torch.testing.assert_close(found, expected, rtol=tolerance, atol=tolerance)
+
+
+def byte_tokenizer():
+    alphabet = ["<end>", *sorted(pre_tokenizers.ByteLevel.alphabet())]
+    tokenizer = Tokenizer(models.BPE({token: i for i, token in enumerate(alphabet)}, []))
+    tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
+    tokenizer.decoder = decoders.ByteLevel()
+    return PreTrainedTokenizerFast(tokenizer_object=tokenizer, eos_token="<end>")
+
+
+def save_language_model(folder):
+    tokenizer = byte_tokenizer()
+    tokenizer.save_pretrained(folder)
+    model(vocabulary=len(tokenizer)).save_pretrained(folder)
+    return str(folder)

@@ -1,0 +1,112 @@
+"""Each private or undocumented upstream name that the package leans on.
+
+These run on the oldest and the newest Transformers 5.
+"""
+
+import inspect
+from functools import cached_property
+
+import pytest
+import torch
+from accelerate import PartialState
+from accelerate.state import AcceleratorState
+from transformers import AutoModelForCausalLM, Trainer, TrainerCallback, TrainingArguments
+from transformers.utils import import_utils
+
+from tests.support import tiny
+
+
+def test_setup_devices_runs_once_inside_post_init_and_gives_the_device():
+    calls = []
+
+    class Probe(TrainingArguments):
+        @cached_property
+        def _setup_devices(self):
+            calls.append(super()._setup_devices)
+            return torch.device("meta")
+
+    args = Probe("out")
+    assert calls == [torch.device("cpu")], "upstream moved device set-up: the plan is not applied"
+    assert (args.device, len(calls)) == (torch.device("meta"), 1)
+
+
+def test_clipping_comes_once_per_update_and_its_result_is_logged():
+    seen = []
+
+    class Probe(Trainer):
+        def _clip_grad_norm(self, model):
+            seen.append("clip")
+            super()._clip_grad_norm(model)
+            return torch.tensor(123.0)
+
+    class Witness(TrainerCallback):
+        def on_optimizer_step(self, *args, **kwargs):
+            seen.append("update")
+
+    flags = {"max_steps": 2, "gradient_accumulation_steps": 3}
+    outcome = tiny.outcome(tiny.stock_trainer(None, Probe, {"callbacks": [Witness()]}, **flags))
+    assert seen == ["clip", "update"] * 2, "upstream moved clipping: fused clipping is bypassed"
+    assert outcome["norms"].tolist() == [123, 123]
+
+
+def test_edits_to_the_accelerator_arguments_reach_the_accelerator():
+    class Probe(Trainer):
+        def _build_accelerator_args(self, **kwargs):
+            built = super()._build_accelerator_args(**kwargs)
+            assert built["mixed_precision"] == "no"
+            return {**built, "mixed_precision": "bf16"}
+
+    precision = tiny.stock_trainer(None, Probe).accelerator.mixed_precision
+    assert precision == "bf16", "upstream moved this: use_torch_autocast does nothing"
+
+
+def test_every_pickle_of_a_checkpoint_is_written_by_torch_save_inside_save_checkpoint(monkeypatch):
+    inside, written, save = [], [], torch.save
+
+    class Probe(Trainer):
+        def _save_checkpoint(self, model, trial):
+            inside.append(True)
+            super()._save_checkpoint(model, trial)
+            inside.pop()
+
+    monkeypatch.setattr(torch, "save", lambda *a: written.append(bool(inside)) or save(*a))
+    tiny.stock_trainer(None, Probe, save_strategy="steps").train()
+    assert written == [True] * 4, "upstream moved saving: lazy checkpoints may not be portable"
+    assert list(inspect.signature(Trainer.save_model).parameters)[1:] == [
+        "output_dir",
+        "_internal_call",
+    ]
+
+
+def test_accelerates_state_lives_in_shared_dictionaries():
+    tiny.stock_trainer()
+    for state in (PartialState, AcceleratorState):
+        assert state().__dict__ is state._shared_state, "failed arguments can't restore the state"
+
+
+def test_the_hpu_probes_can_be_reset():
+    assert hasattr(import_utils.is_torch_hpu_available, "cache_clear")
+    assert callable(import_utils.is_torch_bf16_gpu_available)
+    assert callable(import_utils.is_habana_gaudi1)
+
+
+def test_the_attention_in_use_is_on_the_config():
+    model = tiny.model()
+    model.set_attn_implementation("eager")
+    assert model.config._attn_implementation == "eager"
+
+
+def test_dynamo_has_the_three_flags():
+    from optimum_gaudi_ext.runtime.switches import DYNAMO_FLAGS
+
+    assert all(hasattr(torch._dynamo.config, name) for name in DYNAMO_FLAGS)
+
+
+@pytest.mark.simulated
+def test_hub_kernels_can_be_turned_off_on_the_hpu():
+    device = tiny.arguments().device
+    tiny.model().save_pretrained("saved")
+    model = AutoModelForCausalLM.from_pretrained("saved").to(device)
+    model._kernels_device = torch.device("cpu")
+    model.set_use_kernels(False)
+    assert not model.train().use_kernels, "upstream moved this: pretrained models can't train"

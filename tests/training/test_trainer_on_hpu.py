@@ -1,0 +1,254 @@
+"""The trainer on the HPU. The oracle is the stock Trainer on the CPU."""
+
+import dataclasses
+import pickle
+from pathlib import Path
+from unittest import mock
+
+import pytest
+import torch
+from transformers import AutoModelForCausalLM, TrainerCallback
+
+from optimum_gaudi_ext import (
+    GaudiConfig,
+    GaudiError,
+    GaudiSeq2SeqTrainer,
+    GaudiSeq2SeqTrainingArguments,
+    GaudiTrainer,
+    GaudiWarning,
+)
+from optimum_gaudi_ext.simulator import read_counts
+from tests.support import tiny
+from tests.support.cases import config_file
+from tests.support.processes import python, script
+
+MODES = {"lazy": {"use_lazy_mode": True}, "eager": {}, "compile": {"torch_compile": True}}
+# The fused AdamW differs from torch's only in where epsilon enters, so keep that out of sight.
+ADAM = {"adam_epsilon": 1e-12, "adam_beta1": 0.8, "weight_decay": 0.1}
+
+
+@pytest.fixture
+def _saved_model():
+    """Made outside the test's own process, where saving would load the SDK."""
+    tiny.model("llama").save_pretrained("saved")
+
+
+def optimizer_name(trainer):
+    return type(trainer.optimizer.optimizer).__name__
+
+
+def on_cpu(network=None, **flags):
+    return tiny.outcome(tiny.stock_trainer(network, use_cpu=True, **flags))
+
+
+@pytest.mark.hpu
+@pytest.mark.parametrize("mode", MODES)
+def test_each_mode_trains_like_the_cpu_with_the_fused_kernels(mode):
+    flags = {**ADAM, "gradient_accumulation_steps": 2, "max_grad_norm": 0.5}
+    trainer = tiny.trainer(tiny.model("llama"), **flags, **MODES[mode])
+    with mock.patch.object(trainer.accelerator, "clip_grad_norm_", side_effect=AssertionError):
+        found = tiny.outcome(trainer)
+    assert (trainer.model.device.type, optimizer_name(trainer)) == ("hpu", "FusedAdamW")
+    assert bool(torch._dynamo.utils.counters["stats"]) == (mode == "compile")
+    assert found["norms"].min() > 0.5, "the test must really clip"
+    tiny.assert_same(found, on_cpu(tiny.model("llama"), **flags), tolerance=2e-4)
+
+
+@pytest.mark.simulated
+def test_lazy_mode_cuts_the_graph_after_backward_update_and_each_evaluation_batch():
+    pending = []
+
+    class Watched(GaudiTrainer):
+        def training_step(self, *args):
+            loss = super().training_step(*args)
+            pending.append(("backward", read_counts().pending_operators))
+            return loss
+
+        def prediction_step(self, *args, **kwargs):
+            outputs = super().prediction_step(*args, **kwargs)
+            pending.append(("evaluation", read_counts().pending_operators))
+            return outputs
+
+    class Witness(TrainerCallback):
+        def on_step_end(self, *args, **kwargs):
+            pending.append(("update", read_counts().pending_operators))
+
+    # The fused kernels cut the graph themselves, which would hide a missing cut of ours.
+    options = {"gaudi_config": GaudiConfig(), "callbacks": [Witness()]}
+    flags = {"use_lazy_mode": True, "max_steps": 1, "gradient_accumulation_steps": 2}
+    trainer = tiny.trainer(None, Watched, options, **flags)
+    trainer.train()
+    trainer.evaluate()
+    assert pending == [("backward", 0)] * 2 + [("update", 0)] + [("evaluation", 0)] * 2
+
+
+@pytest.mark.hpu
+@pytest.mark.parametrize("source", ["flag", "named config", "config object"])
+def test_bf16_autocast(source):
+    settings = {"use_torch_autocast": True}
+    trainer = tiny.trainer(
+        bf16=source == "flag",
+        gaudi_config_name=config_file(**settings) if source == "named config" else None,
+        options={"gaudi_config": GaudiConfig(**settings) if source == "config object" else None},
+    )
+    dtypes = set()
+    trainer.model.lm_head.register_forward_hook(lambda *call: dtypes.add(call[2].dtype))
+    found = tiny.outcome(trainer)
+    assert (dtypes, trainer.model.dtype) == ({torch.bfloat16}, torch.float32)
+    assert trainer.args.bf16 == (source == "flag")
+    tiny.assert_same(found["losses"], on_cpu()["losses"], tolerance=2e-2)
+
+
+@pytest.mark.hpu
+def test_a_config_object_may_repeat_the_lists_in_force_but_bring_no_others():
+    name = config_file(autocast_fp32_ops=["softmax"])
+    args = tiny.arguments(bf16=True, gaudi_config_name=name)
+    config = GaudiConfig.from_pretrained(name)
+    assert GaudiTrainer(tiny.model(), config, args).gaudi_plan.autocast_ops.fp32 == ("softmax",)
+    config.autocast_fp32_ops.append("mul")
+    with pytest.raises(GaudiError, match="too late"):
+        GaudiTrainer(tiny.model(), config, args)
+
+
+@pytest.mark.hpu
+@pytest.mark.parametrize(
+    ("way", "expected"),
+    [("flag", "AdamW"), ("later", "SGD"), ("class", "SGD"), ("method", "SGD"), ("config", "AdamW")],
+)
+def test_the_users_optimizer_wins(way, expected):
+    sgd = (torch.optim.SGD, {"lr": 0.1})
+
+    class Own(GaudiTrainer):
+        get_optimizer_cls_and_kwargs = staticmethod(lambda args, model=None: sgd)
+
+    trainer = tiny.trainer(
+        trainer_class=Own if way == "method" else GaudiTrainer,
+        options={"optimizer_cls_and_kwargs": sgd if way == "class" else None},
+        optim="adamw_torch" if way == "flag" else None,
+    )
+    if way == "later":
+        trainer.args.optim = "sgd"
+    if way == "config":
+        trainer.gaudi_config.use_fused_adam = False
+    trainer.train()
+    assert (optimizer_name(trainer), trainer.gaudi_plan.fused_adam) == (expected, False)
+
+
+@pytest.mark.hpu
+def test_a_precision_changed_after_the_trainer_was_made_is_refused():
+    trainer = tiny.trainer()
+    trainer.gaudi_config.use_torch_autocast = True
+    with pytest.raises(GaudiError, match="too late"):
+        trainer.train()
+
+
+@pytest.mark.hpu
+def test_no_clipping_leaves_the_gradients_alone():
+    flags = {"optim": "sgd", "max_grad_norm": 0}
+    tiny.assert_same(tiny.outcome(tiny.trainer(**flags)), on_cpu(**flags), tolerance=1e-5)
+
+
+@pytest.mark.hpu
+def test_mixed_dtypes_get_a_group_each_and_stock_clipping():
+    class Mixed(torch.nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.wide = torch.nn.Parameter(torch.ones(2))
+            self.narrow = torch.nn.Parameter(torch.ones(2, dtype=torch.bfloat16))
+
+        def forward(self, input_ids):
+            return {"loss": (self.wide * self.narrow).sum()}
+
+    trainer = tiny.trainer(Mixed())
+    assert tiny.outcome(trainer)["norms"][0] == pytest.approx(2, rel=1e-2)
+    dtypes = [[w.dtype for w in group["params"]] for group in trainer.optimizer.param_groups]
+    assert dtypes == [[torch.float32], [torch.bfloat16]]
+
+
+@pytest.mark.hpu
+@pytest.mark.parametrize("way", ["plain", "moved first", "model_init", "peft"])
+@pytest.mark.usefixtures("_saved_model")
+def test_a_model_from_from_pretrained_trains(way):
+    model = AutoModelForCausalLM.from_pretrained("saved")  # Even before the arguments.
+    args = tiny.arguments(use_habana=True, use_lazy_mode=True, max_steps=8)
+    if way == "moved first":
+        model.to(args.device)
+    if way == "peft":
+        import peft
+
+        model = peft.get_peft_model(model, peft.LoraConfig(task_type="CAUSAL_LM"))
+    source = {"model": model}
+    if way == "model_init":
+        source = {"model_init": lambda: AutoModelForCausalLM.from_pretrained("saved")}
+    trainer = GaudiTrainer(args=args, train_dataset=tiny.rows(4), **source)
+    losses = tiny.outcome(trainer)["losses"]
+    assert losses[-1] < losses[0]
+    assert all(group["params"] for group in trainer.optimizer.param_groups)
+
+
+@pytest.mark.hpu
+def test_a_lazy_checkpoint_resumes_exactly_and_opens_with_no_sdk():
+    flags = {"use_lazy_mode": True, "save_strategy": "steps", "save_steps": 2}
+    unbroken = tiny.outcome(tiny.trainer(tiny.model(dropout=0.1), **flags))
+    resumed = tiny.trainer(tiny.model(dropout=0.1), **flags)
+    tiny.assert_same(tiny.outcome(resumed, resume_from_checkpoint="out/checkpoint-2"), unbroken)
+    assert resumed.model.lm_head.weight is resumed.model.transformer.wte.weight
+
+    reader = """
+        import sys
+        sys.path[:] = [folder for folder in sys.path if not folder.endswith("sdk")]
+        import torch
+        for name in ("optimizer.pt", "scheduler.pt"):
+            torch.load(f"out/checkpoint-2/{name}", weights_only=True)
+        print(torch.load("out/checkpoint-2/training_args.bin", weights_only=False).gaudi_plan.mode)
+        assert "habana_frameworks.torch" not in sys.modules
+    """
+    assert python(script(reader), env={"PT_HPU_AUTOLOAD": "0"}).stdout == "lazy\n"
+
+
+@pytest.mark.hpu
+def test_arguments_planned_in_another_process_must_be_planned_anew():
+    saved = Path(__file__).parents[1] / "stored" / "0.1.0" / "training_args.bin"
+    args = torch.load(saved, weights_only=False, pickle_module=pickle)
+    with pytest.raises(GaudiError, match=r"dataclasses\.replace"):
+        GaudiTrainer(tiny.model(), args)
+    assert GaudiTrainer(tiny.model(), dataclasses.replace(args)).gaudi_plan == args.gaudi_plan
+
+
+@pytest.mark.hpu
+@pytest.mark.parametrize("name", ["fp8", "fp16"])
+def test_unbuilt_precisions_are_refused(name):
+    with pytest.raises(GaudiError, match=f"--{name}"):
+        tiny.trainer(**{name: True})
+
+
+@pytest.mark.hpu
+def test_a_config_that_a_flag_overrules_is_named_once():
+    with pytest.warns(GaudiWarning, match="use_fused_adam .--optim sgd wins") as heard:
+        tiny.trainer(optim="sgd", gaudi_config_name=config_file(use_fused_adam=True)).train()
+    assert [warning.category for warning in heard].count(GaudiWarning) == 1
+
+
+@pytest.mark.hpu
+def test_seq2seq_trains_and_generates():
+    flags = {**tiny.FLAGS, "predict_with_generate": True, "generation_max_length": 12}
+    args = GaudiSeq2SeqTrainingArguments(**flags, use_lazy_mode=True)
+    trainer = GaudiSeq2SeqTrainer(tiny.model("t5"), args, train_dataset=tiny.rows(4))
+    losses = tiny.outcome(trainer)["losses"]
+    assert losses[-1] < losses[0]
+    assert trainer.predict(tiny.rows(4)).predictions.shape == (4, 12)
+
+
+@pytest.mark.hpu(ranks=2)
+@pytest.mark.parametrize("mode", ["lazy", "eager"])
+def test_two_cards_equal_one_process(mode):
+    flags = {"optim": "sgd", "learning_rate": 0.5, "train_sampling_strategy": "sequential"}
+    trainer = tiny.trainer(**flags, **MODES[mode], per_device_train_batch_size=2, max_steps=1)
+    found = tiny.outcome(trainer)
+    assert torch.distributed.get_backend() == "hccl"
+
+    model, batch = tiny.model(), trainer.data_collator(tiny.rows()[:4])
+    model(**batch).loss.backward()
+    torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
+    torch.optim.SGD(model.parameters(), lr=0.5).step()
+    tiny.assert_same(found["weights"], dict(model.state_dict()), tolerance=1e-5)
