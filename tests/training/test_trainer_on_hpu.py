@@ -44,13 +44,13 @@ def on_cpu(network=None, **flags):
 @pytest.mark.hpu
 @pytest.mark.parametrize("mode", MODES)
 def test_each_mode_trains_like_the_cpu_with_the_fused_kernels(mode):
-    flags = {**ADAM, "gradient_accumulation_steps": 2, "max_grad_norm": 0.5}
+    flags = {**ADAM, "gradient_accumulation_steps": 2, "max_grad_norm": 0.3}
     trainer = tiny.trainer(tiny.model("llama"), **flags, **MODES[mode])
     with mock.patch.object(trainer.accelerator, "clip_grad_norm_", side_effect=AssertionError):
         found = tiny.outcome(trainer)
     assert (trainer.model.device.type, optimizer_name(trainer)) == ("hpu", "FusedAdamW")
     assert bool(torch._dynamo.utils.counters["stats"]) == (mode == "compile")
-    assert found["norms"].min() > 0.5, "the test must really clip"
+    assert found["norms"].min() > 0.3, "the test must really clip"
     tiny.assert_same(found, on_cpu(tiny.model("llama"), **flags), tolerance=2e-4)
 
 
@@ -231,12 +231,12 @@ def test_a_config_that_a_flag_overrules_is_named_once():
 
 @pytest.mark.hpu
 def test_seq2seq_trains_and_generates():
-    flags = {**tiny.FLAGS, "predict_with_generate": True, "generation_max_length": 12}
+    flags = {**tiny.FLAGS, "predict_with_generate": True, "generation_max_length": 24}
     args = GaudiSeq2SeqTrainingArguments(**flags, use_lazy_mode=True)
     trainer = GaudiSeq2SeqTrainer(tiny.model("t5"), args, train_dataset=tiny.rows(4))
     losses = tiny.outcome(trainer)["losses"]
     assert losses[-1] < losses[0]
-    assert trainer.predict(tiny.rows(4)).predictions.shape == (4, 12)
+    assert trainer.predict(tiny.rows(4)).predictions.shape == (4, 24)
 
 
 @pytest.mark.hpu(ranks=2)
