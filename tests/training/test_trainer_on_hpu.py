@@ -231,12 +231,12 @@ def test_a_config_that_a_flag_overrules_is_named_once():
 
 @pytest.mark.hpu
 def test_seq2seq_trains_and_generates():
-    flags = {**tiny.FLAGS, "predict_with_generate": True, "generation_max_length": 24}
+    flags = {**tiny.FLAGS, "predict_with_generate": True, "generation_max_length": 20}
     args = GaudiSeq2SeqTrainingArguments(**flags, use_lazy_mode=True)
     trainer = GaudiSeq2SeqTrainer(tiny.model("t5"), args, train_dataset=tiny.rows(4))
     losses = tiny.outcome(trainer)["losses"]
     assert losses[-1] < losses[0]
-    assert trainer.predict(tiny.rows(4)).predictions.shape == (4, 24)
+    assert trainer.predict(tiny.rows(4)).predictions.shape == (4, 20)
 
 
 @pytest.mark.hpu(ranks=2)
