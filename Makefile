@@ -4,12 +4,13 @@ ARGUMENT_TESTS := tests/planning tests/parallel tests/training/test_arguments.py
 	tests/training/test_arguments_on_hpu.py tests/training/test_removed_flags.py \
 	tests/training/test_setup_with_mocks.py
 TRAINER_TESTS := tests/test_contracts.py tests/training/test_trainer.py \
-	tests/training/test_trainer_on_hpu.py
+	$(addprefix tests/training/test_,trainer_on_hpu.py attention.py buckets.py figures.py \
+	host_reads.py lazy_mode.py optimizer.py seq2seq.py)
 
-.PHONY: demo test test-long lint format
+.PHONY: demo test test-long bench bench-architectures lint format
 
 demo: .venv/.base
-	$(BIN)/gaudi-ext train --max_steps 70
+	$(BIN)/gaudi-ext train --max_steps 70 --save_strategy no
 
 test: lint .venv-4.55/.ready .venv-5.3/.ready
 	.venv-4.55/bin/python $(PYTEST) $(ARGUMENT_TESTS)
@@ -18,6 +19,12 @@ test: lint .venv-4.55/.ready .venv-5.3/.ready
 
 test-long: .venv/.dev
 	$(BIN)/python -m pytest -q -m long
+
+bench: .venv/.base .venv-peer/.ready
+	$(BIN)/python benchmarks/peers.py .venv-peer/bin/python
+
+bench-architectures: .venv/.base
+	$(BIN)/python benchmarks/architectures.py
 
 lint: .venv/.dev
 	$(BIN)/ruff check
@@ -36,6 +43,11 @@ format: .venv/.dev
 
 .venv/.dev: pyproject.toml
 	scripts/make-venv .venv --editable '.[dev]'
+	touch $@
+
+# Naming its pins spares pip ten minutes of search.
+.venv-peer/.ready:
+	scripts/make-venv .venv-peer transformers==4.55.4 'huggingface-hub<1' optimum-habana==1.21.2
 	touch $@
 
 # The oldest Transformers that the arguments (4.55) and the trainers (5.3) support.

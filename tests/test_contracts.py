@@ -54,10 +54,46 @@ def test_edits_to_the_accelerator_arguments_reach_the_accelerator():
         def _build_accelerator_args(self, **kwargs):
             built = super()._build_accelerator_args(**kwargs)
             assert built["mixed_precision"] == "no"
+            built["dataloader_config"].non_blocking = built["dynamo_plugin"].dynamic = True
             return {**built, "mixed_precision": "bf16"}
 
-    precision = tiny.stock_trainer(None, Probe).accelerator.mixed_precision
-    assert precision == "bf16", "upstream moved this: use_torch_autocast does nothing"
+    accelerator = tiny.stock_trainer(None, Probe).accelerator
+    assert accelerator.mixed_precision == "bf16", "upstream moved this: use_torch_autocast is lost"
+    assert accelerator.non_blocking is accelerator.state.dynamo_plugin.dynamic is True
+
+
+def test_labels_are_counted_in_one_place_and_the_counts_add_up():
+    calls = []
+
+    class Probe(Trainer):
+        def _get_num_items_in_batch(self, batch_samples, device):
+            count = super()._get_num_items_in_batch
+            whole = count(batch_samples, device)
+            calls.append(whole == sum(count([batch], device) for batch in batch_samples))
+            return whole
+
+    trainer = tiny.stock_trainer(None, Probe, max_steps=2, gradient_accumulation_steps=3)
+    trainer.train()
+    assert calls == [True, True], "upstream moved this: accumulation makes ever new graphs"
+    assert trainer._train_batch_size == 4
+
+
+def test_accelerate_marks_a_prepared_model():
+    trainer = tiny.stock_trainer()
+    trainer.evaluate()
+    assert vars(trainer.model)["_is_accelerate_prepared"], "evaluate() may now cost train() its DDP"
+
+
+def test_models_say_what_they_support():
+    model = tiny.model("llama")
+    assert model._supports_sdpa is model._can_set_attn_implementation() is True
+    assert model._can_compile_fullgraph is True
+
+
+def test_compiled_autograd_takes_a_compiler():
+    from torch._dynamo import compiled_autograd
+
+    assert next(iter(inspect.signature(compiled_autograd._enable).parameters)) == "compiler_fn"
 
 
 def test_every_pickle_of_a_checkpoint_is_written_by_torch_save_inside_save_checkpoint(monkeypatch):

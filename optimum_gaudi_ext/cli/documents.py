@@ -3,6 +3,7 @@
 import codecs
 import io
 import json
+import re
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -64,12 +65,8 @@ def _read_text(path: Path) -> str:
 
 
 def _is_json_lines(path: Path, text: str) -> bool:
-    if path.suffix.lower() in _JSON_LINES:
-        return True
-    try:
-        return isinstance(json.loads(text.lstrip().partition("\n")[0]), dict)
-    except (json.JSONDecodeError, RecursionError):
-        return False
+    # By its opening too, so that a broken file is reported, not learnt from as prose.
+    return path.suffix.lower() in _JSON_LINES or re.match(r'\s*(\[\s*)?\{\s*"', text) is not None
 
 
 def _records(path: Path, text: str) -> Iterator[str]:
@@ -85,7 +82,9 @@ def _records(path: Path, text: str) -> Iterator[str]:
                 'whole record a line, such as {"text": "..."}.'
             ) from error
         if not isinstance(record, dict) or not isinstance(record.get("text"), str):
-            found = f"the keys {list(record)}" if isinstance(record, dict) else "no object"
+            found = "no object" if not isinstance(record, dict) else f"the keys {list(record)}"
+            if isinstance(record, dict) and "text" in record:
+                found = f"{json.dumps(record['text'])[:40]} there"
             raise GaudiError(f'{where}: a record needs a string under "text"; this has {found}.')
         try:
             record["text"].encode()

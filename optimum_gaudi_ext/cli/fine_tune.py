@@ -1,5 +1,7 @@
 """The work of `gaudi-ext train`."""
 
+import math
+import os
 from typing import Any
 
 import torch
@@ -13,6 +15,7 @@ from transformers import (
 )
 
 from optimum_gaudi_ext.cli.blocks import pack
+from optimum_gaudi_ext.cli.train_checks import as_flag_errors, check_trainer
 from optimum_gaudi_ext.planning.messages import GaudiError
 from optimum_gaudi_ext.training.arguments import GaudiTrainingArguments
 from optimum_gaudi_ext.training.trainer import GaudiTrainer
@@ -32,7 +35,10 @@ def fine_tune(
     train_blocks, held_out_blocks = pack(documents, tokenizer, length)
     # Transformers 5 keeps a checkpoint's dtype, and updates vanish in 16-bit weights.
     model = _load(AutoModelForCausalLM, model_name, dtype=torch.float32)
-    try:
+    # Or --dataloader_drop_last could leave nothing to evaluate.
+    most = max(len(held_out_blocks) // arguments.world_size, 1)
+    arguments.per_device_eval_batch_size = min(arguments.per_device_eval_batch_size, most)
+    with as_flag_errors():
         trainer = GaudiTrainer(
             model=model,
             args=arguments,
@@ -41,10 +47,7 @@ def fine_tune(
             eval_dataset=held_out_blocks,
             processing_class=tokenizer,
         )
-        # A missing optional library should stop the run before the first evaluation, not after.
-        trainer.get_optimizer_cls_and_kwargs(arguments, model)
-    except (ValueError, ImportError, RuntimeError) as error:
-        raise GaudiError(str(error)) from error
+    check_trainer(trainer)
 
     say(trainer.gaudi_plan)
     say(
@@ -54,14 +57,20 @@ def fine_tune(
     before = trainer.evaluate()["eval_loss"]
     say(f"Held-out loss before: {before:.4f}")
     trainer.train(resume_from_checkpoint=arguments.resume_from_checkpoint)
-    trainer.save_model()
     after = trainer.evaluate()["eval_loss"]
+    if not math.isfinite(after):
+        raise GaudiError(
+            f"The held-out loss is {after}, so no model is saved. Lower --learning_rate."
+        )
+    trainer.save_model()
     optimizer = type(getattr(trainer.optimizer, "optimizer", trainer.optimizer)).__name__
     say(f"Held-out loss after: {after:.4f} ({trainer.state.global_step} steps of {optimizer})")
     say(f"Saved the model and its tokenizer in {arguments.output_dir}")
 
 
 def _load(auto_class: Any, name: str, **options: Any) -> Any:
+    if name.startswith((".", "/", "~")) and not os.path.isdir(name):
+        raise GaudiError(f"--model {name} can't be loaded: there is no such folder.")
     try:
         return auto_class.from_pretrained(name, trust_remote_code=False, **options)
     except Exception as error:  # The Hub, the tokenizers and safetensors each have their own.

@@ -29,7 +29,7 @@ def decide_precision(options: Options, config: GaudiConfig, device: str) -> Deci
     if options.fp8:
         return Decision("fp8", "--fp8")
     if options.mixed_precision != "no":
-        return Decision(options.mixed_precision, f"--{options.mixed_precision}")
+        return Decision(options.mixed_precision, f"{options.mixed_precision} was asked for")
     if options.deepspeed:
         return Decision("no", "the DeepSpeed config decides")
     if device == "hpu" and config.use_torch_autocast:
@@ -44,7 +44,7 @@ def decide_autocast_ops(
         return Decision(OpLists(), "not on the HPU")
     if options.deepspeed:
         return Decision(OpLists(), "DeepSpeed handles precision")
-    if options.mixed_precision != "bf16" and not config.use_torch_autocast:
+    if not (options.mixed_precision in ("bf16", "fp8") or options.fp8 or config.use_torch_autocast):
         return Decision(OpLists(), "bf16 autocast is off")
     if options.cpu_amp:
         return Decision(

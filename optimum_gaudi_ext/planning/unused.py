@@ -10,16 +10,17 @@ def off_hpu_notice(
 ) -> str | None:
     if device.value == "hpu":
         return None
+    name = options.gaudi_config_name
     unused: dict[str, object] = {
         "--use_habana": options.use_habana and not device.notice,
         "--use_lazy_mode": options.use_lazy_mode,
         "--torch_compile_backend hpu_backend": options.compile_backend == "hpu_backend",
         "--ddp_backend hccl": options.use_habana and options.ddp_backend == "hccl",
-        f"the Gaudi config {options.gaudi_config_name}": options.gaudi_config_name and not config,
+        f"the Gaudi config {name} (no local file, and not downloaded)": name and not config,
     }
     for key in (*SWITCHES, *OP_LISTS):
         unused[f"{key} of the Gaudi config"] = config and getattr(config, key)
-    if not (names := [name for name, given in unused.items() if given]):
+    if not (names := [setting for setting, given in unused.items() if given]):
         return device.notice
     listing = f"Off the HPU these have no effect: {', '.join(names)}."
     if device.notice:

@@ -39,6 +39,8 @@ def import_transformers() -> None:
     """Import the base classes. Transformers keeps its answers, so later imports don't ask."""
     with sdk_held_back():
         importlib.import_module("transformers.training_args")
+        if sdk.is_installed():  # This is where it asks, unless PEFT made it ask just now.
+            importlib.import_module("transformers.modeling_utils")
 
 
 class ModeForEarlyLoad:

@@ -1,6 +1,8 @@
 """Torch's process-wide switches that flags set."""
 
-from collections.abc import Mapping
+import functools
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 
 import torch
 
@@ -25,3 +27,20 @@ def set_dynamo_flags(flags: Mapping[str, object]) -> list[str]:
         else:
             notices.append(f"--{name} has no effect: torch {torch.__version__} lacks it. Drop it.")
     return notices
+
+
+@contextmanager
+def uncompiled() -> Iterator[None]:
+    with torch.compiler.set_stance("force_eager"):
+        yield
+
+
+@contextmanager
+def compiled_autograd(backend: str | None, dynamic: bool | None) -> Iterator[None]:
+    """Backward passes in this block are traced and compiled whole."""
+    from torch._dynamo import compiled_autograd
+
+    options = {"inference": False} if backend == "hpu_backend" else None
+    compiler = functools.partial(torch.compile, backend=backend, dynamic=dynamic, options=options)
+    with compiled_autograd._enable(compiler):
+        yield

@@ -15,6 +15,7 @@ from transformers.training_args_seq2seq import Seq2SeqTrainingArguments
 from optimum_gaudi_ext.parallel.groups import ensure_groups
 from optimum_gaudi_ext.planning.messages import GaudiError, report
 from optimum_gaudi_ext.planning.plan import Plan, plan_from_data, plan_to_data
+from optimum_gaudi_ext.planning.speed import FUSED_ATTENTION
 from optimum_gaudi_ext.runtime import environment, switches
 from optimum_gaudi_ext.training.fields import GaudiFields, check_values
 from optimum_gaudi_ext.training.filled import Filler
@@ -22,6 +23,7 @@ from optimum_gaudi_ext.training.isolation import isolated, keeping_configured_st
 from optimum_gaudi_ext.training.options import flag_variables, planned_values, read_options
 from optimum_gaudi_ext.training.removed_flags import RemovedFields, translate_removed_flags
 from optimum_gaudi_ext.training.startup import load_sdk, settle_plan
+from optimum_gaudi_ext.training.versions import TRANSFORMERS_RELEASE
 
 if TYPE_CHECKING:
     _StockArguments = TrainingArguments
@@ -50,6 +52,10 @@ class GaudiArgumentsMixin(GaudiFields, RemovedFields, _StockArguments):  # type:
             super().__post_init__()  # type: ignore[no-untyped-call]
         environment.hold(flag_variables(self))
         filler.record()
+        if self.attn_implementation == FUSED_ATTENTION and TRANSFORMERS_RELEASE >= (5,):
+            from optimum_gaudi_ext.training import attention
+
+            attention.register()  # Scripts hand this name to `from_pretrained`.
 
     @property
     def gaudi_plan(self) -> Plan:
@@ -84,6 +90,12 @@ class GaudiArgumentsMixin(GaudiFields, RemovedFields, _StockArguments):  # type:
                 "with --use_habana and --use_cpu."
             )
         return device
+
+    def set_optimizer(self, *positional: Any, **keywords: Any) -> Any:
+        if positional or "name" in keywords:  # A choice, even if it is the name that we filled in.
+            filled = self.gaudi_filled_fields or {}
+            self.gaudi_filled_fields = {name: filled[name] for name in filled if name != "optim"}
+        return super().set_optimizer(*positional, **keywords)
 
     def to_dict(self) -> dict[str, Any]:
         values: dict[str, Any] = super().to_dict()  # type: ignore[no-untyped-call]

@@ -6,8 +6,6 @@ a copy would take our `optim` for the user's choice and lose the fused optimizer
 
 from typing import Any
 
-_SCALARS = (str, int, float, type(None))
-
 
 class Filler:
     """Takes back what an earlier construction filled, and records what this one fills."""
@@ -15,8 +13,13 @@ class Filler:
     def __init__(self, arguments: Any) -> None:
         self._arguments = arguments
         self._given: dict[str, Any] = {}
-        for name in arguments.gaudi_filled_fields or {}:
-            setattr(arguments, name, given_value(arguments, name))
+        # The fields that we filled then, and that the user has changed in this copy.
+        self.changed: set[str] = set()
+        for name, (given, _) in (arguments.gaudi_filled_fields or {}).items():
+            if _is_as_filled(arguments, name):
+                setattr(arguments, name, given)
+            else:
+                self.changed.add(name)
         arguments.gaudi_filled_fields = None
 
     def fill(self, values: dict[str, Any]) -> None:
@@ -31,13 +34,26 @@ class Filler:
             name: pair
             for name, pair in pairs.items()
             # The record is printed and logged, so it holds no secret.
-            if all(isinstance(value, _SCALARS) for value in pair) and not name.endswith("_token")
+            if all(map(_is_plain, pair)) and not name.endswith("_token")
         }
 
 
 def given_value(arguments: Any, name: str) -> Any:
     """The field as the user gave it: what was there before we filled it, unless changed since."""
-    value = getattr(arguments, name, None)
-    given, filled = (arguments.gaudi_filled_fields or {}).get(name, (value, value))
+    if _is_as_filled(arguments, name):
+        return arguments.gaudi_filled_fields[name][0]
+    return getattr(arguments, name)
+
+
+def _is_as_filled(arguments: Any, name: str) -> bool:
+    if name not in (arguments.gaudi_filled_fields or {}):
+        return False
+    value, filled = getattr(arguments, name, None), arguments.gaudi_filled_fields[name][1]
     # By type too: we leave `optim` an enum member, so the same name as a string is a choice.
-    return given if type(value) is type(filled) and value == filled else value
+    return type(value) is type(filled) and value == filled
+
+
+def _is_plain(value: Any) -> bool:
+    if isinstance(value, list):
+        return all(type(item) is str for item in value)
+    return value is None or isinstance(value, str | int | float)

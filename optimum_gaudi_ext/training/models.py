@@ -1,37 +1,79 @@
 """Readies a stock model for the planned device."""
 
+import inspect
+from collections import defaultdict
 from typing import Any
 
 import torch
 from transformers.modeling_utils import PreTrainedModel
 
-from optimum_gaudi_ext.planning.plan import Plan
+from optimum_gaudi_ext.planning.speed import FUSED_ATTENTION
+from optimum_gaudi_ext.training import attention
 
 
-def ready_model(model: torch.nn.Module, arguments: Any, plan: Plan) -> list[str]:
-    """Returns a notice for each flag that this model can't follow."""
-    # PEFT and users' own modules hold the Transformers model somewhere inside.
-    stock_models = [module for module in model.modules() if isinstance(module, PreTrainedModel)]
-    if plan.device == "hpu":
-        for stock_model in stock_models:
-            _turn_off_hub_kernels(stock_model)
-
-    attention = arguments.attn_implementation
-    if attention in (None, "gaudi_fused_sdpa"):
-        return []
-    for stock_model in stock_models:
-        stock_model.set_attn_implementation(attention)
-    if stock_models and stock_models[0].config._attn_implementation == attention:
-        return []
-    return [
-        f"--attn_implementation {attention} has no effect: {type(model).__name__} can't change its "
-        "attention once it is built. Pass attn_implementation to from_pretrained() instead."
-    ]
+def stock_models(model: torch.nn.Module) -> list[Any]:
+    """Outermost first. PEFT and users' own modules hold the Transformers model inside."""
+    return [module for module in model.modules() if isinstance(module, PreTrainedModel)]
 
 
-def _turn_off_hub_kernels(model: Any) -> None:
+def stock_model(model: torch.nn.Module) -> Any:
+    """The Transformers model that gets the batch as it is: `model` itself, or PEFT's base."""
+    base = model.get_base_model() if hasattr(model, "get_base_model") else model  # type: ignore[operator]
+    return base if isinstance(base, PreTrainedModel) else None
+
+
+def takes_attention_mask(model: torch.nn.Module) -> bool:
+    return "attention_mask" in inspect.signature((stock_model(model) or model).forward).parameters
+
+
+def can_fuse_attention(model: torch.nn.Module, insisted: bool) -> bool | None:
+    """Unless the user insists, a model that was loaded with other attention than sdpa keeps it."""
+    if not (models := stock_models(model)):
+        return None
+    outer = models[0]
+    follows_interface = outer._supports_sdpa and outer._can_set_attn_implementation()
+    in_use = outer.config._attn_implementation
+    return bool(follows_interface and (insisted or in_use in ("sdpa", FUSED_ATTENTION)))
+
+
+def set_attention(model: torch.nn.Module, name: str) -> bool:
+    """Returns whether the model now uses it."""
+    attention.register()
+    models = stock_models(model)
+    if name != FUSED_ATTENTION:
+        for inner in models:
+            inner.set_attn_implementation(name)
+    else:
+        # Part by part: one part of a composite model may follow the interface and another not.
+        for inner in models:
+            if can_fuse_attention(inner, insisted=inner is models[0]):
+                inner.set_attn_implementation({"": name})
+    return bool(models) and models[0].config._attn_implementation == name
+
+
+def turn_off_hub_kernels(model: torch.nn.Module) -> None:
     """`from_pretrained` turns them on, and they refuse the HPU at the next `model.train()`."""
-    if getattr(model, "use_kernels", False):
-        # Even turning them off is refused for a model that is on the HPU already.
-        model._kernels_device = torch.device("cpu")
-        model.set_use_kernels(False)
+    for inner in stock_models(model):
+        if getattr(inner, "use_kernels", False):
+            # Even turning them off is refused for a model that is on the HPU already.
+            inner._kernels_device = torch.device("cpu")
+            inner.set_use_kernels(False)
+
+
+class Ties:
+    """Which parameters are one. A move to the HPU in lazy mode can part them.
+
+    Unlike `tie_weights()`, this never ties what the checkpoint left apart.
+    """
+
+    def __init__(self, model: torch.nn.Module) -> None:
+        owners = defaultdict(list)
+        for module in model.modules():
+            for name, weight in module.named_parameters(recurse=False, remove_duplicate=False):
+                owners[weight].append((module, name))
+        self._groups = [group for group in owners.values() if len(group) > 1]
+
+    def restore(self) -> None:
+        for (first_module, first_name), *others in self._groups:
+            for module, name in others:
+                setattr(module, name, getattr(first_module, first_name))

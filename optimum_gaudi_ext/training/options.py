@@ -56,7 +56,9 @@ def planned_values(arguments: Any, options: Options, plan: Plan) -> dict[str, An
         values["use_cpu"] = True
     if plan.device == "hpu" and arguments.half_precision_backend == "auto":
         values["half_precision_backend"] = "hpu_amp"
-    if plan.device != "hpu" and options.use_habana and options.ddp_backend == "hccl":
+    # Accelerate fails on a backend that it can't start: off the HPU, or with no launcher.
+    can_start = plan.device == "hpu" and os.environ.get("LOCAL_RANK", "-1") != "-1"
+    if plan.gaudi_defaults and options.ddp_backend == "hccl" and not can_start:
         values["ddp_backend"] = None
     if "hpu_backend" in (plan.compile_backend, options.compile_backend):
         values["torch_compile_backend"] = plan.compile_backend

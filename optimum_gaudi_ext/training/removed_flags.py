@@ -27,11 +27,14 @@ class Removed:
     variable: str | None = None
     ignored: bool = False
     refused: bool = False
+    renamed: bool = False
 
 
 def _renamed(kind: Any, default: Any, successor: str, meaning: Any = None) -> Removed:
     text = f"Old name of --{successor}{f' {meaning}' if meaning else ''}."
-    return Removed(kind, default, text, lambda _, value: {successor: meaning or value})
+    return Removed(
+        kind, default, text, lambda _, value: {successor: meaning or value}, renamed=True
+    )
 
 
 def _warmup(arguments: Any, ratio: float) -> dict[str, Any]:
@@ -147,17 +150,35 @@ def translate_removed_flags(arguments: Any, filler: Filler) -> list[str]:
     notices = []
     for name, removed in REMOVED.items():
         value = getattr(arguments, name)
-        if value in (None, removed.default) or name not in (*_MISSING, *_READ_BY_THE_PLAN):
+        unset = (None, removed.default, f"<{name.upper()}>")  # The last is how to_dict() masks.
+        if value in unset or name not in (*_MISSING, *_READ_BY_THE_PLAN):
             continue
         if removed.refused:
             raise GaudiError(f"Transformers 5 removed --{name}. {removed.help} Drop the flag.")
         if removed.ignored:
             notices.append(f"--{name} has no effect on Transformers 5. {removed.help} Drop it.")
         if removed.translate:
-            filler.fill(removed.translate(arguments, value))
+            successors = removed.translate(arguments, value)
+            if successors.keys() & filler.changed:  # A copy that sets the successor itself.
+                setattr(arguments, name, removed.default)
+                continue
+            if removed.renamed:
+                _refuse_disagreement(arguments, name, successors)
+            filler.fill(successors)
     if arguments.half_precision_backend == "apex" and "fp16_opt_level" in _MISSING:
         raise GaudiError("Transformers 5 removed Apex. Drop --half_precision_backend apex.")
     return notices
+
+
+def _refuse_disagreement(arguments: Any, name: str, successors: dict[str, Any]) -> None:
+    for successor, value in successors.items():
+        if getattr(arguments, successor, value) not in (
+            value,
+            getattr(type(arguments), successor, None),
+        ):
+            raise GaudiError(
+                f"--{name} is an old form of --{successor}, and they disagree. Drop one."
+            )
 
 
 def removed_flag_variables(arguments: Any) -> dict[str, str]:

@@ -2,78 +2,74 @@
 
 import inspect
 from collections.abc import Mapping
-from typing import TYPE_CHECKING, Any, cast
+from typing import Any
 
 import torch
 from transformers.trainer import Trainer
-from transformers.trainer_callback import TrainerCallback
 from transformers.trainer_seq2seq import Seq2SeqTrainer
 from transformers.trainer_utils import TrainOutput
 from transformers.training_args import TrainingArguments
 
 from optimum_gaudi_ext.planning.config import GaudiConfig
 from optimum_gaudi_ext.planning.messages import GaudiError
-from optimum_gaudi_ext.planning.plan import Plan
-from optimum_gaudi_ext.runtime import sdk
+from optimum_gaudi_ext.planning.speed import FUSED_ATTENTION
 from optimum_gaudi_ext.runtime.saving import portable_pickles
+from optimum_gaudi_ext.training import models
 from optimum_gaudi_ext.training.arguments import (
     GaudiArgumentsMixin,
     GaudiSeq2SeqTrainingArguments,
     GaudiTrainingArguments,
 )
-from optimum_gaudi_ext.training.fused import FusedClipping, fused_adamw, split_groups_by_dtype
+from optimum_gaudi_ext.training.fp8 import convert_linear_layers
+from optimum_gaudi_ext.training.fused import FusedClipping, fused_adamw, make_like_torchs
+from optimum_gaudi_ext.training.generation import GenerationMixin
 from optimum_gaudi_ext.training.isolation import engine_variables_held
-from optimum_gaudi_ext.training.models import ready_model
+from optimum_gaudi_ext.training.loaders import LoaderMixin
+from optimum_gaudi_ext.training.steps import StepMixin
 from optimum_gaudi_ext.training.trainer_planner import TrainerPlanner
 from optimum_gaudi_ext.training.versions import require_trainer_support
 
-if TYPE_CHECKING:
-    _StockTrainer = Trainer
-else:
-    _StockTrainer = object
 
-
-class CutGraphAfterUpdate(TrainerCallback):
-    def on_optimizer_step(self, *_: Any, **__: Any) -> None:
-        sdk.mark_step()
-
-
-class GaudiTrainerMixin(_StockTrainer):
+class GaudiTrainerMixin(LoaderMixin, StepMixin):
     """List this first, before a Transformers trainer class."""
 
-    args: GaudiTrainingArguments
-    gaudi_config: GaudiConfig
-    gaudi_plan: Plan
-    _arguments_class: type[GaudiTrainingArguments] = GaudiTrainingArguments
+    _arguments_class: type[Any] = GaudiTrainingArguments
 
     def __init__(
         self, *positional: Any, gaudi_config: GaudiConfig | None = None, **keywords: Any
     ) -> None:
         require_trainer_support()
-        positional, gaudi_config = _take_positional_config(positional, keywords, gaudi_config)
-        call = inspect.signature(super().__init__).bind(*positional, **keywords)
+        signature = inspect.signature(super().__init__)
+        if list(signature.parameters)[1] == "args":
+            positional, gaudi_config = _take_positional_config(positional, keywords, gaudi_config)
+        if "tokenizer" in keywords and "processing_class" not in keywords:  # Its name until 5.0.
+            keywords["processing_class"] = keywords.pop("tokenizer")
+        call = signature.bind(*positional, **keywords)
         self.args = call.arguments["args"] = self._checked_arguments(call.arguments.get("args"))
         self._planner = TrainerPlanner(self.args, gaudi_config, self._own_optimizer(call.arguments))
         self.gaudi_config = self._planner.config
         self.gaudi_plan = self._planner.plan(self.args, self.gaudi_config)
         self._fused_clipping = FusedClipping()
-        if isinstance(model := call.arguments.get("model"), torch.nn.Module):
-            self._planner.report(ready_model(model, self.args, self.gaudi_plan))
+        self._fitted_buckets = {}
+        if isinstance(reference := call.arguments.get("ref_model"), torch.nn.Module):
+            self._ready_model(reference, trained=False)
 
         with engine_variables_held(self.args):
             super().__init__(*call.args, **call.kwargs)
-        if self.gaudi_plan.mode == "lazy":
-            self.add_callback(CutGraphAfterUpdate())
+        self._restore_ties()
+        self._set_up_figures()
+        self._set_up_steps()
 
-    def _checked_arguments(self, arguments: object) -> GaudiTrainingArguments:
+    def _checked_arguments(self, arguments: Any) -> Any:
         if arguments is None:
             return self._arguments_class(output_dir="tmp_trainer")
-        if not isinstance(arguments, GaudiArgumentsMixin):
+        for_trl = not issubclass(self._arguments_class, GaudiTrainingArguments)
+        if not isinstance(arguments, self._arguments_class if for_trl else GaudiArgumentsMixin):
             raise GaudiError(
                 f"{type(self).__name__} needs {self._arguments_class.__name__}, which choose the "
                 f"device and the mode, but got {type(arguments).__name__}. The flags are the same."
             )
-        return cast(GaudiTrainingArguments, arguments)
+        return arguments
 
     def _own_optimizer(self, given: Mapping[str, Any]) -> bool:
         """Whether the user chose an optimizer in code."""
@@ -83,23 +79,75 @@ class GaudiTrainerMixin(_StockTrainer):
             or type(self).get_optimizer_cls_and_kwargs is not Trainer.get_optimizer_cls_and_kwargs
         )
 
-    def _build_accelerator_args(self, **kwargs: Any) -> dict[str, Any]:
-        accelerator_args = super()._build_accelerator_args(**kwargs)
-        if self.gaudi_plan.device == "hpu":  # The Gaudi config can turn bf16 on by itself.
-            accelerator_args["mixed_precision"] = self.gaudi_plan.mixed_precision
-        return accelerator_args
+    def create_accelerator_and_postprocess(self) -> None:
+        # The first hook that sees the model: TRL and PEFT have made it, and it has not moved yet.
+        super().create_accelerator_and_postprocess()
+        if self.model is not None:
+            self._ready_model(self.model)
 
     def call_model_init(self, trial: Any = None) -> torch.nn.Module:
         model = super().call_model_init(trial)
-        self._planner.report(ready_model(model, self.args, self.gaudi_plan))
+        self._ready_model(model)
         return model
+
+    def _ready_model(self, model: torch.nn.Module, trained: bool = True) -> None:
+        insisted = self.args.attn_implementation == FUSED_ATTENTION
+        can_fuse = models.can_fuse_attention(model, insisted)
+        self._speed = self._planner.speed(self.args, self.gaudi_plan, self._generates, can_fuse)
+        attention = self._speed.attn_implementation
+        if attention and not models.set_attention(model, attention):
+            self._planner.report(
+                [
+                    f"--attn_implementation {attention} has no effect: {type(model).__name__} "
+                    "can't change its attention once it is built. Pass it to from_pretrained()."
+                ]
+            )
+        if self.gaudi_plan.device == "hpu":
+            models.turn_off_hub_kernels(model)
+        if trained:
+            if self._uses_fp8:
+                convert_linear_layers(model)
+            self._ties = models.Ties(model)
+
+    def _restore_ties(self) -> None:
+        if self.gaudi_plan.mode == "lazy":
+            self._ties.restore()
+
+    def _build_accelerator_args(self, **kwargs: Any) -> dict[str, Any]:
+        built = super()._build_accelerator_args(**kwargs)
+        options = self.args
+        if self.gaudi_plan.device == "hpu" and not options.deepspeed:
+            # The Gaudi config can turn bf16 on by itself, and fp8 layers work within bf16.
+            built["mixed_precision"] = "bf16" if self._uses_fp8 else self.gaudi_plan.mixed_precision
+        if options.non_blocking_data_copy:
+            built["dataloader_config"].non_blocking = True
+        if self.gaudi_plan.mode == "compile":
+            if options.compile_dynamic is not None:
+                built["dynamo_plugin"].dynamic = options.compile_dynamic
+            if options.use_regional_compilation:
+                built["dynamo_plugin"].use_regional_compilation = True
+        return built
 
     def train(self, *positional: Any, **keywords: Any) -> TrainOutput:
         # Scripts edit the arguments and the config between making the trainer and this call.
         self.gaudi_plan = self._planner.plan(self.args, self.gaudi_config)
-        return super().train(*positional, **keywords)
+        self._undo_preparation_for_evaluation()
+        self._micro_batch = 0
+        with self._training_figures():
+            return super().train(*positional, **keywords)
+
+    def _undo_preparation_for_evaluation(self) -> None:
+        """Accelerate prepares a model once: after `evaluate()` it would skip DDP and compile."""
+        model = self.model
+        wraps = self.args.world_size > 1 or self.gaudi_plan.mode == "compile"
+        if not wraps or self._has_stepped or self.is_deepspeed_enabled or self.is_fsdp_enabled:
+            return
+        if model is not None and self.model_wrapped is not None:
+            vars(model).pop("_is_accelerate_prepared", None)
+            self.model_wrapped = self.accelerator.unwrap_model(model, keep_fp32_wrapper=False)
 
     def create_optimizer(self, *positional: Any, **keywords: Any) -> torch.optim.Optimizer:
+        self._restore_ties()
         chosen = self.optimizer is not None or self.optimizer_cls_and_kwargs is not None
         if chosen or not self.gaudi_plan.fused_adam:
             return super().create_optimizer(*positional, **keywords)
@@ -108,7 +156,7 @@ class GaudiTrainerMixin(_StockTrainer):
             optimizer = super().create_optimizer(*positional, **keywords)
         finally:
             self.optimizer_cls_and_kwargs = None  # A later search trial has other values.
-        split_groups_by_dtype(optimizer)
+        make_like_torchs(optimizer)
         return optimizer
 
     def _clip_grad_norm(self, model: torch.nn.Module) -> Any:
@@ -117,20 +165,6 @@ class GaudiTrainerMixin(_StockTrainer):
             if norm is not None:
                 return norm
         return super()._clip_grad_norm(model)  # type: ignore[no-untyped-call]
-
-    def training_step(self, *positional: Any, **keywords: Any) -> torch.Tensor:
-        loss = super().training_step(*positional, **keywords)
-        self._cut_graph()
-        return loss
-
-    def prediction_step(self, *positional: Any, **keywords: Any) -> Any:
-        outputs = super().prediction_step(*positional, **keywords)
-        self._cut_graph()
-        return outputs
-
-    def _cut_graph(self) -> None:
-        if self.gaudi_plan.mode == "lazy":
-            sdk.mark_step()
 
     def save_model(self, output_dir: str | None = None, _internal_call: bool = False) -> None:
         # First, because the parent ends by pushing the folder to the Hub.
@@ -167,7 +201,7 @@ class GaudiTrainer(GaudiTrainerMixin, Trainer):
     """
 
 
-class GaudiSeq2SeqTrainer(GaudiTrainerMixin, Seq2SeqTrainer):
+class GaudiSeq2SeqTrainer(GenerationMixin, GaudiTrainerMixin, Seq2SeqTrainer):
     """The same, for `transformers.Seq2SeqTrainer`."""
 
     _arguments_class = GaudiSeq2SeqTrainingArguments

@@ -1,14 +1,16 @@
 """Revises the arguments' plan with what only the trainer knows: its config and its optimizer."""
 
-from dataclasses import replace
+from dataclasses import fields, replace
 from typing import Any
+
+from transformers.utils.import_utils import is_habana_gaudi1
 
 from optimum_gaudi_ext.planning.config import GaudiConfig, checked_copy, default_config, restored
 from optimum_gaudi_ext.planning.messages import GaudiError, report
 from optimum_gaudi_ext.planning.plan import Plan, revise_plan
+from optimum_gaudi_ext.planning.speed import Run, Speed, settle_speed
 from optimum_gaudi_ext.runtime.host import read_host
 from optimum_gaudi_ext.training.options import read_options
-from optimum_gaudi_ext.training.unbuilt import check_unbuilt
 
 
 class TrainerPlanner:
@@ -49,8 +51,19 @@ class TrainerPlanner:
                 "--bf16 or use_torch_autocast before making it."
             )
         self._precision = plan.mixed_precision
-        self.report([*plan.notices, *check_unbuilt(arguments, config, plan)])
+        _refuse_what_would_change_results(arguments, plan)
+        self.report(list(plan.notices))
         return plan
+
+    def speed(self, arguments: Any, plan: Plan, generates: bool, can_fuse: bool | None) -> Speed:
+        given = {field.name: getattr(arguments, field.name) for field in fields(Speed)}
+        asked = Speed(**{name: value for name, value in given.items() if value is not None})
+        if arguments.use_hpu_graphs:
+            asked = replace(asked, use_hpu_graphs_for_inference=True)
+        run = Run(arguments.world_size, generates, can_fuse)
+        speed, notices = settle_speed(asked, plan, read_options(arguments), run)
+        self.report(notices)
+        return speed
 
     def report(self, notices: list[str]) -> None:
         """Report those that the user has not heard yet."""
@@ -61,3 +74,14 @@ class TrainerPlanner:
         duplicate, notices = checked_copy(config)
         self.report(notices)
         return duplicate
+
+
+def _refuse_what_would_change_results(arguments: Any, plan: Plan) -> None:
+    if arguments.context_parallel_size > 1:
+        raise GaudiError(
+            "This release can't train with --context_parallel_size yet, and going on without it "
+            "would change the batch size. Drop the flag."
+        )
+    precision = "fp16_full_eval" if arguments.fp16_full_eval else plan.mixed_precision
+    if plan.device == "hpu" and precision.startswith("fp") and is_habana_gaudi1():
+        raise GaudiError(f"--{precision} needs a Gaudi 2 or later. This card has --bf16 only.")

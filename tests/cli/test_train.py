@@ -47,7 +47,7 @@ def test_a_second_run_never_overwrites_the_first_unasked(job, capsys):
 
 
 def test_it_resumes(job):
-    job += ["--save_steps", "5", "--output_dir", "out"]
+    job += ["--save_steps", "5", "--save_total_limit", "2", "--output_dir", "out"]
     main(job)
     unbroken = AutoModelForCausalLM.from_pretrained("out").state_dict()
     unbroken = {name: weight.clone() for name, weight in unbroken.items()}
@@ -81,17 +81,39 @@ def test_a_16_bit_checkpoint_is_trained_in_fp32(job):
         ("--per_device_train_batch_size 0", "1 or more"),
         ("--use_cpu --bf16_full_eval", "would round the weights"),
         ("--use_habana --gaudi_strict", "not installed"),
+        ("--lr_scheduler_type cosine_with_min_lr", "--lr_scheduler_kwargs"),
+        ("--lr_scheduler_kwargs {bad", "'{bad' is not valid JSON"),
+        ("--adam_beta1 9", "optimizer's flags"),
+        ("--dataloader_num_workers -1", "loader's flags"),
+        ("--dataloader_drop_last --per_device_train_batch_size 999", "leaves no batch"),
+        ("--use_liger_kernel", "liger-kernel"),
+        ("--max_steps 0", "nothing to do"),
+        ("--do_train False", "always trains"),
+        ("--metric_for_best_model accuracy", "must be loss"),
+        ("--resume_from_checkpoint other", "another model's weights"),
         ("--deepspeed missing.json", "missing.json"),
     ],
 )
 def test_a_mistake_ends_with_one_message_before_any_training(job, flags, message, capsys):
     BertConfig().save_pretrained("bert")
+    tiny.model("llama").save_pretrained("other")
+    Path("other/trainer_state.json").touch()
     Path("short.txt").write_text("too short")
     assert main([*job, *flags.split()]) == 2
     printed = capsys.readouterr()
     assert printed.err.count("gaudi-ext: error") == 1
     assert message in printed.err
     assert "Held-out" not in printed.out
+
+
+def test_dropping_the_last_batch_leaves_something_to_evaluate(job):
+    assert main([*job, "--dataloader_drop_last", "--per_device_eval_batch_size", "99"]) == 0
+
+
+def test_a_run_that_diverged_fails_and_saves_no_model(job, capsys):
+    assert main([*job, "--learning_rate", "1e30"]) == 2
+    assert "loss is nan" in capsys.readouterr().err
+    assert not Path("outputs/tiny/model.safetensors").exists()
 
 
 def check_lazy_rehearsal(*job):

@@ -51,9 +51,20 @@ def test_importing_the_classes_leaves_the_sdk_unloaded_and_torch_as_it_was(autol
     assert output.split() == ["False", str(autoload), "torch.accelerator"]
 
 
-def test_the_flag_alone_gives_lazy_mode_whatever_is_imported_after_us():
-    later = "from optimum_gaudi_ext import GaudiTrainingArguments\nimport peft\n" + SORTED_IMPORTS
-    assert python(script(later + TRAIN), simulated=True).stdout == LAZY
+@pytest.mark.parametrize(
+    "first",
+    [
+        "from optimum_gaudi_ext import GaudiTrainingArguments; import peft",
+        "from optimum_gaudi_ext.trl import GaudiSFTTrainer",
+        # A base install. With PEFT there, Transformers asks for the accelerator at another moment.
+        "import sys; sys.modules.update(peft=None, deepspeed=None, datasets=None)\n"
+        "from optimum_gaudi_ext import GaudiConfig, GaudiTrainer, GaudiTrainingArguments",
+    ],
+    ids=["peft", "trl", "no extras"],
+)
+def test_the_flag_alone_gives_lazy_mode_whatever_is_imported_after_us(first):
+    later = "from transformers import GPT2LMHeadModel, Trainer, pipeline"
+    assert python(script(f"{first}\n{later}\n{TRAIN}"), simulated=True).stdout == LAZY
 
 
 def test_torch_first_fixes_eager_mode_and_the_warning_has_the_fix():

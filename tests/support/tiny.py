@@ -1,9 +1,12 @@
 """Tiny models and data, and one way to train them."""
 
+import random
+
 import torch
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 from transformers import (
     AutoModelForCausalLM,
+    DataCollatorForLanguageModeling,
     GPT2Config,
     GPT2LMHeadModel,  # noqa: F401  Imported here, so that forked tests don't each import it.
     LlamaConfig,
@@ -15,9 +18,11 @@ from transformers import (
     TrainingArguments,
 )
 
-from optimum_gaudi_ext import GaudiTrainer, GaudiTrainingArguments
+from optimum_gaudi_ext import GaudiTrainer, GaudiTrainingArguments, GaudiWarning
 
 VOCABULARY = 64
+# Adam and clipping both hide a wrongly scaled gradient.
+SGD = {"optim": "sgd", "learning_rate": 0.3, "max_grad_norm": 0}
 FLAGS = {
     "output_dir": "out",
     "max_steps": 4,
@@ -105,3 +110,32 @@ def save_language_model(folder):
     tokenizer.save_pretrained(folder)
     model(vocabulary=len(tokenizer)).save_pretrained(folder)
     return str(folder)
+
+
+def uneven_rows(count=22, longest=24, seed=2):
+    """Unpadded token lists."""
+    generator = random.Random(seed)
+    lengths = (generator.randint(3, longest) for _ in range(count))
+    return [{"input_ids": generator.choices(range(2, VOCABULARY), k=n)} for n in lengths]
+
+
+def padding_tokenizer(side="right"):
+    tokenizer = byte_tokenizer()
+    tokenizer.pad_token, tokenizer.mask_token = "<end>", tokenizer.convert_ids_to_tokens(1)
+    tokenizer.padding_side = side
+    return tokenizer
+
+
+def causal_options(side="right", count=22):
+    collator = DataCollatorForLanguageModeling(padding_tokenizer(side), mlm=False)
+    data = {"train_dataset": uneven_rows(count), "eval_dataset": uneven_rows(10, seed=3)}
+    return {**data, "data_collator": collator}
+
+
+def on_cpu(network=None, options=None, **flags):
+    """The oracle: the stock Trainer on the CPU."""
+    return outcome(stock_trainer(network, options=options, use_cpu=True, **flags))
+
+
+def our_warnings(heard):
+    return [str(warning.message) for warning in heard if warning.category is GaudiWarning]

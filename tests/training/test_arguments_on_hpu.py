@@ -73,7 +73,7 @@ def test_a_real_command_line_parses_and_gives_its_mode(line, tmp_path):
         ({"use_habana": True, "use_lazy_mode": True}, "lazy"),
         ({"use_habana": True, "use_lazy_mode": False}, "eager"),
         ({"torch_compile": True}, "compile"),
-        ({}, "eager"),
+        ({"ddp_backend": "hccl"}, "eager"),
     ],
 )
 def test_the_flags_alone_pick_the_mode(flags, mode):

@@ -79,6 +79,27 @@ def test_warm_up_is_as_long_as_on_transformers_4(line, steps):
     assert parse(line).get_warmup_steps(1000) == steps
 
 
+@only_on_5
+def test_a_copy_can_set_the_successor_or_drop_the_old_flag():
+    args = parse(
+        "--per_gpu_train_batch_size 2 --evaluation_strategy epoch --include_inputs_for_metrics"
+    )
+    changes = {"per_device_train_batch_size": 16, "eval_strategy": "no"}
+    copy = dataclasses.replace(args, **changes, include_inputs_for_metrics=False)
+    for same in (copy, dataclasses.replace(copy)):
+        assert (same.train_batch_size, same.eval_strategy, same.include_for_metrics) == (
+            16,
+            "no",
+            [],
+        )
+
+
+def test_an_old_flag_and_its_successor_must_agree():
+    assert parse("--evaluation_strategy epoch --eval_strategy epoch").eval_strategy == "epoch"
+    with pytest.raises(GaudiError, match="--evaluation_strategy is an old form of --eval_strategy"):
+        parse("--evaluation_strategy no --eval_strategy epoch")
+
+
 def test_a_copy_with_another_ratio_follows_it():
     args = dataclasses.replace(parse("--warmup_ratio 0.1"), warmup_ratio=0.5)
     assert args.get_warmup_steps(10) == 5

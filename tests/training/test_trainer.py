@@ -29,7 +29,7 @@ def test_an_old_command_trains_on_the_cpu_with_one_warning():
         found = tiny.outcome(
             tiny.trainer(use_habana=True, use_lazy_mode=True, gaudi_config_name=name)
         )
-    assert [warning.category for warning in heard].count(GaudiWarning) == 1
+    assert len(tiny.our_warnings(heard)) == 1
     expected = tiny.outcome(tiny.stock_trainer(optim="adamw_torch", adam_epsilon=1e-6))
     tiny.assert_same(found, expected)
 
@@ -84,24 +84,24 @@ def test_a_hub_config_that_was_not_downloaded_is_not_saved_as_the_defaults():
     "flags",
     [
         {"use_hpu_graphs_for_inference": True},
-        {"throughput_warmup_steps": 3},
+        {"flash_attention_fp8": True},
+        {"ignore_eos": True},
         {"attn_implementation": "gaudi_fused_sdpa"},
         {"distribution_strategy": "fast_ddp"},
         {"profiling_record_shapes": False},
     ],
 )
-def test_an_unbuilt_speed_flag_warns_once_or_is_refused_if_strict(flags):
+def test_a_speed_flag_that_cannot_work_warns_once_or_is_refused_if_strict(flags):
     with pytest.warns(GaudiWarning, match=f"--{next(iter(flags))}") as heard:
         tiny.trainer(**flags).train()
-    assert [warning.category for warning in heard].count(GaudiWarning) == 1
+    assert len(tiny.our_warnings(heard)) == 1
     with pytest.raises(GaudiError, match="gaudi_strict"):
         tiny.trainer(**flags, gaudi_strict=True)
 
 
-@pytest.mark.parametrize("name", ["flash_attention_fp8", "ignore_eos"])
-def test_an_unbuilt_flag_that_changes_results_is_refused(name):
-    with pytest.raises(GaudiError, match=f"--{name}"):
-        tiny.trainer(**{name: True})
+def test_the_tokenizer_may_come_under_its_old_name():
+    tokenizer = tiny.byte_tokenizer()
+    assert tiny.trainer(options={"tokenizer": tokenizer}).processing_class is tokenizer
 
 
 def test_attn_implementation_reaches_the_model_or_says_why_not():

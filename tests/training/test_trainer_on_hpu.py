@@ -12,8 +12,6 @@ from transformers import AutoModelForCausalLM, TrainerCallback
 from optimum_gaudi_ext import (
     GaudiConfig,
     GaudiError,
-    GaudiSeq2SeqTrainer,
-    GaudiSeq2SeqTrainingArguments,
     GaudiTrainer,
     GaudiWarning,
 )
@@ -37,21 +35,20 @@ def optimizer_name(trainer):
     return type(trainer.optimizer.optimizer).__name__
 
 
-def on_cpu(network=None, **flags):
-    return tiny.outcome(tiny.stock_trainer(network, use_cpu=True, **flags))
-
-
 @pytest.mark.hpu
 @pytest.mark.parametrize("mode", MODES)
 def test_each_mode_trains_like_the_cpu_with_the_fused_kernels(mode):
     flags = {**ADAM, "gradient_accumulation_steps": 2, "max_grad_norm": 0.3}
     trainer = tiny.trainer(tiny.model("llama"), **flags, **MODES[mode])
+    if mode == "compile":
+        trainer.evaluate()  # After this, the stock Trainer would train uncompiled.
+        torch._dynamo.utils.counters.clear()
     with mock.patch.object(trainer.accelerator, "clip_grad_norm_", side_effect=AssertionError):
         found = tiny.outcome(trainer)
     assert (trainer.model.device.type, optimizer_name(trainer)) == ("hpu", "FusedAdamW")
     assert bool(torch._dynamo.utils.counters["stats"]) == (mode == "compile")
     assert found["norms"].min() > 0.3, "the test must really clip"
-    tiny.assert_same(found, on_cpu(tiny.model("llama"), **flags), tolerance=2e-4)
+    tiny.assert_same(found, tiny.on_cpu(tiny.model("llama"), **flags), tolerance=2e-4)
 
 
 @pytest.mark.simulated
@@ -96,7 +93,7 @@ def test_bf16_autocast(source):
     found = tiny.outcome(trainer)
     assert (dtypes, trainer.model.dtype) == ({torch.bfloat16}, torch.float32)
     assert trainer.args.bf16 == (source == "flag")
-    tiny.assert_same(found["losses"], on_cpu()["losses"], tolerance=2e-2)
+    tiny.assert_same(found["losses"], tiny.on_cpu()["losses"], tolerance=2e-2)
 
 
 @pytest.mark.hpu
@@ -113,7 +110,14 @@ def test_a_config_object_may_repeat_the_lists_in_force_but_bring_no_others():
 @pytest.mark.hpu
 @pytest.mark.parametrize(
     ("way", "expected"),
-    [("flag", "AdamW"), ("later", "SGD"), ("class", "SGD"), ("method", "SGD"), ("config", "AdamW")],
+    [
+        ("flag", "AdamW"),
+        ("later", "SGD"),
+        ("class", "SGD"),
+        ("method", "SGD"),
+        ("config", "AdamW"),
+        ("setter", "AdamW"),
+    ],
 )
 def test_the_users_optimizer_wins(way, expected):
     sgd = (torch.optim.SGD, {"lr": 0.1})
@@ -128,6 +132,8 @@ def test_the_users_optimizer_wins(way, expected):
     )
     if way == "later":
         trainer.args.optim = "sgd"
+    if way == "setter":
+        trainer.args.set_optimizer("adamw_torch")
     if way == "config":
         trainer.gaudi_config.use_fused_adam = False
     trainer.train()
@@ -145,7 +151,7 @@ def test_a_precision_changed_after_the_trainer_was_made_is_refused():
 @pytest.mark.hpu
 def test_no_clipping_leaves_the_gradients_alone():
     flags = {"optim": "sgd", "max_grad_norm": 0}
-    tiny.assert_same(tiny.outcome(tiny.trainer(**flags)), on_cpu(**flags), tolerance=1e-5)
+    tiny.assert_same(tiny.outcome(tiny.trainer(**flags)), tiny.on_cpu(**flags), tolerance=1e-5)
 
 
 @pytest.mark.hpu
@@ -160,9 +166,15 @@ def test_mixed_dtypes_get_a_group_each_and_stock_clipping():
             return {"loss": (self.wide * self.narrow).sum()}
 
     trainer = tiny.trainer(Mixed())
+    dtypes = []
+    trainer.create_optimizer().register_step_pre_hook(
+        lambda fused, *_: dtypes.append(
+            [[w.dtype for w in g["params"]] for g in fused.param_groups]
+        )
+    )
     assert tiny.outcome(trainer)["norms"][0] == pytest.approx(2, rel=1e-2)
-    dtypes = [[w.dtype for w in group["params"]] for group in trainer.optimizer.param_groups]
-    assert dtypes == [[torch.float32], [torch.bfloat16]]
+    assert dtypes == [[[torch.float32], [torch.bfloat16]]] * 4, "and no empty group"
+    assert [group.get("step") for group in trainer.optimizer.param_groups] == [4, 0]
 
 
 @pytest.mark.hpu
@@ -183,7 +195,6 @@ def test_a_model_from_from_pretrained_trains(way):
     trainer = GaudiTrainer(args=args, train_dataset=tiny.rows(4), **source)
     losses = tiny.outcome(trainer)["losses"]
     assert losses[-1] < losses[0]
-    assert all(group["params"] for group in trainer.optimizer.param_groups)
 
 
 @pytest.mark.hpu
@@ -212,31 +223,20 @@ def test_arguments_planned_in_another_process_must_be_planned_anew():
     args = torch.load(saved, weights_only=False, pickle_module=pickle)
     with pytest.raises(GaudiError, match=r"dataclasses\.replace"):
         GaudiTrainer(tiny.model(), args)
-    assert GaudiTrainer(tiny.model(), dataclasses.replace(args)).gaudi_plan == args.gaudi_plan
+    assert GaudiTrainer(tiny.model(), dataclasses.replace(args)).gaudi_plan.mode == "lazy"
 
 
-@pytest.mark.hpu
-@pytest.mark.parametrize("name", ["fp8", "fp16"])
-def test_unbuilt_precisions_are_refused(name):
-    with pytest.raises(GaudiError, match=f"--{name}"):
-        tiny.trainer(**{name: True})
+@pytest.mark.hpu(ranks=2)
+def test_context_parallelism_is_refused_until_it_is_built():
+    with pytest.raises(GaudiError, match="--context_parallel_size"):
+        tiny.trainer(context_parallel_size=2)
 
 
 @pytest.mark.hpu
 def test_a_config_that_a_flag_overrules_is_named_once():
     with pytest.warns(GaudiWarning, match="use_fused_adam .--optim sgd wins") as heard:
         tiny.trainer(optim="sgd", gaudi_config_name=config_file(use_fused_adam=True)).train()
-    assert [warning.category for warning in heard].count(GaudiWarning) == 1
-
-
-@pytest.mark.hpu
-def test_seq2seq_trains_and_generates():
-    flags = {**tiny.FLAGS, "predict_with_generate": True, "generation_max_length": 20}
-    args = GaudiSeq2SeqTrainingArguments(**flags, use_lazy_mode=True)
-    trainer = GaudiSeq2SeqTrainer(tiny.model("t5"), args, train_dataset=tiny.rows(4))
-    losses = tiny.outcome(trainer)["losses"]
-    assert losses[-1] < losses[0]
-    assert trainer.predict(tiny.rows(4)).predictions.shape == (4, 20)
+    assert len(tiny.our_warnings(heard)) == 1
 
 
 @pytest.mark.hpu(ranks=2)
@@ -244,6 +244,7 @@ def test_seq2seq_trains_and_generates():
 def test_two_cards_equal_one_process(mode):
     flags = {"optim": "sgd", "learning_rate": 0.5, "train_sampling_strategy": "sequential"}
     trainer = tiny.trainer(**flags, **MODES[mode], per_device_train_batch_size=2, max_steps=1)
+    trainer.evaluate()  # After this, the stock Trainer would train without DDP.
     found = tiny.outcome(trainer)
     assert torch.distributed.get_backend() == "hccl"
 

@@ -1,6 +1,8 @@
 """Loads the native device, with the settings that are fixed from here on."""
 
+import atexit
 import os
+import time
 
 import torch
 
@@ -10,6 +12,7 @@ from optimum_gaudi_ext.simulator.switch import card_count
 
 LAZY = os.environ.get("PT_HPU_LAZY_MODE", "0") != "0"
 CARDS = card_count()
+GENERATION = os.environ.get("GAUDI_SIMULATOR_DEVICE", "GAUDI2")
 IS_INTELS_TORCH = os.environ.get("GAUDI_SIMULATOR_STOCK_TORCH") != "1"
 
 if LAZY and not IS_INTELS_TORCH:
@@ -20,6 +23,14 @@ native = torch.ops.gaudi_simulator
 generator = torch.Generator()
 generator.seed()
 native.install(CARDS > 0, LAZY, read_policies(), generator)
+
+
+@atexit.register
+def _let_the_autograd_thread_finish() -> None:
+    """It needs the GIL to free the last backward pass, and asking for that later aborts Python."""
+    if any(native.counts()):
+        time.sleep(0.1)
+
 
 # An operator defined here for the CPU takes hpu tensors too, and counts as one.
 fused_operators = torch.library.Library("gaudi_simulator", "FRAGMENT")

@@ -1,5 +1,6 @@
 """The torch functions that the SDK replaces at load, with the traps that this brings."""
 
+import os
 import pickle
 import types
 from datetime import timedelta
@@ -12,6 +13,7 @@ from torch import _weights_only_unpickler
 from habana_frameworks.torch import _device
 
 _manual_seed, _seed, _save, _load = torch.manual_seed, torch.seed, torch.save, torch.load
+_move = torch.nn.Module.to
 _init_process_group, _new_group = dist.init_process_group, dist.new_group
 
 
@@ -20,6 +22,8 @@ def install() -> None:
     vars(dist).update(init_process_group=init_process_group, new_group=new_group)
     if _device.LAZY:
         vars(torch).update(save=save, load=load)
+        if os.environ.get("PT_HPU_WEIGHT_SHARING") == "0":
+            torch.nn.Module.to = move_and_untie  # type: ignore[method-assign,assignment]
 
 
 def manual_seed(seed: int) -> torch.Generator:
@@ -55,6 +59,21 @@ def new_group(
     pg_options: Any = None,
 ) -> Any:
     return _new_group(ranks, timeout, backend, pg_options)
+
+
+def move_and_untie(module: torch.nn.Module, *arguments: Any, **keywords: Any) -> torch.nn.Module:
+    """A lazy move makes new parameters, and only the weight-sharing hook ties them again."""
+    were_on_host = [
+        (owner, name, weight)
+        for owner in module.modules()
+        for name, weight in owner.named_parameters(recurse=False)
+        if weight.device.type == "cpu"
+    ]
+    _move(module, *arguments, **keywords)
+    for owner, name, weight in were_on_host:
+        if weight.device.type == "hpu":
+            setattr(owner, name, torch.nn.Parameter(weight.data.clone(), weight.requires_grad))
+    return module
 
 
 def save(

@@ -3,9 +3,10 @@ from collections.abc import Iterable
 import torch
 
 from habana_frameworks.torch import _device
+from habana_frameworks.torch._fused import fused_operator
 from habana_frameworks.torch.core import mark_step
 
-__all__ = ["FusedClipNorm"]
+__all__ = ["FusedClipNorm", "FusedRMSNorm"]
 
 
 def _clip_on_host(grads: list[torch.Tensor], max_norm: torch.Tensor) -> torch.Tensor:
@@ -38,3 +39,25 @@ class FusedClipNorm:
         norm: torch.Tensor = _device.native.fused_clip_norm(grads, self._max_norm)
         mark_step()
         return norm
+
+
+def _normalise(data: torch.Tensor, gamma: torch.Tensor, eps: float) -> torch.Tensor:
+    wide = data.float()
+    return (wide * torch.rsqrt(wide.square().mean(-1, keepdim=True) + eps) * gamma).to(data.dtype)
+
+
+_rms_norm = fused_operator("rms_norm", ["data", "gamma"], "float eps", _normalise)
+
+
+class FusedRMSNorm:
+    @staticmethod
+    def apply(
+        data_in: torch.Tensor,
+        gamma: torch.Tensor,
+        eps: float,
+        use_stages: bool = True,
+        bwd_mode: int = 0,
+        fast_math: bool = False,
+        /,
+    ) -> torch.Tensor:
+        return _rms_norm(data_in, gamma, eps)

@@ -8,6 +8,8 @@ import torch
 
 from habana_frameworks.torch import _device
 from habana_frameworks.torch.hpu._index import DeviceLike, index_of, require_own_card
+from habana_frameworks.torch.hpu._switches import *  # noqa: F403
+from habana_frameworks.torch.hpu.graphs import *  # noqa: F403
 from habana_frameworks.torch.hpu.memory import *  # noqa: F403
 from habana_frameworks.torch.hpu.random import *  # noqa: F403
 
@@ -60,7 +62,7 @@ def get_device_name(device: DeviceLike = None) -> str:
         warnings.warn("The simulated host has no card.", stacklevel=2)
         return ""
     _lazy_init()
-    return "GAUDI2"
+    return _device.GENERATION
 
 
 def set_device(device: DeviceLike) -> None:

@@ -1,0 +1,175 @@
+"""One measured run, in a process of its own. Prints one line of JSON.
+
+It also runs in optimum-habana's environment, so each library is imported only where it is used.
+"""
+
+import argparse
+import dataclasses
+import importlib.util
+import json
+import random
+import statistics
+import sys
+import tempfile
+import time
+from unittest import mock
+
+LOG_EVERY = 10
+SIZES = {
+    "tiny": {"layers": 2, "width": 64, "heads": 4, "vocabulary": 512, "longest": 128, "batch": 4},
+    "full": {
+        "layers": 12,
+        "width": 768,
+        "heads": 12,
+        "vocabulary": 50304,
+        "longest": 512,
+        "batch": 8,
+    },
+}
+
+
+def make_model(kind, size):
+    import torch
+    import transformers
+
+    torch.manual_seed(0)
+    shape = {
+        "vocab_size": size["vocabulary"],
+        "hidden_size": size["width"],
+        "num_hidden_layers": size["layers"],
+        "num_attention_heads": size["heads"],
+        "max_position_embeddings": size["longest"],
+        "bos_token_id": 0,
+        "eos_token_id": 0,
+        "use_cache": False,
+    }
+    if kind == "GPT-2":
+        config = transformers.GPT2Config(**shape)
+    else:
+        wider = {"intermediate_size": 3 * size["width"], "num_key_value_heads": size["heads"] // 2}
+        config = transformers.LlamaConfig(**shape, **wider)
+    return transformers.AutoModelForCausalLM.from_config(config)
+
+
+def make_rows(lengths, size, steps):
+    generator, longest = random.Random(0), size["longest"]
+    return [
+        {"input_ids": generator.choices(range(1, size["vocabulary"]), k=length)}
+        for _ in range(steps * size["batch"])
+        for length in [longest if lengths == "fixed" else generator.randint(longest // 8, longest)]
+    ]
+
+
+def collate(rows):
+    import torch
+
+    tokens = [torch.tensor(row["input_ids"]) for row in rows]
+    ids = torch.nn.utils.rnn.pad_sequence(tokens, batch_first=True)
+    mask = ids != 0
+    return {"input_ids": ids, "attention_mask": mask.long(), "labels": ids.masked_fill(~mask, -100)}
+
+
+def make_trainer(system, options, size, on_hpu):
+    flags = {
+        "output_dir": options.folder,
+        "max_steps": options.steps,
+        "per_device_train_batch_size": size["batch"],
+        "logging_steps": LOG_EVERY,
+        "save_strategy": "no",
+        "report_to": "none",
+        "disable_tqdm": True,
+        "bf16": options.size == "full",
+    }
+    gaudi, extra = {"use_habana": True, "use_lazy_mode": True} if on_hpu else {}, {}
+    if system == "stock":
+        from transformers import Trainer, TrainingArguments
+
+        args = TrainingArguments(**flags)
+    elif system == "optimum-habana":
+        _stand_in_for_torchvision()
+        from optimum.habana import GaudiConfig, GaudiTrainingArguments
+        from optimum.habana import GaudiTrainer as Trainer
+
+        args = GaudiTrainingArguments(**flags, **gaudi)
+        extra = {"gaudi_config": GaudiConfig(use_fused_adam=True, use_fused_clip_norm=True)}
+    else:
+        from optimum_gaudi_ext import GaudiTrainer as Trainer
+        from optimum_gaudi_ext import GaudiTrainingArguments
+
+        args = GaudiTrainingArguments(**flags, **gaudi, shape_buckets=options.buckets)
+    rows = make_rows(options.lengths, size, options.steps)
+    model = make_model(options.model, size)
+    return Trainer(model=model, args=args, train_dataset=rows, data_collator=collate, **extra)
+
+
+def _stand_in_for_torchvision():
+    """optimum-habana imports it without declaring it. No text model uses it."""
+    if importlib.util.find_spec("torchvision") is None:
+        importlib.import_module("transformers.utils")  # First, so that it sees none.
+        for name in ("", ".transforms", ".transforms.v2", ".transforms.functional"):
+            sys.modules[f"torchvision{name}"] = mock.MagicMock(__spec__=mock.Mock())
+
+
+def watch(trainer, on_begin=None, on_end=None):
+    from transformers import TrainerCallback
+
+    hooks = {"on_step_begin": on_begin, "on_step_end": on_end}
+    methods = {name: lambda *_, f=f, **__: f() and None for name, f in hooks.items() if f}
+    trainer.add_callback(type("Watch", (TrainerCallback,), methods)())
+
+
+def count(options, size):
+    from optimum_gaudi_ext.simulator import read_counts
+
+    trainer, starts = make_trainer(options.system, options, size, on_hpu=True), []
+    watch(trainer, on_begin=lambda: starts.append(read_counts().host_reads))
+    before = dataclasses.asdict(read_counts())
+    trainer.train()
+    assert trainer.model.device.type == "hpu"
+    totals = {name: n - before[name] for name, n in dataclasses.asdict(read_counts()).items()}
+    unlogged = [step for step in range(1, len(starts)) if step % LOG_EVERY]
+    return {**totals, "reads_between_logs": sum(starts[s] - starts[s - 1] for s in unlogged)}
+
+
+def time_tokens(options, size):
+    """Real tokens a second over one epoch: compiling for new shapes is part of the cost."""
+    trainer = make_trainer(options.system, options, size, on_hpu=True)
+    import torch
+
+    start = time.perf_counter()
+    trainer.train()
+    torch.hpu.synchronize()
+    middle = time.perf_counter()
+    trainer.train()  # The same batches again, all compiled by now.
+    torch.hpu.synchronize()
+    tokens = sum(len(row["input_ids"]) for row in trainer.train_dataset)
+    return {"cold": tokens / (middle - start), "warm": tokens / (time.perf_counter() - middle)}
+
+
+def compare_on_cpu(options, size):
+    """Alternating runs, so that a change in the machine's load meets both."""
+    seconds = {"stock": [], "ours": []}
+    for round_number in range(12):
+        for system in list(seconds)[:: 1 if round_number % 2 else -1]:
+            trainer, ends = make_trainer(system, options, size, on_hpu=False), []
+            watch(trainer, on_end=lambda ends=ends: ends.append(time.perf_counter()))
+            trainer.train()
+            seconds[system].append((ends[-1] - ends[0]) / (len(ends) - 1))
+    ratios = [ours / stock for stock, ours in zip(*seconds.values(), strict=True)]
+    quartiles = statistics.quantiles(ratios, n=4)
+    return {"quartiles": quartiles, "stock_ms": 1000 * statistics.median(seconds["stock"])}
+
+
+if __name__ == "__main__":
+    measures = {"count": count, "tokens": time_tokens, "cpu": compare_on_cpu}
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("measure", choices=measures)
+    parser.add_argument("--system", choices=["stock", "optimum-habana", "ours"])
+    parser.add_argument("--model", choices=["GPT-2", "Llama"], default="GPT-2")
+    parser.add_argument("--lengths", choices=["fixed", "variable"], default="variable")
+    parser.add_argument("--size", choices=SIZES, default="tiny")
+    parser.add_argument("--buckets", type=int, default=0)
+    parser.add_argument("--steps", type=int, default=40)
+    options = parser.parse_args()
+    with tempfile.TemporaryDirectory() as options.folder:
+        print(json.dumps(measures[options.measure](options, SIZES[options.size])))

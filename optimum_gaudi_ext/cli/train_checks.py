@@ -1,0 +1,108 @@
+"""What `gaudi-ext train` checks before any work, so that a mistake costs one message."""
+
+import json
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+from optimum_gaudi_ext.planning.messages import GaudiError, report
+
+
+@contextmanager
+def as_flag_errors(about: str = "") -> Iterator[None]:
+    """Transformers and torch refuse flags, and the files that they name, with these."""
+    try:
+        yield
+    except GaudiError:
+        raise
+    except json.JSONDecodeError as error:
+        raise GaudiError(f"{error.doc[:60]!r} is not valid JSON: {error}") from error
+    except (ValueError, OSError, ImportError, TypeError, RuntimeError) as error:
+        raise GaudiError(f"{about}{error}") from error
+
+
+def check_flags(arguments: Any) -> None:
+    for name in ("bf16_full_eval", "fp16_full_eval"):
+        if getattr(arguments, name):
+            raise GaudiError(
+                f"--{name} would round the weights in the evaluation before training. Drop it; "
+                "--bf16 covers evaluation too."
+            )
+    for name in ("per_device_train_batch_size", "per_device_eval_batch_size"):
+        if getattr(arguments, name) < 1:
+            raise GaudiError(f"--{name} must be 1 or more.")
+    if arguments.gradient_accumulation_steps < 1 or not arguments.learning_rate >= 0:
+        raise GaudiError(
+            "--gradient_accumulation_steps must be 1 or more, and --learning_rate 0 or more."
+        )
+    if arguments.max_steps == 0 or (arguments.max_steps < 0 and not arguments.num_train_epochs > 0):
+        raise GaudiError("There is nothing to do: set --num_train_epochs or --max_steps above 0.")
+    if not (arguments.do_train and arguments.do_eval):
+        raise GaudiError("This command always trains and evaluates. Drop --do_train and --do_eval.")
+    if arguments.metric_for_best_model not in (None, "loss", "eval_loss"):
+        raise GaudiError("--metric_for_best_model must be loss, the only metric measured here.")
+    checkpoint = arguments.resume_from_checkpoint
+    if checkpoint and not Path(checkpoint, "trainer_state.json").is_file():
+        raise GaudiError(
+            f"--resume_from_checkpoint {checkpoint} is no checkpoint. Name a checkpoint-N folder."
+        )
+    if arguments.do_predict:
+        report(["--do_predict has no effect: there is no test set."], arguments.gaudi_strict)
+
+
+def check_output_folder(arguments: Any) -> None:
+    folder = Path(str(arguments.output_dir)).absolute()
+    existing = next(path for path in (folder, *folder.parents) if os.path.lexists(path))
+    if not existing.is_dir() or not os.access(existing, os.W_OK | os.X_OK):
+        raise GaudiError(f"--output_dir {folder}: {existing} is no folder that can be written to.")
+    in_use = existing == folder and any(folder.iterdir())
+    if in_use and not (arguments.overwrite_output_dir or arguments.resume_from_checkpoint):
+        raise GaudiError(
+            f"--output_dir {folder} is not empty. Name another, or pass --overwrite_output_dir, "
+            "or --resume_from_checkpoint with one of its checkpoints."
+        )
+
+
+def check_trainer(trainer: Any) -> None:
+    """Try on a stand-in what the trainer would build only after the first evaluation."""
+    import torch
+    from transformers import get_scheduler
+    from transformers.utils.import_utils import is_liger_kernel_available
+
+    arguments = trainer.args
+    with as_flag_errors("The optimizer's flags: "):
+        trainer.get_optimizer_cls_and_kwargs(arguments, trainer.model)
+        betas = (arguments.adam_beta1, arguments.adam_beta2)
+        optimizer = torch.optim.AdamW(
+            [torch.zeros(1)], arguments.learning_rate, betas, arguments.adam_epsilon
+        )
+    with as_flag_errors("--lr_scheduler_type and --lr_scheduler_kwargs: "):
+        get_scheduler(
+            arguments.lr_scheduler_type, optimizer, 1, 10**9, arguments.lr_scheduler_kwargs
+        )
+    with as_flag_errors("The data loader's flags: "):
+        batches = len(trainer.get_train_dataloader())
+    if batches == 0:
+        raise GaudiError(
+            "--dataloader_drop_last leaves no batch. Lower the batch size, or add text."
+        )
+    if arguments.use_liger_kernel and not is_liger_kernel_available():
+        raise GaudiError("--use_liger_kernel needs the liger-kernel package. Drop the flag.")
+    if arguments.resume_from_checkpoint:
+        _check_checkpoint_fits(Path(arguments.resume_from_checkpoint), trainer.model)
+
+
+def _check_checkpoint_fits(checkpoint: Path, model: Any) -> None:
+    from safetensors import safe_open
+
+    shapes = {name: list(weight.shape) for name, weight in model.state_dict().items()}
+    for file in checkpoint.glob("*.safetensors"):
+        with safe_open(file, "pt") as saved:
+            stored = {name: saved.get_slice(name).get_shape() for name in saved.keys()}  # noqa: SIM118
+        shared = stored.keys() & shapes.keys()
+        if not shared or any(stored[name] != shapes[name] for name in shared):
+            raise GaudiError(
+                f"{checkpoint} holds another model's weights. Pass that one as --model."
+            )

@@ -1,0 +1,130 @@
+"""Which of the flags that only affect speed can take effect, and why the others can't."""
+
+from dataclasses import dataclass, fields, replace
+from typing import Any
+
+from optimum_gaudi_ext.planning.inputs import OpLists, Options
+from optimum_gaudi_ext.planning.plan import Plan
+
+FUSED_ATTENTION = "gaudi_fused_sdpa"
+GRAPH_FLAGS = ("use_hpu_graphs_for_training", "use_hpu_graphs_for_inference")
+FLASH_FLAGS = (
+    "flash_attention_recompute",
+    "flash_attention_fast_softmax",
+    "flash_attention_causal_mask",
+)
+_COMPILE_FLAGS = (
+    "compile_dynamic",
+    "use_regional_compilation",
+    "compile_from_sec_iteration",
+    "use_compiled_autograd",
+)
+
+
+@dataclass(frozen=True)
+class Speed:
+    """Named as the flags are. A field at its default is off."""
+
+    attn_implementation: str | None = None
+    flash_attention_recompute: bool = False
+    flash_attention_fast_softmax: bool = False
+    flash_attention_causal_mask: bool = False
+    flash_attention_fp8: bool = False
+    use_hpu_graphs_for_training: bool = False
+    use_hpu_graphs_for_inference: bool = False
+    disable_tensor_cache_hpu_graphs: bool = False
+    max_hpu_graphs: int | None = None
+    pipelining_fwd_bwd: bool = False
+    compile_dynamic: bool | None = None
+    use_regional_compilation: bool = False
+    compile_from_sec_iteration: bool = False
+    use_compiled_autograd: bool = False
+    minimize_memory: bool = False
+    profiling_steps: int = 0
+    profiling_warmup_steps: int = 0
+    profiling_steps_eval: int = 0
+    profiling_warmup_steps_eval: int = 0
+    profiling_record_shapes: bool = True
+    profiling_with_stack: bool = False
+    ignore_eos: bool = False
+    use_zero3_leaf_promotion: bool = False
+    distribution_strategy: str = "ddp"
+
+
+@dataclass(frozen=True)
+class Run:
+    """What the trainer knows that bears on these flags."""
+
+    processes: int = 1
+    generates: bool = False
+    # Whether the model follows the attention interface. None for one that is not Transformers'.
+    model_can_fuse: bool | None = True
+
+
+_OFF: dict[str, Any] = {field.name: field.default for field in fields(Speed)}
+
+
+def settle_speed(asked: Speed, plan: Plan, options: Options, run: Run) -> tuple[Speed, list[str]]:
+    """Return what takes effect, and one notice that names the rest."""
+    speed, unused = asked, []
+
+    def drop(flags: tuple[str, ...], condition: object, why: str) -> None:
+        nonlocal speed
+        given = [name for name in flags if getattr(speed, name) != _OFF[name]]
+        if condition and given:
+            unused.append(f"{', '.join(f'--{name}' for name in given)} ({why})")
+            speed = replace(speed, **{name: _OFF[name] for name in given})
+
+    fused = ("attn_implementation",) if asked.attn_implementation == FUSED_ATTENTION else ()
+    lazy_flags = (*GRAPH_FLAGS, "pipelining_fwd_bwd")
+    graph_options = ("disable_tensor_cache_hpu_graphs", "max_hpu_graphs")
+    drop((*fused, *FLASH_FLAGS, *lazy_flags, *graph_options), plan.device != "hpu", "no Gaudi")
+
+    drop(fused, not run.model_can_fuse, "this model can't take fused attention")
+    # The kernel ignores autocast's lists, so a user who wrote some has to ask for it.
+    by_default = plan.device == "hpu" and run.model_can_fuse and plan.autocast_ops == OpLists()
+    if speed.attn_implementation is None and by_default:
+        speed = replace(speed, attn_implementation=FUSED_ATTENTION)
+    unfused = speed.attn_implementation != FUSED_ATTENTION
+    needs_fused = f"needs a model with --attn_implementation {FUSED_ATTENTION}"
+    drop(FLASH_FLAGS, unfused, needs_fused)
+    drop(FLASH_FLAGS[:2], plan.mixed_precision == "fp16", "the kernel has no fp16; use --bf16")
+    drop(
+        ("flash_attention_fast_softmax",),
+        plan.mixed_precision not in ("bf16", "fp8") and not options.deepspeed,
+        "needs --bf16",
+    )
+    drop(
+        ("flash_attention_fast_softmax",),
+        speed.flash_attention_recompute and not speed.flash_attention_causal_mask,
+        "with --flash_attention_recompute it needs --flash_attention_causal_mask",
+    )
+    drop(("flash_attention_fp8",), True, "the SDK's fp8 attention can't train")
+
+    drop(lazy_flags, plan.mode != "lazy", "needs --use_lazy_mode")
+    # A graph would freeze the branches that stock attention takes on a mask's values.
+    drop(GRAPH_FLAGS, unfused and run.model_can_fuse is not None, needs_fused)
+    drop(GRAPH_FLAGS, options.deepspeed or options.fsdp, "DeepSpeed and FSDP move the weights")
+    drop(GRAPH_FLAGS[1:], run.generates, "a graph can't replay the cache that generate() keeps")
+    no_graphs = not any(getattr(speed, name) for name in GRAPH_FLAGS)
+    drop(graph_options, no_graphs, "needs HPU graphs")
+
+    drop(_COMPILE_FLAGS, plan.mode != "compile", "needs --torch_compile")
+    drop(("use_compiled_autograd",), run.processes > 1, "works with one process only")
+    drop(("minimize_memory",), True, "Accelerate can't pass it to the fp8 layers")
+    drop(("profiling_warmup_steps",), not speed.profiling_steps, "needs --profiling_steps")
+    drop(
+        ("profiling_warmup_steps_eval",),
+        not speed.profiling_steps_eval,
+        "needs --profiling_steps_eval",
+    )
+    drop(
+        ("profiling_record_shapes", "profiling_with_stack"),
+        not (speed.profiling_steps or speed.profiling_steps_eval),
+        "needs --profiling_steps or --profiling_steps_eval",
+    )
+    drop(("ignore_eos",), not run.generates, "needs --predict_with_generate")
+    drop(("use_zero3_leaf_promotion", "distribution_strategy"), True, "not built yet")
+
+    notice = f"The run goes on without {'; '.join(unused)}. Drop each, or give it what it needs."
+    return speed, [notice] if unused else []

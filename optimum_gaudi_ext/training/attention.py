@@ -1,0 +1,128 @@
+"""`gaudi_fused_sdpa`: the SDK's attention kernel, behind Transformers' attention interface."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from transformers.integrations.sdpa_attention import sdpa_attention_forward
+from transformers.masking_utils import AttentionMaskInterface, causal_mask_function, sdpa_mask
+from transformers.modeling_utils import AttentionInterface
+
+from optimum_gaudi_ext.planning.speed import FUSED_ATTENTION
+from optimum_gaudi_ext.runtime import sdk
+
+
+@dataclass(frozen=True)
+class KernelSettings:
+    recompute: bool = False
+    fast_softmax: bool = False
+    # Known on the host: no real token of this batch follows padding.
+    right_padded: bool = False
+
+
+_settings = KernelSettings()
+
+
+def register() -> None:
+    # Without a mask function of the same name, Transformers would drop the padding mask.
+    AttentionMaskInterface.register(FUSED_ATTENTION, fused_mask)
+    AttentionInterface.register(FUSED_ATTENTION, fused_attention)
+
+
+@contextmanager
+def kernel_settings(settings: KernelSettings) -> Iterator[None]:
+    """Global, not per thread: checkpointed layers run again on the backward pass's thread."""
+    global _settings
+    before, _settings = _settings, settings
+    try:
+        yield
+    finally:
+        _settings = before
+
+
+def fused_mask(*positional: Any, **keywords: Any) -> torch.Tensor | None:
+    """The stock mask, without the stock look at its values, which reads from the device."""
+    if keywords.get("attention_mask") is not None:
+        plainly_causal = (
+            keywords.get("allow_is_causal_skip", True)
+            and keywords.get("mask_function", causal_mask_function) is causal_mask_function
+            and keywords["attention_mask"].shape[-1] == keywords.get("kv_length")
+        )
+        if _settings.right_padded and plainly_causal:
+            keywords["attention_mask"] = None  # The causal mask alone hides such padding.
+        else:
+            keywords.update(allow_is_causal_skip=False, allow_is_bidirectional_skip=False)
+    mask: torch.Tensor | None = sdpa_mask(*positional, **keywords)
+    if mask is not None and mask.device.type == "hpu" and not torch.compiler.is_compiling():
+        mask.gaudi_parts = _open_empty_rows(mask)  # type: ignore[attr-defined]  # For all layers.
+    return mask
+
+
+def fused_attention(
+    module: torch.nn.Module,
+    query: torch.Tensor,
+    key: torch.Tensor,
+    value: torch.Tensor,
+    attention_mask: torch.Tensor | None,
+    dropout: float = 0.0,
+    scaling: float | None = None,
+    is_causal: bool | None = None,
+    **keywords: Any,
+) -> tuple[torch.Tensor, None]:
+    on_hpu = query.device.type == "hpu"
+    autocast = on_hpu and torch.is_autocast_enabled("hpu")
+    dtype = torch.get_autocast_dtype("hpu") if autocast else query.dtype
+    fits_the_kernel = (
+        on_hpu
+        and dtype in (torch.float32, torch.bfloat16)
+        and query.dim() == 4
+        and query.shape[0] == key.shape[0]
+        and query.shape[-1] == value.shape[-1]
+        # The kernel gives a mask no gradient, so a learned bias would never train.
+        and not (attention_mask is not None and attention_mask.requires_grad)
+        and all(keywords.get(name) is None for name in ("position_bias", "softcap", "s_aux"))
+    )
+    if not fits_the_kernel:
+        return sdpa_attention_forward(
+            module, query, key, value, attention_mask, dropout, scaling, is_causal, **keywords
+        )
+
+    length = query.shape[2]
+    is_causal = getattr(module, "is_causal", True) if is_causal is None else is_causal
+    causal = bool(is_causal and attention_mask is None and length > 1)
+    if causal:  # A static cache's unused slots.
+        key, value = key[:, :, :length], value[:, :, :length]
+    mask, empty_rows = _kernel_mask(attention_mask, query, key, dtype)
+    fast = (
+        _settings.fast_softmax and dtype == torch.bfloat16 and (causal or not _settings.recompute)
+    )
+    output = sdk.fused_attention(
+        *(query.to(dtype), key.to(dtype), value.to(dtype), mask, dropout, causal, scaling),
+        *("fast" if fast else "None", _settings.recompute),
+    )
+    if empty_rows is not None:
+        output = output.masked_fill(empty_rows, 0)
+    return output.transpose(1, 2).contiguous(), None
+
+
+def _kernel_mask(
+    mask: torch.Tensor | None, query: torch.Tensor, key: torch.Tensor, dtype: torch.dtype
+) -> tuple[torch.Tensor | None, torch.Tensor | None]:
+    if mask is None:
+        return None, None
+    empty_rows = None
+    if mask.dtype == torch.bool:
+        parts = None if torch.compiler.is_compiling() else getattr(mask, "gaudi_parts", None)
+        mask, empty_rows = parts or _open_empty_rows(mask)
+    elif mask.dtype != dtype:  # The lowest fp32 value would round to minus infinity.
+        mask = mask.clamp(min=torch.finfo(dtype).min).to(dtype)
+    mask = mask[(None,) * (4 - mask.dim())][..., : key.shape[2]]
+    return mask.expand(query.shape[0], -1, -1, -1), empty_rows
+
+
+def _open_empty_rows(mask: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+    """Left padding attends to nothing, and the kernel may answer NaN where torch's gives zeros."""
+    empty_rows = ~mask.any(dim=-1, keepdim=True)
+    return mask | empty_rows, empty_rows

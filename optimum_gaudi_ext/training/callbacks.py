@@ -1,0 +1,61 @@
+"""What happens between the trainer's steps on the HPU."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+from transformers.trainer_callback import TrainerCallback
+
+from optimum_gaudi_ext.planning.messages import report
+from optimum_gaudi_ext.runtime import sdk
+
+
+class CutGraphs(TrainerCallback):
+    def on_optimizer_step(self, *_: Any, **__: Any) -> None:
+        sdk.mark_step()
+
+    def on_prediction_step(self, *_: Any, **__: Any) -> None:
+        # The gathered results grow, and would make each next forward pass a new graph.
+        sdk.mark_step()
+
+
+class KeepGradients(TrainerCallback):
+    """HPU graphs write gradients to fixed addresses, but the Trainer frees them at each step."""
+
+    def __init__(self) -> None:
+        self._held: list[tuple[torch.Tensor, torch.Tensor]] = []
+
+    def on_optimizer_step(self, *_: Any, model: Any = None, **__: Any) -> None:
+        self._held = [(w, w.grad) for w in model.parameters() if w.grad is not None]
+
+    def on_step_end(self, *_: Any, **__: Any) -> None:
+        for weight, gradient in self._held:
+            weight.grad = gradient.zero_()
+        self._held = []
+        sdk.mark_step()
+
+
+class ShapeWatch:
+    """Says once that a run keeps meeting new shapes. Each costs a compilation."""
+
+    USUAL_SHAPES = 8
+
+    def __init__(self, buckets: int) -> None:
+        self._buckets = buckets
+        self._allowed = self.USUAL_SHAPES + 2 * buckets**2  # An encoder-decoder has two lengths.
+        self._seen: set[tuple[torch.Size, ...]] | None = set()
+
+    def see(self, batch: Any) -> None:
+        if self._seen is None or not isinstance(batch, Mapping):
+            return
+        self._seen.add(tuple(value.shape for value in batch.values() if torch.is_tensor(value)))
+        if len(self._seen) > self._allowed:
+            cure = "Pass --shape_buckets 4 to pad batches to a few lengths."
+            if self._buckets:
+                cure = (
+                    "--shape_buckets can't pad these batches: pad them to one size in the collator."
+                )
+            count, self._seen = len(self._seen), None
+            report(
+                [f"Training has met {count} batch shapes, and a Gaudi compiles for each. {cure}"]
+            )

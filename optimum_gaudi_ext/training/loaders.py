@@ -1,0 +1,142 @@
+"""The trainer's data loaders: shape buckets, and the check that the causal fast path needs."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+from torch.utils.data import DataLoader, IterableDataset
+from transformers.trainer import Trainer
+from transformers.trainer_seq2seq import Seq2SeqTrainer
+
+from optimum_gaudi_ext.planning.messages import GaudiError
+from optimum_gaudi_ext.training.bucket_collator import IGNORED_LABEL, BucketCollator, BucketRules
+from optimum_gaudi_ext.training.models import stock_model, takes_attention_mask
+from optimum_gaudi_ext.training.sampling import random_state_kept, sample_batches
+from optimum_gaudi_ext.training.trainer_base import GaudiTrainerBase
+
+
+@dataclass(frozen=True)
+class RequireRightPadding:
+    """Checks on the host, where it costs nothing, that the causal mask can stand in."""
+
+    collate: Callable[[Any], Any]
+    mask_key: str
+
+    def __call__(self, rows: Any) -> Any:
+        batch = self.collate(rows)
+        mask, labels = batch.get(self.mask_key), batch.get("labels")
+        if mask is None or mask.dim() != 2:
+            return batch
+        after_padding = mask[:, :-1] == 0
+        wrong = after_padding & (mask[:, 1:] != 0)
+        if labels is not None and labels.shape == mask.shape:
+            wrong |= after_padding & (labels[:, 1:] != IGNORED_LABEL)
+        if wrong.any():
+            raise GaudiError(
+                "--flash_attention_causal_mask needs batches that are padded on the right, with "
+                "-100 as the padding's label. Pad that way, or drop the flag."
+            )
+        return batch
+
+
+class LoaderMixin(GaudiTrainerBase):
+    def get_train_dataloader(self) -> DataLoader[Any]:
+        collate = self.data_collator
+        if self._speed.flash_attention_causal_mask:
+            key = "decoder_attention_mask" if self._is_encoder_decoder() else "attention_mask"
+            collate = RequireRightPadding(collate, key)
+        return self._loader(super().get_train_dataloader, collate, self.train_dataset, True)
+
+    def get_eval_dataloader(self, eval_dataset: Any = None) -> DataLoader[Any]:
+        make, source = super().get_eval_dataloader, self.eval_dataset
+        if eval_dataset is not None:
+            source = source[eval_dataset] if isinstance(eval_dataset, str) else eval_dataset  # type: ignore[index]
+        return self._loader(lambda: make(eval_dataset), self.data_collator, source, False)
+
+    def get_test_dataloader(self, test_dataset: Any) -> DataLoader[Any]:
+        make = super().get_test_dataloader
+        return self._loader(lambda: make(test_dataset), self.data_collator, test_dataset, False)
+
+    def _loader(
+        self, make: Callable[[], DataLoader[Any]], collate: Any, source: Any, training: bool
+    ) -> DataLoader[Any]:
+        # generate() continues a decoder's input, so there it must stay as it is.
+        prompts = not training and self._generates and not self._is_encoder_decoder()
+        buckets = None
+        if self.args.shape_buckets and not prompts:
+            collate = buckets = BucketCollator(collate, self._bucket_rules(source, training))
+        # Only for this call: saving and TRL look at the user's own collator.
+        own_collator, self.data_collator = self.data_collator, collate
+        try:
+            loader = make()
+        finally:
+            self.data_collator = own_collator
+        if buckets:
+            self._fit(buckets, loader, source, training)
+        return loader
+
+    def _fit(self, buckets: BucketCollator, loader: Any, source: Any, training: bool) -> None:
+        key = (id(source), training)
+        if key in self._fitted_buckets:  # Evaluation makes a new loader every time.
+            buckets.axes = self._fitted_buckets[key][1]
+            return
+        size = self.args.train_batch_size if training else self.args.eval_batch_size
+        strategy = self.args.train_sampling_strategy
+        if strategy == "group_by_length":
+            size = 1  # Such a batch is about as long as each of its rows.
+        with random_state_kept():
+            shuffled = training and strategy == "random"
+            buckets.fit(sample_batches(loader.dataset, loader.collate_fn, size, shuffled))
+        self._fitted_buckets[key] = (source, buckets.axes)  # `source` is kept, to keep its id.
+        if not buckets.axes:
+            self._planner.report(
+                [
+                    "--shape_buckets has no effect: it needs batches with input_ids, and a model "
+                    "that takes an attention_mask. Drop the flag."
+                ]
+            )
+
+    def _bucket_rules(self, source: Any, training: bool) -> BucketRules:
+        assert self.model is not None
+        config = getattr(self.model, "config", None)
+        tokenizer = getattr(self.data_collator, "tokenizer", self.processing_class)
+        # The config's first: a decoder that classifies finds its last token by that one.
+        pad_tokens = (getattr(owner, "pad_token_id", None) for owner in (config, tokenizer))
+        size = self._train_batch_size if training else self.args.eval_batch_size
+        fills = self._loss_ignores_filler() and (training or self._evaluation_drops_filler(source))
+        return BucketRules(
+            limit=self.args.shape_buckets,
+            pad_token_id=next((i for i in pad_tokens if i is not None and i >= 0), 0),
+            encoder_decoder=self._is_encoder_decoder(),
+            takes_mask=takes_attention_mask(self.model),
+            full_batch=size if fills else None,
+        )
+
+    def _loss_ignores_filler(self) -> bool:
+        """True of a stock model's cross-entropy, in which rows don't affect each other."""
+        if self.model is None or (model := stock_model(self.model)) is None:
+            return False
+        config = model.config
+        return bool(
+            type(model).__module__.startswith("transformers.")
+            and type(self).compute_loss is Trainer.compute_loss
+            and self.compute_loss_func is None
+            and self.label_names == ["labels"]
+            and config.num_labels != 1
+            and getattr(config, "problem_type", None) in (None, "single_label_classification")
+            and not getattr(config, "output_router_logits", False)
+            and not any("BatchNorm" in type(layer).__name__ for layer in model.modules())
+        )
+
+    def _evaluation_drops_filler(self, source: Any) -> bool:
+        """Accelerate cuts the last batch's results to the rows that the data has left."""
+        return not (
+            isinstance(source, IterableDataset)
+            or isinstance(self, Seq2SeqTrainer)  # It gathers without that cut.
+            or self.args.world_size > 1
+            or self.args.batch_eval_metrics
+            or self.args.eval_use_gather_object
+        )
+
+    def _is_encoder_decoder(self) -> bool:
+        return bool(getattr(getattr(self.model, "config", None), "is_encoder_decoder", False))

@@ -1,0 +1,56 @@
+"""`--include_num_input_tokens_seen` without the stock read from the device at every micro-batch."""
+
+from typing import Any
+
+import torch
+from transformers.trainer_callback import TrainerCallback
+
+from optimum_gaudi_ext.training.throughput import Throughput
+
+
+class TokenCount(TrainerCallback):
+    """Sums on the device, and brings the state up to date whenever someone is about to look."""
+
+    def __init__(self, trainer: Any, throughput: Throughput | None) -> None:
+        self._trainer, self._throughput = trainer, throughput
+        self._pending: torch.Tensor | int | None = None
+        self._setting: Any = None
+
+    def count(self, batch: Any) -> None:
+        """Call this as a training step ends. The stock count comes next, and is paused for it."""
+        arguments = self._trainer.args
+        tokens = batch.get(getattr(self._trainer.model, "main_input_name", "input_ids"))
+        if arguments.include_num_input_tokens_seen in ("no", False) or tokens is None:
+            return
+        count: torch.Tensor | int = tokens.numel()
+        if arguments.include_num_input_tokens_seen == "non_padding":
+            pad_token = getattr(self._trainer.processing_class, "pad_token_id", None)
+            if "attention_mask" in batch:
+                count = batch["attention_mask"].sum()
+            elif pad_token is not None:
+                count = (tokens != pad_token).sum()
+        if isinstance(count, int) and arguments.world_size == 1:
+            self._trainer.state.num_input_tokens_seen += count
+        else:
+            self._pending = count if self._pending is None else self._pending + count
+        self._setting = arguments.include_num_input_tokens_seen
+        arguments.include_num_input_tokens_seen = "no"
+
+    def resume_stock_count(self, *_: Any, **__: Any) -> None:
+        if self._setting is not None:
+            self._trainer.args.include_num_input_tokens_seen, self._setting = self._setting, None
+
+    on_substep_end = on_pre_optimizer_step = resume_stock_count
+
+    def on_step_end(self, args: Any, state: Any, control: Any, **_: Any) -> None:
+        clock_starts = self._throughput and self._throughput.ends_warm_up()
+        if control.should_log or control.should_save or control.should_evaluate or clock_starts:
+            self.on_epoch_end(args, state, control)
+
+    def on_epoch_end(self, args: Any, state: Any, control: Any, **_: Any) -> None:
+        if self._pending is not None:
+            pending, self._pending = torch.as_tensor(self._pending, device=args.device), None
+            # Added up on the host: hccl sums as fp32, and lazy mode holds integers as int32.
+            state.num_input_tokens_seen += sum(
+                self._trainer.accelerator.gather(pending[None]).tolist()
+            )

@@ -1,0 +1,58 @@
+"""TRL's SFT and DPO classes on Gaudi. Needs the `trl` extra."""
+
+from dataclasses import dataclass
+from typing import Any
+
+from optimum_gaudi_ext.runtime.imports import sdk_held_back
+from optimum_gaudi_ext.training.arguments import GaudiArgumentsMixin
+from optimum_gaudi_ext.training.trainer import GaudiTrainerMixin
+
+try:
+    with sdk_held_back():
+        from trl.trainer.dpo_config import DPOConfig
+        from trl.trainer.dpo_trainer import DPOTrainer
+        from trl.trainer.sft_config import SFTConfig
+        from trl.trainer.sft_trainer import SFTTrainer
+except ModuleNotFoundError as error:
+    raise ModuleNotFoundError(f"{error}. These classes need `pip install trl`.") from error
+
+__all__ = ["GaudiDPOConfig", "GaudiDPOTrainer", "GaudiSFTConfig", "GaudiSFTTrainer"]
+
+
+class _TrlArguments(GaudiArgumentsMixin):
+    bf16: Any
+    model_init_kwargs: Any
+
+    def __post_init__(self) -> None:
+        if self.bf16 is None:  # TRL's own default, which it would apply after the plan is made.
+            self.bf16 = not self.fp16
+        super().__post_init__()
+        if self.gaudi_plan.device == "hpu":
+            # For a model given by name. TRL's device map and Hub kernels both refuse the HPU.
+            self.model_init_kwargs = {
+                "device_map": None,
+                "use_kernels": False,
+                **(self.model_init_kwargs or {}),
+            }
+
+
+@dataclass(repr=False)
+class GaudiSFTConfig(_TrlArguments, SFTConfig):
+    """`trl.SFTConfig`, plus the Gaudi flags."""
+
+
+@dataclass(repr=False)
+class GaudiDPOConfig(_TrlArguments, DPOConfig):
+    """`trl.DPOConfig`, plus the Gaudi flags."""
+
+
+class GaudiSFTTrainer(GaudiTrainerMixin, SFTTrainer):
+    """`trl.SFTTrainer`, with what `GaudiTrainer` adds."""
+
+    _arguments_class = GaudiSFTConfig
+
+
+class GaudiDPOTrainer(GaudiTrainerMixin, DPOTrainer):
+    """`trl.DPOTrainer`, with what `GaudiTrainer` adds."""
+
+    _arguments_class = GaudiDPOConfig

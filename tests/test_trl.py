@@ -1,0 +1,72 @@
+"""The TRL classes, against TRL's own on the CPU."""
+
+import dataclasses
+import pickle
+
+import datasets
+import pytest
+import torch
+
+from optimum_gaudi_ext import GaudiError
+from tests.support import tiny
+
+TEXTS = [f"{'very ' * (n % 5)}good text {n}" for n in range(12)]
+PAIRS = [{"prompt": "How is it?", "chosen": f" {text}", "rejected": " bad"} for text in TEXTS]
+DATA = {"SFT": [{"text": text} for text in TEXTS], "DPO": PAIRS}
+
+
+@pytest.fixture(autouse=True)
+def _saved_model():
+    tiny.save_language_model("tiny")
+
+
+def make(kind, model="tiny", ours=True, lora=False, **flags):
+    from optimum_gaudi_ext import trl as gaudi_trl  # isort: skip
+    import peft
+    import trl
+
+    module, prefix = (gaudi_trl, "Gaudi") if ours else (trl, "")
+    args = getattr(module, f"{prefix}{kind}Config")(**{**tiny.FLAGS, **flags})
+    lora_config = peft.LoraConfig(task_type="CAUSAL_LM", fan_in_fan_out=True) if lora else None
+    data = datasets.Dataset.from_list(DATA[kind])
+    trainer_class = getattr(module, f"{prefix}{kind}Trainer")
+    return trainer_class(model, args=args, train_dataset=data, peft_config=lora_config)
+
+
+@pytest.mark.hpu
+@pytest.mark.parametrize("kind", DATA)
+def test_they_train_like_trl_on_the_cpu(kind):
+    flags = {**tiny.SGD, "bf16": False}
+    trainer = make(kind, use_lazy_mode=True, shape_buckets=2, **flags)
+    found = tiny.outcome(trainer)
+    assert trainer.model.device.type == "hpu"
+    assert trainer.model.config._attn_implementation == "gaudi_fused_sdpa"
+    tiny.assert_same(found, tiny.outcome(make(kind, ours=False, use_cpu=True, **flags)), 1e-4)
+
+
+@pytest.mark.hpu
+@pytest.mark.parametrize("kind", DATA)
+def test_trls_defaults_hold_and_lora_trains_with_the_fused_optimizer(kind):
+    trainer = make(kind, lora=True, use_lazy_mode=True, max_steps=9)
+    losses = tiny.outcome(trainer)["losses"]
+    assert losses[-3:].mean() < losses[:3].mean()
+    assert (trainer.gaudi_plan.mixed_precision, trainer.gaudi_plan.fused_adam) == ("bf16", True)
+    assert pickle.loads(pickle.dumps(dataclasses.replace(trainer.args))).gaudi_plan.mode == "lazy"
+
+
+def test_the_configs_keep_trls_defaults_and_the_trainers_need_them():
+    from optimum_gaudi_ext.trl import GaudiSFTConfig, GaudiSFTTrainer
+
+    args = GaudiSFTConfig("out", use_cpu=True)
+    assert (args.learning_rate, args.logging_steps, args.bf16) == (2e-5, 10, True)
+    with pytest.raises(GaudiError, match="needs GaudiSFTConfig"):
+        GaudiSFTTrainer(torch.nn.Linear(1, 1), tiny.arguments())
+
+
+@pytest.mark.long
+@pytest.mark.hpu
+@pytest.mark.parametrize(("kind", "lora"), [("SFT", False), ("SFT", True), ("DPO", False)])
+def test_distilgpt2_learns(kind, lora):
+    flags = {"use_lazy_mode": True, "max_steps": 9, "learning_rate": 3e-3 if lora else 5e-5}
+    losses = tiny.outcome(make(kind, "distilbert/distilgpt2", lora=lora, **flags))["losses"]
+    assert losses[-3:].mean() < 0.9 * losses[:3].mean()

@@ -1,0 +1,124 @@
+"""Fused attention on the HPU, against eager attention on the CPU."""
+
+import copy
+from unittest import mock
+
+import pytest
+import torch
+import transformers
+
+from optimum_gaudi_ext import GaudiError, GaudiWarning
+from optimum_gaudi_ext.runtime import sdk
+from tests.support import tiny
+
+SIZES = {"vocab_size": 64, "hidden_size": 32, "intermediate_size": 32, "num_hidden_layers": 2}
+HEADS = {"num_attention_heads": 4, "num_key_value_heads": 2}
+
+
+def network(kind):
+    torch.manual_seed(0)
+    if kind == "sliding":
+        config = transformers.MistralConfig(**SIZES, **HEADS, sliding_window=3)
+        return transformers.MistralForCausalLM(config)
+    if kind == "bert":
+        return transformers.BertForMaskedLM(transformers.BertConfig(**SIZES, num_attention_heads=4))
+    return tiny.model(kind)
+
+
+def batch(layout):
+    ids = torch.randint(1, 64, (3, 10), generator=torch.Generator().manual_seed(0))
+    mask = (torch.arange(10) < torch.tensor([[10], [6], [2]])).long()
+    if layout == "packed":
+        positions = torch.tensor([0, 1, 2, 3, 0, 1, 0, 1, 2, 3]).expand(3, -1)
+        return {"input_ids": ids, "position_ids": positions, "use_cache": False}
+    masks = {"right": mask, "left": mask.flip(1), "none": None}
+    return {"input_ids": ids, "attention_mask": masks[layout]}
+
+
+def output_and_gradients(model, inputs):
+    inputs = {k: v.to(model.device) if torch.is_tensor(v) else v for k, v in inputs.items()}
+    logits = model.eval()(**inputs).logits
+    assert logits.isfinite().all()
+    if inputs.get("attention_mask") is not None:
+        logits = logits * inputs["attention_mask"][..., None]
+    logits.square().mean().backward()
+    return logits.cpu(), {name: weight.grad.cpu() for name, weight in model.named_parameters()}
+
+
+def spy_on_the_kernel():
+    return mock.patch.object(sdk, "fused_attention", wraps=sdk.fused_attention)
+
+
+@pytest.mark.hpu
+@pytest.mark.parametrize(
+    ("kind", "layout"),
+    [
+        *(
+            (kind, layout)
+            for kind in ("gpt2", "llama", "sliding")
+            for layout in ("none", "right", "left", "packed")
+        ),
+        ("bert", "right"),
+        ("bert", "none"),
+    ],
+)
+def test_it_equals_eager_attention(kind, layout):
+    eager = network(kind)
+    fused = tiny.trainer(copy.deepcopy(eager)).model
+    eager.set_attn_implementation("eager")
+    with spy_on_the_kernel() as kernel:
+        found = output_and_gradients(fused, batch(layout))
+    assert kernel.call_count == 2
+    tiny.assert_same(found, output_and_gradients(eager, batch(layout)), tolerance=1e-5)
+
+
+@pytest.mark.hpu
+@pytest.mark.parametrize("kind", ["llama", "t5"])  # T5's position bias needs its gradient.
+def test_training_with_left_padding_equals_the_cpu(kind):
+    options = tiny.causal_options("left")
+    found = tiny.outcome(
+        tiny.trainer(tiny.model(kind, pad_token_id=0), options=options, **tiny.SGD)
+    )
+    expected = tiny.on_cpu(tiny.model(kind, pad_token_id=0), options, **tiny.SGD)
+    tiny.assert_same(found, expected, tolerance=1e-4)
+
+
+@pytest.mark.hpu
+def test_the_flash_flags_reach_the_kernel_in_recomputed_layers_too():
+    names = ("recompute", "fast_softmax", "causal_mask")
+    flags = {f"flash_attention_{name}": True for name in names}
+    trainer = tiny.trainer(tiny.model("llama"), bf16=True, gradient_checkpointing=True, **flags)
+    with spy_on_the_kernel() as kernel:
+        found = tiny.outcome(trainer)
+    settings = [(call.args[0].dtype, *call.args[3:6], *call.args[7:]) for call in kernel.mock_calls]
+    assert settings == [(torch.bfloat16, None, 0.0, True, "fast", True)] * 16
+    tiny.assert_same(found["losses"], tiny.on_cpu(tiny.model("llama"))["losses"], tolerance=2e-2)
+
+
+@pytest.mark.hpu
+@pytest.mark.parametrize("kind", ["llama", "sliding"])
+def test_the_causal_flag_keeps_the_results_and_refuses_left_padding(kind):
+    flags = {"flash_attention_causal_mask": True, **tiny.SGD}
+    found = tiny.outcome(tiny.trainer(network(kind), **flags))
+    tiny.assert_same(found, tiny.on_cpu(network(kind), **tiny.SGD), tolerance=1e-5)
+    with pytest.raises(GaudiError, match="padded on the right"):
+        tiny.trainer(network(kind), options=tiny.causal_options("left"), **flags).train()
+
+
+@pytest.mark.hpu
+def test_the_users_choice_of_attention_wins_and_saved_models_open_anywhere():
+    def in_use(model, **flags):
+        return tiny.trainer(model, **flags).model.config._attn_implementation
+
+    tiny.arguments(attn_implementation="gaudi_fused_sdpa")
+    tiny.trainer().save_model("saved")
+    load = transformers.AutoModelForCausalLM.from_pretrained
+    assert load("saved").config._attn_implementation == "sdpa"
+    assert in_use(load("saved", attn_implementation="gaudi_fused_sdpa")) == "gaudi_fused_sdpa"
+    assert in_use(load("saved", attn_implementation="eager")) == "eager"
+    assert in_use(load("saved"), attn_implementation="sdpa") == "sdpa"
+
+    bloom = transformers.BloomForCausalLM(transformers.BloomConfig(vocab_size=8, hidden_size=8))
+    assert in_use(bloom) == "eager"
+    with pytest.warns(GaudiWarning, match="can't take fused attention"):
+        in_use(bloom, attn_implementation="gaudi_fused_sdpa")

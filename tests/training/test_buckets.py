@@ -1,0 +1,187 @@
+"""Shape buckets. The oracle is the same run without them."""
+
+import itertools
+
+import pytest
+import torch
+import transformers
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from optimum_gaudi_ext import GaudiError, GaudiWarning
+from optimum_gaudi_ext.simulator import read_counts
+from optimum_gaudi_ext.training import sampling
+from optimum_gaudi_ext.training.bucket_lengths import choose_lengths
+from tests.support import tiny
+
+BERT = {
+    "vocab_size": 300,
+    "hidden_size": 16,
+    "intermediate_size": 16,
+    "num_hidden_layers": 1,
+    "num_attention_heads": 2,
+    "hidden_dropout_prob": 0,
+    "attention_probs_dropout_prob": 0,
+}
+
+
+@settings(derandomize=True, max_examples=80, deadline=None)
+@given(st.lists(st.integers(1, 12), min_size=1, max_size=20), st.integers(1, 4))
+def test_the_chosen_lengths_pad_as_little_as_any(lengths, limit):
+    def tokens(buckets):
+        return sum(min(bucket for bucket in buckets if bucket >= length) for length in lengths)
+
+    others = itertools.combinations_with_replacement(sorted(set(lengths)), limit - 1)
+    chosen = choose_lengths(lengths, limit)
+    assert len(chosen) <= limit
+    assert tokens(chosen) == min(tokens([*other, max(lengths)]) for other in others)
+
+
+def task(name):
+    """A model, a collator, and a function that gives a row its labels."""
+    torch.manual_seed(0)
+    right, left = tiny.padding_tokenizer(), tiny.padding_tokenizer("left")
+
+    def bert(head, labels=3):
+        config = transformers.BertConfig(**BERT, num_labels=labels)
+        return getattr(transformers, f"BertFor{head}")(config)
+
+    def decoder_classifier():
+        config = tiny.model(pad_token_id=0, num_labels=3).config
+        return transformers.GPT2ForSequenceClassification(config)
+
+    padding = transformers.DataCollatorWithPadding
+    language = transformers.DataCollatorForLanguageModeling
+    return {
+        "causal": lambda: (tiny.model(), language(right, mlm=False), None),
+        "left padding": lambda: (tiny.model(), language(left, mlm=False), None),
+        "flattened": lambda: (tiny.model("llama"), transformers.DataCollatorWithFlattening(), None),
+        "masked": lambda: (bert("MaskedLM"), language(right, mlm_probability=0.5), None),
+        "classes": lambda: (bert("SequenceClassification"), padding(right), lambda ids: ids[0] % 3),
+        "decoder classes": lambda: (decoder_classifier(), padding(left), lambda ids: ids[0] % 3),
+        "regression": lambda: (
+            bert("SequenceClassification", 1),
+            padding(right),
+            lambda ids: ids[0] / 9,
+        ),
+        "token labels": lambda: (
+            bert("TokenClassification"),
+            transformers.DataCollatorForTokenClassification(right),
+            lambda ids: [token % 3 for token in ids],
+        ),
+        "encoder-decoder": lambda: (
+            model := tiny.model("t5", pad_token_id=0),
+            transformers.DataCollatorForSeq2Seq(right, model),
+            lambda ids: ids[: 1 + ids[0] % 9],
+        ),
+    }[name]()
+
+
+def mean_score_of_the_labels(evaluation):
+    scores, labels = evaluation.predictions, evaluation.label_ids
+    scores = scores[0] if isinstance(scores, tuple) else scores
+    return {"score": float(scores[labels != -100].mean()), "rows": len(labels)}
+
+
+def run(name, **flags):
+    model, collator, label = task(name)
+    train, held_out = (
+        [{**row, **({"labels": label(row["input_ids"])} if label else {})} for row in rows]
+        for rows in (tiny.uneven_rows(22), tiny.uneven_rows(10, seed=3))
+    )
+    options = {"train_dataset": train, "eval_dataset": held_out, "data_collator": collator}
+    options["compute_metrics"] = mean_score_of_the_labels
+    trainer = tiny.trainer(
+        model, options=options, max_steps=6, **{**tiny.SGD, "learning_rate": 0.05}, **flags
+    )
+    shapes = []
+    model.register_forward_pre_hook(
+        lambda _, __, inputs: shapes.append(inputs["input_ids"].shape), with_kwargs=True
+    )
+    outcome, training_shapes = tiny.outcome(trainer), set(shapes)
+    metrics = trainer.evaluate()
+    assert trainer.data_collator is collator
+    outcome["metrics"] = [metrics[f"eval_{key}"] for key in ("loss", "score", "rows")]
+    return outcome, training_shapes
+
+
+TASKS = [
+    "causal",
+    "left padding",
+    "masked",
+    "classes",
+    "decoder classes",
+    "token labels",
+    "encoder-decoder",
+]
+
+
+@pytest.mark.parametrize("name", [*TASKS, "regression"])
+def test_results_equal_the_unbucketed_runs(name):
+    (expected, many), (found, few) = run(name), run(name, shape_buckets=2)
+    tiny.assert_same(found, expected, tolerance=1e-5)
+    assert len({length for _, length in few}) <= 2 < len({length for _, length in many})
+    assert {rows for rows, _ in few} == ({4, 2} if name == "regression" else {4})
+
+
+@pytest.mark.hpu
+@pytest.mark.parametrize("name", ["left padding", "classes"])
+def test_on_the_hpu_and_with_accumulation(name):
+    flags = {"gradient_accumulation_steps": 2, "use_lazy_mode": True}
+    tiny.assert_same(run(name, shape_buckets=2, **flags)[0], run(name, **flags)[0], tolerance=1e-5)
+
+
+def test_packed_rows_stay_apart():
+    def train(**flags):
+        model, collator, _ = task("flattened")
+        options = {"train_dataset": tiny.uneven_rows(), "data_collator": collator}
+        trainer = tiny.trainer(model, options=options, **tiny.SGD, **flags)
+        shapes = {batch["input_ids"].shape for batch in trainer.get_train_dataloader()}
+        return tiny.outcome(tiny.trainer(model, options=options, **tiny.SGD, **flags)), len(shapes)
+
+    (expected, many), (found, few) = train(), train(shape_buckets=2)
+    tiny.assert_same(found, expected, tolerance=1e-5)
+    assert few <= 2 < many
+
+
+class Stream(torch.utils.data.IterableDataset):
+    def __iter__(self):
+        return iter(tiny.uneven_rows())
+
+
+@pytest.mark.parametrize("source", ["stream", "large table", "workers"])
+def test_other_sources_keep_every_token(source, monkeypatch):
+    import datasets
+
+    monkeypatch.setattr(sampling, "MAX_ROWS", 6)
+    data = Stream() if source == "stream" else datasets.Dataset.from_list(tiny.uneven_rows())
+    options = {**tiny.causal_options(), "train_dataset": data}
+    workers = int(source == "workers")
+    trainer = tiny.trainer(options=options, shape_buckets=2, dataloader_num_workers=workers)
+    batches = list(trainer.get_train_dataloader())
+    assert len({batch["input_ids"].shape for batch in batches}) <= 2
+    labels = sum(int((batch["labels"] != -100).sum()) for batch in batches)
+    assert labels == sum(len(row["input_ids"]) for row in tiny.uneven_rows())
+
+
+def test_what_buckets_would_change_is_refused_and_what_they_cannot_pad_is_named():
+    model = transformers.BertForQuestionAnswering(transformers.BertConfig(**BERT))
+    rows = [{"input_ids": [1, 2], "start_positions": 0, "end_positions": 1}]
+    with pytest.raises(GaudiError, match="question answering"):
+        tiny.trainer(model, options={"train_dataset": rows}, shape_buckets=2).train()
+    options = {"train_dataset": [{"input": [1.0]}]}
+    with pytest.warns(GaudiWarning, match="--shape_buckets has no effect"):
+        tiny.trainer(torch.nn.Linear(1, 1), options=options, shape_buckets=2).get_train_dataloader()
+
+
+@pytest.mark.simulated
+def test_new_shapes_are_named_once_and_buckets_stop_new_graphs():
+    flags = {"use_lazy_mode": True, "max_steps": 30, "gradient_accumulation_steps": 3}
+    options = tiny.causal_options(count=200)
+    trainer = tiny.trainer(options=options, shape_buckets=3, **flags)
+    trainer.train()
+    graphs = [log["graph_compilations"] for log in trainer.state.log_history]
+    assert graphs[15] == graphs[29] <= read_counts().distinct_graphs
+    with pytest.warns(GaudiWarning, match="--shape_buckets 4") as heard:
+        tiny.trainer(options=options, **flags).train()
+    assert len(tiny.our_warnings(heard)) == 1

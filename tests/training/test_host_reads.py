@@ -1,0 +1,61 @@
+import pytest
+from transformers import TrainerCallback
+
+from optimum_gaudi_ext.simulator import read_counts
+from tests.support import tiny
+
+
+class Reads(TrainerCallback):
+    def __init__(self):
+        self.seen = []
+
+    def on_step_begin(self, *args, **kwargs):
+        self.seen.append(read_counts().host_reads)
+
+    on_prediction_step = on_step_begin
+
+
+@pytest.mark.simulated
+@pytest.mark.parametrize("kind", ["gpt2", "llama", "t5"])
+@pytest.mark.parametrize("mode", [{"use_lazy_mode": True}, {}], ids=["lazy", "eager"])
+@pytest.mark.parametrize("counting", ["all", "non_padding"])
+def test_none_between_logs_and_the_token_count_is_stocks(kind, mode, counting):
+    flags = {"gradient_accumulation_steps": 2, "include_num_input_tokens_seen": counting}
+    flags |= {"gradient_checkpointing": True, "max_steps": 8, "logging_steps": 4}
+    reads = Reads()
+    trainer = tiny.trainer(
+        tiny.model(kind, pad_token_id=0), options={"callbacks": [reads]}, **flags, **mode
+    )
+    trainer.train()
+    assert reads.seen == [reads.seen[0]] * 4 + [reads.seen[4]] * 4
+
+    stock = tiny.stock_trainer(tiny.model(kind, pad_token_id=0), use_cpu=True, **flags)
+    stock.train()
+    found, expected = (
+        [log["num_input_tokens_seen"] for log in run.state.log_history] for run in (trainer, stock)
+    )
+    assert found == expected
+    assert trainer.args.include_num_input_tokens_seen == counting
+
+
+@pytest.mark.simulated
+def test_none_with_no_mask_and_one_for_a_whole_evaluation():
+    rows = [{"input_ids": row["input_ids"], "labels": row["input_ids"]} for row in tiny.rows()]
+    reads = Reads()
+    options = {"callbacks": [reads], "train_dataset": rows}
+    trainer = tiny.trainer(tiny.model("llama"), options=options, logging_steps=9, **tiny.SGD)
+    trainer.train()
+    assert len(set(reads.seen)) == 1
+    for data in (rows, tiny.rows()):
+        before = read_counts().host_reads
+        trainer.evaluate(data)
+        assert read_counts().host_reads == before + 1
+
+
+@pytest.mark.hpu(ranks=2)
+def test_tokens_are_counted_over_all_processes():
+    trainer = tiny.trainer(include_num_input_tokens_seen="non_padding", logging_steps=3)
+    trainer.train()
+    assert trainer.state.num_input_tokens_seen == sum(
+        row["attention_mask"].sum() for row in tiny.rows()
+    )
