@@ -20,7 +20,7 @@ test: lint .venv-4.55/.ready .venv-5.3/.ready
 test-long: .venv/.dev
 	$(BIN)/python -m pytest -q -m long
 
-bench: .venv/.base .venv-peer/.ready
+bench: .venv/.dev .venv-peer/.ready
 	$(BIN)/python benchmarks/peers.py .venv-peer/bin/python
 
 bench-architectures: .venv/.base

@@ -46,16 +46,18 @@ SMALL = {
 }
 
 
-def shrunk(config):
+def shrunk(config, fill_unset):
     """A new config of the same class, given only the sizes, so that it derives the rest."""
     settings = {}
     for key, value in config.to_dict().items():
-        if isinstance(getattr(config, key, None), transformers.PreTrainedConfig):
-            settings[key] = shrunk(getattr(config, key))
+        if isinstance(vars(config).get(key), transformers.PreTrainedConfig):
+            settings[key] = shrunk(vars(config)[key], fill_unset)
         elif isinstance(value, float) and re.search("drop|jitter", key):
             settings[key] = 0.0
-        elif type(value) is int:
-            settings |= {key: size for pattern, size in SMALL.items() if re.fullmatch(pattern, key)}
+        elif type(value) is int or (fill_unset and value is None):
+            for pattern, size in SMALL.items():
+                if re.fullmatch(pattern, key):
+                    settings[key] = size
     if "qk_rope_head_dim" in settings:
         settings.pop("head_dim", None)
     if hasattr(config, "is_decoder"):
@@ -63,8 +65,8 @@ def shrunk(config):
     return type(config)(**settings)
 
 
-def build(name):
-    config = shrunk(transformers.AutoConfig.for_model(name))
+def build(name, fill_unset):
+    config = shrunk(transformers.AutoConfig.for_model(name), fill_unset)
     with torch.device("meta"):
         if transformers.AutoModelForCausalLM.from_config(config).num_parameters() > MAX_PARAMETERS:
             raise MemoryError("not tiny")
@@ -121,10 +123,14 @@ def first_reader(model):
     return found[0] if found else "the backward pass"
 
 
+def give_up(*_):
+    raise TimeoutError
+
+
 def examine(name):
     torch.set_num_threads(1)
     resource.setrlimit(resource.RLIMIT_DATA, (10 * 2**30,) * 2)
-    signal.signal(signal.SIGALRM, lambda *_: (_ for _ in ()).throw(TimeoutError()))
+    signal.signal(signal.SIGALRM, give_up)
     signal.alarm(120)
     warnings.simplefilter("ignore")
     silence = io.StringIO()
@@ -138,13 +144,16 @@ def examine(name):
         flags |= {"logging_nan_inf_filter": False, "log_level": "critical"}
         GaudiTrainingArguments(**flags, use_lazy_mode=True)  # First, to load the SDK in time.
         transformers.logging.set_verbosity(50)
-        try:
-            model = build(name)
-            on_cpu = transformers.TrainingArguments(**flags, use_cpu=True)
-            expected, _ = train(transformers.Trainer, on_cpu, copy.deepcopy(model))
-            assert expected.isfinite().all()
-        except Exception as error:
-            return name, "unbuilt", repr(error)[:100]
+        for fill_unset in (False, True):  # Some defaults leave a size unset that the model needs.
+            try:
+                model = build(name, fill_unset)
+                on_cpu = transformers.TrainingArguments(**flags, use_cpu=True)
+                expected, _ = train(transformers.Trainer, on_cpu, copy.deepcopy(model))
+                assert expected.isfinite().all()
+                break
+            except Exception as error:
+                if fill_unset:
+                    return name, "unbuilt", repr(error)[:100]
         try:
             found, reads = train(GaudiTrainer, GaudiTrainingArguments(**flags), model)
             if not torch.allclose(found, expected, rtol=TOLERANCE, atol=TOLERANCE):
@@ -162,13 +171,14 @@ def summary(results):
         if outcome in titles:
             place = re.sub(r"^modeling_\w+\.", "the model's ", detail)
             groups[f"{titles[outcome]}: {place}"].append(name)
+    findings = [[why, ", ".join(groups[why])] for why in sorted(groups)]
     unbuilt = ", ".join(name for name, outcome, _ in results if outcome == "unbuilt")
     return (
         f"Of the {len(results)} architectures of Transformers {transformers.__version__}, "
         f"{len(results) - counts['unbuilt']} build from a tiny config and train on the CPU. On the "
         f"simulator, **{counts['clean'] + counts['reads']} train with the CPU's loss, and "
         f"{counts['clean']} of them with no host read.**\n\n"
-        f"{table(['Finding', 'Architectures'], [[why, ', '.join(groups[why])] for why in sorted(groups)])}"
+        f"{table(['Finding', 'Architectures'], findings)}"
         f"\n\nNot measured, as the shrunken config does not build or train on the CPU: {unbuilt}."
     )
 

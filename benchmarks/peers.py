@@ -34,7 +34,7 @@ def measure(options, environment, *flags):
     python = options.peer_python if "optimum-habana" in flags else sys.executable
     path = os.pathsep.join(filter(None, [environment.get("PYTHONPATH"), str(ROOT)]))
     variables = {**environment, **NO_RECIPE_CACHE, "PYTHONPATH": path}
-    if "--system" in flags and "ours" not in flags:
+    if {"stock", "optimum-habana"} & set(flags):
         variables |= PEER_VARIABLES
     print("Running", *flags, file=sys.stderr)
     command = [python, str(ROOT / "benchmarks/workload.py"), *flags, "--steps", str(options.steps)]
@@ -66,7 +66,11 @@ def on_a_card(options):
 def on_the_simulator(options):
     runs = list(every_run(options, simulator.environment(), "count"))
     cpu = measure(options, {**os.environ, "OMP_NUM_THREADS": "1"}, "cpu")
-    if cpu is None or not all(found for _, found in runs):
+    trl = {
+        kind: measure(options, simulator.environment(), "count", "--system", kind)
+        for kind in ("SFT", "DPO")
+    }
+    if not all([cpu, *trl.values(), *(found for _, found in runs)]):
         raise SystemExit("A run failed, so nothing is written.")
     rows = [
         [
@@ -74,16 +78,20 @@ def on_the_simulator(options):
             f"{found['host_reads'] / options.steps:.3f}",
             found["reads_between_logs"],
             found["distinct_graphs"],
-            f"{found['operators'] / options.steps:.0f}",
+            f"{found['operators'] / options.steps:.1f}",
         ]
         for case, found in runs
     ]
     counted = ["Host reads per step", "Of all reads, between logs", "Distinct graphs"]
-    low, median, high = cpu["quartiles"]
     text = (
         f"{table(['Model', 'Lengths', 'Trainer', *counted, 'Operators per step'], rows)}\n\n"
-        f"On a plain CPU, our step takes {median:.3f} times the stock Trainer's "
-        f"{cpu['stock_ms']:.0f} ms (quartiles {low:.3f} and {high:.3f}).\n\n"
+        "TRL's own metrics read from the device. With GPT-2, a step makes "
+        + " and ".join(
+            f"{found['host_reads'] / options.steps:.1f} reads in `Gaudi{kind}Trainer`"
+            for kind, found in trl.items()
+        )
+        + f".\n\nOn a plain CPU, our step takes {cpu['ours'] / cpu['stock']:.3f} times as long as the "
+        f"stock Trainer's: {cpu['ours']:.2f} ms and {cpu['stock']:.2f} ms.\n\n"
         f"{options.steps} steps. Transformers {version('transformers')}, torch {version('torch')}, "
         f"{platform.machine()} with {os.cpu_count()} cores."
     )

@@ -6,6 +6,7 @@ It also runs in optimum-habana's environment, so each library is imported only w
 import argparse
 import dataclasses
 import importlib.util
+import itertools
 import json
 import random
 import statistics
@@ -81,6 +82,8 @@ def make_trainer(system, options, size, on_hpu):
         "bf16": options.size == "full",
     }
     gaudi, extra = {"use_habana": True, "use_lazy_mode": True} if on_hpu else {}, {}
+    if system in ("SFT", "DPO"):
+        return make_trl_trainer(system, options, size, {**flags, **gaudi})
     if system == "stock":
         from transformers import Trainer, TrainingArguments
 
@@ -100,6 +103,25 @@ def make_trainer(system, options, size, on_hpu):
     rows = make_rows(options.lengths, size, options.steps)
     model = make_model(options.model, size)
     return Trainer(model=model, args=args, train_dataset=rows, data_collator=collate, **extra)
+
+
+def make_trl_trainer(kind, options, size, flags):
+    from optimum_gaudi_ext import trl  # isort: skip
+    from datasets import Dataset
+    from tokenizers import Tokenizer, models, pre_tokenizers
+    from transformers import PreTrainedTokenizerFast
+
+    args = getattr(trl, f"Gaudi{kind}Config")(**flags, max_length=size["longest"])
+    words = Tokenizer(models.WordLevel({str(n): n for n in range(size["vocabulary"])}, "0"))
+    words.pre_tokenizer = pre_tokenizers.WhitespaceSplit()
+    tokenizer = PreTrainedTokenizerFast(tokenizer_object=words, eos_token="0", pad_token="0")
+    rows = make_rows(options.lengths, size, options.steps)
+    texts = [" ".join(["", *map(str, row["input_ids"]), ""]) for row in rows]
+    pairs = [{"prompt": "1 2", "chosen": text, "rejected": " 3 4 "} for text in texts]
+    data = Dataset.from_list(pairs if kind == "DPO" else rows)
+    make_model(options.model, size).save_pretrained(options.folder)
+    trainer_class = getattr(trl, f"Gaudi{kind}Trainer")
+    return trainer_class(options.folder, args=args, train_dataset=data, processing_class=tokenizer)
 
 
 def _stand_in_for_torchvision():
@@ -147,24 +169,25 @@ def time_tokens(options, size):
 
 
 def compare_on_cpu(options, size):
-    """Alternating runs, so that a change in the machine's load meets both."""
-    seconds = {"stock": [], "ours": []}
+    """Alternating runs. Each step counts with its fastest time, which sheds the machine's noise."""
+    runs = {"stock": [], "ours": []}
     for round_number in range(12):
-        for system in list(seconds)[:: 1 if round_number % 2 else -1]:
+        for system in list(runs)[:: 1 if round_number % 2 else -1]:
             trainer, ends = make_trainer(system, options, size, on_hpu=False), []
             watch(trainer, on_end=lambda ends=ends: ends.append(time.perf_counter()))
             trainer.train()
-            seconds[system].append((ends[-1] - ends[0]) / (len(ends) - 1))
-    ratios = [ours / stock for stock, ours in zip(*seconds.values(), strict=True)]
-    quartiles = statistics.quantiles(ratios, n=4)
-    return {"quartiles": quartiles, "stock_ms": 1000 * statistics.median(seconds["stock"])}
+            runs[system].append([end - start for start, end in itertools.pairwise(ends)])
+    return {
+        system: 1000 * statistics.mean(map(min, zip(*times, strict=True)))
+        for system, times in runs.items()
+    }
 
 
 if __name__ == "__main__":
     measures = {"count": count, "tokens": time_tokens, "cpu": compare_on_cpu}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("measure", choices=measures)
-    parser.add_argument("--system", choices=["stock", "optimum-habana", "ours"])
+    parser.add_argument("--system", choices=["stock", "optimum-habana", "ours", "SFT", "DPO"])
     parser.add_argument("--model", choices=["GPT-2", "Llama"], default="GPT-2")
     parser.add_argument("--lengths", choices=["fixed", "variable"], default="variable")
     parser.add_argument("--size", choices=SIZES, default="tiny")

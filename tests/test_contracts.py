@@ -88,6 +88,7 @@ def test_models_say_what_they_support():
     model = tiny.model("llama")
     assert model._supports_sdpa is model._can_set_attn_implementation() is True
     assert model._can_compile_fullgraph is True
+    assert model.config._experts_implementation == "eager"
 
 
 def test_compiled_autograd_takes_a_compiler():

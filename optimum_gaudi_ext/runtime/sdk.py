@@ -1,19 +1,13 @@
-"""Loads the SDK as planned, and reaches into it once it is loaded."""
+"""Loads the SDK as planned."""
 
 import importlib
 import importlib.util
 import sys
-from collections.abc import Iterator
-from contextlib import contextmanager
-from typing import TYPE_CHECKING, Any
 
 from optimum_gaudi_ext.planning.inputs import OpLists, SdkMode
 from optimum_gaudi_ext.planning.messages import GaudiError
 from optimum_gaudi_ext.planning.mode import LAZY_MODE_VARIABLE, LOAD_ORDER_FIXES, VARIABLE_VALUES
 from optimum_gaudi_ext.runtime import autocast_lists, environment, recipe_cache
-
-if TYPE_CHECKING:
-    import torch
 
 _SDK = "habana_frameworks.torch"
 
@@ -96,62 +90,3 @@ def require_working_backward() -> None:
             f"it do, and it keeps that answer. {LOAD_ORDER_FIXES} Or export PT_HPU_AUTOLOAD=1, "
             f"with {LAZY_MODE_VARIABLE}=1 for lazy mode."
         ) from error
-
-
-def mark_step() -> None:
-    from habana_frameworks.torch import core
-
-    core.mark_step()
-
-
-def fused_adamw_class() -> "type[torch.optim.Optimizer]":
-    from habana_frameworks.torch.hpex.optimizers import FusedAdamW
-
-    return FusedAdamW
-
-
-def fused_clip_norm(parameters: "list[torch.nn.Parameter]", max_norm: float) -> Any:
-    from habana_frameworks.torch.hpex.normalization import FusedClipNorm
-
-    return FusedClipNorm(parameters, max_norm)
-
-
-def fused_attention(*arguments: Any) -> "torch.Tensor":
-    from habana_frameworks.torch.hpex.kernels import FusedSDPA
-
-    return FusedSDPA.apply(*arguments)
-
-
-def synchronize() -> None:
-    from habana_frameworks.torch import hpu
-
-    hpu.synchronize()
-
-
-@contextmanager
-def dynamic_shapes() -> Iterator[None]:
-    from habana_frameworks.torch import hpu
-
-    was_on = hpu.get_dynamic_shape_status()
-    hpu.enable_dynamic_shape()
-    try:
-        yield
-    finally:
-        if not was_on:
-            hpu.disable_dynamic_shape()
-
-
-def device_figures() -> dict[str, float]:
-    """Memory, under optimum-habana's names, and compilations. None of it waits for the card."""
-    from habana_frameworks.torch import hpu
-    from habana_frameworks.torch.hpu.metrics import metric_global
-
-    memory = hpu.memory_stats()
-    names = {"memory_allocated": "InUse", "max_memory_allocated": "MaxInUse"}
-    figures = {
-        f"{name} (GB)": round(memory[key] / 2**30, 2)
-        for name, key in {**names, "total_memory_available": "Limit"}.items()
-    }
-    if compilations := metric_global("graph_compilation"):
-        figures["graph_compilations"] = dict(compilations.stats())["TotalNumber"]
-    return figures

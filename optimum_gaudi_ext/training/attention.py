@@ -11,7 +11,7 @@ from transformers.masking_utils import AttentionMaskInterface, causal_mask_funct
 from transformers.modeling_utils import AttentionInterface
 
 from optimum_gaudi_ext.planning.speed import FUSED_ATTENTION
-from optimum_gaudi_ext.runtime import sdk
+from optimum_gaudi_ext.runtime import card
 
 
 @dataclass(frozen=True)
@@ -98,7 +98,7 @@ def fused_attention(
     fast = (
         _settings.fast_softmax and dtype == torch.bfloat16 and (causal or not _settings.recompute)
     )
-    output = sdk.fused_attention(
+    output = card.fused_attention(
         *(query.to(dtype), key.to(dtype), value.to(dtype), mask, dropout, causal, scaling),
         *("fast" if fast else "None", _settings.recompute),
     )

@@ -7,16 +7,16 @@ import torch
 from transformers.trainer_callback import TrainerCallback
 
 from optimum_gaudi_ext.planning.messages import report
-from optimum_gaudi_ext.runtime import sdk
+from optimum_gaudi_ext.runtime import card
 
 
 class CutGraphs(TrainerCallback):
     def on_optimizer_step(self, *_: Any, **__: Any) -> None:
-        sdk.mark_step()
+        card.mark_step()
 
     def on_prediction_step(self, *_: Any, **__: Any) -> None:
         # The gathered results grow, and would make each next forward pass a new graph.
-        sdk.mark_step()
+        card.mark_step()
 
 
 class KeepGradients(TrainerCallback):
@@ -32,7 +32,7 @@ class KeepGradients(TrainerCallback):
         for weight, gradient in self._held:
             weight.grad = gradient.zero_()
         self._held = []
-        sdk.mark_step()
+        card.mark_step()
 
 
 class ShapeWatch:

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from transformers.trainer_utils import EvalLoopOutput, PredictionOutput
 
-from optimum_gaudi_ext.runtime import sdk
+from optimum_gaudi_ext.runtime import card
 from optimum_gaudi_ext.training.profiling import Profiling
 from optimum_gaudi_ext.training.throughput import Throughput
 from optimum_gaudi_ext.training.tokens import TokenCount
@@ -31,7 +31,7 @@ class FiguresMixin(GaudiTrainerBase):
 
     def _wait_for_device(self) -> None:
         if self.gaudi_plan.device == "hpu":
-            sdk.synchronize()
+            card.synchronize()
         elif self.args.device.type != "cpu":
             torch.accelerator.synchronize()
 
@@ -77,6 +77,6 @@ class FiguresMixin(GaudiTrainerBase):
             speeds = self._throughput.training_speeds(self.args, self.state)
             logs.update({f"train_{name}" if final else name: speeds[name] for name in speeds})
             if self.gaudi_plan.device == "hpu":
-                logs.update(sdk.device_figures())
+                logs.update(card.device_figures())
         logs.update({name: rate for name, rate in self._evaluation_speeds.items() if name in logs})
         super().log(logs, start_time)

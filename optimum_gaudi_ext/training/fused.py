@@ -4,14 +4,14 @@ from typing import Any
 
 import torch
 
-from optimum_gaudi_ext.runtime import sdk
+from optimum_gaudi_ext.runtime import card
 
 
 def fused_adamw(arguments: Any) -> tuple[type[torch.optim.Optimizer], dict[str, Any]]:
     """The class and its keywords. Weight decay comes with the Trainer's parameter groups."""
     betas = (arguments.adam_beta1, arguments.adam_beta2)
     keywords = {"lr": arguments.learning_rate, "betas": betas, "eps": arguments.adam_epsilon}
-    return sdk.fused_adamw_class(), keywords
+    return card.fused_adamw_class(), keywords
 
 
 def make_like_torchs(optimizer: torch.optim.Optimizer) -> None:
@@ -85,6 +85,6 @@ class FusedClipping:
         # The kernel keeps the limit on the card, in the gradients' dtype.
         if self._made_for != (max_norm, weights[0].dtype):
             self._made_for = (max_norm, weights[0].dtype)
-            self._kernel = sdk.fused_clip_norm(weights, max_norm)
+            self._kernel = card.fused_clip_norm(weights, max_norm)
         norm: torch.Tensor = self._kernel.clip_norm(weights)
         return norm.reshape(())

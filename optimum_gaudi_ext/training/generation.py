@@ -5,7 +5,7 @@ from typing import Any
 
 from transformers.trainer_utils import PredictionOutput
 
-from optimum_gaudi_ext.runtime import sdk
+from optimum_gaudi_ext.runtime import card
 from optimum_gaudi_ext.training.models import stock_model
 from optimum_gaudi_ext.training.trainer_base import GaudiTrainerBase
 
@@ -44,4 +44,4 @@ class GenerationMixin(GaudiTrainerBase):
 
 
 def _cut_graph(*_: Any) -> None:
-    sdk.mark_step()
+    card.mark_step()

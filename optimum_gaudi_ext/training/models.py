@@ -27,37 +27,39 @@ def takes_attention_mask(model: torch.nn.Module) -> bool:
 
 
 def can_fuse_attention(model: torch.nn.Module, insisted: bool) -> bool | None:
+    """Whether any part can: of a composite model, one may follow the interface and another not."""
+    models = stock_models(model)
+    return any(_can_fuse(inner, insisted) for inner in models) if models else None
+
+
+def _can_fuse(model: Any, insisted: bool) -> bool:
     """Unless the user insists, a model that was loaded with other attention than sdpa keeps it."""
-    if not (models := stock_models(model)):
-        return None
-    outer = models[0]
-    follows_interface = outer._supports_sdpa and outer._can_set_attn_implementation()
-    in_use = outer.config._attn_implementation
+    follows_interface = model._supports_sdpa and model._can_set_attn_implementation()
+    in_use = model.config._attn_implementation
     return bool(follows_interface and (insisted or in_use in ("sdpa", FUSED_ATTENTION)))
 
 
-def set_attention(model: torch.nn.Module, name: str) -> bool:
+def set_attention(model: torch.nn.Module, name: str, insisted: bool) -> bool:
     """Returns whether the model now uses it."""
     attention.register()
     models = stock_models(model)
-    if name != FUSED_ATTENTION:
-        for inner in models:
+    for inner in models:
+        if name != FUSED_ATTENTION:
             inner.set_attn_implementation(name)
-    else:
-        # Part by part: one part of a composite model may follow the interface and another not.
-        for inner in models:
-            if can_fuse_attention(inner, insisted=inner is models[0]):
-                inner.set_attn_implementation({"": name})
-    return bool(models) and models[0].config._attn_implementation == name
+        elif _can_fuse(inner, insisted):
+            inner.set_attn_implementation({"": name})  # This part alone.
+    return any(inner.config._attn_implementation == name for inner in models)
 
 
-def turn_off_hub_kernels(model: torch.nn.Module) -> None:
-    """`from_pretrained` turns them on, and they refuse the HPU at the next `model.train()`."""
+def turn_off_what_the_hpu_lacks(model: torch.nn.Module) -> None:
+    """Two defaults of Transformers that fail there: Hub kernels, and experts on `grouped_mm`."""
     for inner in stock_models(model):
         if getattr(inner, "use_kernels", False):
             # Even turning them off is refused for a model that is on the HPU already.
             inner._kernels_device = torch.device("cpu")
             inner.set_use_kernels(False)
+        if getattr(inner.config, "_experts_implementation", None) in ("auto", "grouped_mm"):
+            inner.set_experts_implementation("eager")
 
 
 class Ties:

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 
 from optimum_gaudi_ext.planning.speed import FUSED_ATTENTION
-from optimum_gaudi_ext.runtime import sdk, switches
+from optimum_gaudi_ext.runtime import card, switches
 from optimum_gaudi_ext.runtime.graphs import Graphs
 from optimum_gaudi_ext.training.attention import KernelSettings, kernel_settings
 from optimum_gaudi_ext.training.callbacks import CutGraphs, KeepGradients, ShapeWatch
@@ -74,7 +74,7 @@ class StepMixin(FiguresMixin):
         with ExitStack() as stack:
             stack.enter_context(kernel_settings(settings))
             if self.gaudi_plan.device == "hpu" and self.gaudi_config.use_dynamic_shapes:
-                stack.enter_context(sdk.dynamic_shapes())
+                stack.enter_context(card.dynamic_shapes())
             return self._fp8.train(training)(step) if self._fp8 else step()
 
     def compute_loss_context_manager(self) -> ExitStack:
@@ -82,7 +82,7 @@ class StepMixin(FiguresMixin):
         stack = super().compute_loss_context_manager()
         training = self.model is not None and self.model.training and torch.is_grad_enabled()
         if training and self._speed.pipelining_fwd_bwd:
-            stack.callback(sdk.mark_step)
+            stack.callback(card.mark_step)
         if training and self._training_graphs:
             accumulates = self.args.gradient_accumulation_steps > 1
             graphs = self._training_graphs.for_training(self.model, accumulates, self._micro_batch)
@@ -100,7 +100,7 @@ class StepMixin(FiguresMixin):
             if (count := super()._get_num_items_in_batch([batch], device)) is None:
                 return None
             total = count if total is None else total + count
-            sdk.mark_step()
+            card.mark_step()
         return total
 
     def _with_mask(self, inputs: Any) -> Any:
@@ -122,4 +122,4 @@ class StepMixin(FiguresMixin):
 
     def _cut_graph(self) -> None:
         if self.gaudi_plan.mode == "lazy":
-            sdk.mark_step()
+            card.mark_step()

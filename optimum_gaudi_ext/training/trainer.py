@@ -24,6 +24,7 @@ from optimum_gaudi_ext.training.fp8 import convert_linear_layers
 from optimum_gaudi_ext.training.fused import FusedClipping, fused_adamw, make_like_torchs
 from optimum_gaudi_ext.training.generation import GenerationMixin
 from optimum_gaudi_ext.training.isolation import engine_variables_held
+from optimum_gaudi_ext.training.layers import fuse_layers
 from optimum_gaudi_ext.training.loaders import LoaderMixin
 from optimum_gaudi_ext.training.steps import StepMixin
 from optimum_gaudi_ext.training.trainer_planner import TrainerPlanner
@@ -95,7 +96,7 @@ class GaudiTrainerMixin(LoaderMixin, StepMixin):
         can_fuse = models.can_fuse_attention(model, insisted)
         self._speed = self._planner.speed(self.args, self.gaudi_plan, self._generates, can_fuse)
         attention = self._speed.attn_implementation
-        if attention and not models.set_attention(model, attention):
+        if attention and not models.set_attention(model, attention, insisted):
             self._planner.report(
                 [
                     f"--attn_implementation {attention} has no effect: {type(model).__name__} "
@@ -103,7 +104,9 @@ class GaudiTrainerMixin(LoaderMixin, StepMixin):
                 ]
             )
         if self.gaudi_plan.device == "hpu":
-            models.turn_off_hub_kernels(model)
+            models.turn_off_what_the_hpu_lacks(model)
+        if attention == FUSED_ATTENTION:
+            fuse_layers(model)
         if trained:
             if self._uses_fp8:
                 convert_linear_layers(model)

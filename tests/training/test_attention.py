@@ -8,7 +8,7 @@ import torch
 import transformers
 
 from optimum_gaudi_ext import GaudiError, GaudiWarning
-from optimum_gaudi_ext.runtime import sdk
+from optimum_gaudi_ext.runtime import card
 from tests.support import tiny
 
 SIZES = {"vocab_size": 64, "hidden_size": 32, "intermediate_size": 32, "num_hidden_layers": 2}
@@ -46,7 +46,7 @@ def output_and_gradients(model, inputs):
 
 
 def spy_on_the_kernel():
-    return mock.patch.object(sdk, "fused_attention", wraps=sdk.fused_attention)
+    return mock.patch.object(card, "fused_attention", wraps=card.fused_attention)
 
 
 @pytest.mark.hpu

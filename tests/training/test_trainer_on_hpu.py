@@ -7,7 +7,7 @@ from unittest import mock
 
 import pytest
 import torch
-from transformers import AutoModelForCausalLM, TrainerCallback
+from transformers import AutoModelForCausalLM, MixtralConfig, TrainerCallback
 
 from optimum_gaudi_ext import (
     GaudiConfig,
@@ -253,3 +253,17 @@ def test_two_cards_equal_one_process(mode):
     torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
     torch.optim.SGD(model.parameters(), lr=0.5).step()
     tiny.assert_same(found["weights"], dict(model.state_dict()), tolerance=1e-5)
+
+
+@pytest.mark.hpu
+@pytest.mark.parametrize(("asked", "used"), [(None, "eager"), ("batched_mm", "batched_mm")])
+def test_a_mixture_of_experts_trains(asked, used):
+    def network():
+        torch.manual_seed(0)
+        sizes = {"vocab_size": 64, "hidden_size": 32, "intermediate_size": 32}
+        config = MixtralConfig(**sizes, num_hidden_layers=1, num_attention_heads=8)
+        return AutoModelForCausalLM.from_config(config, experts_implementation=asked)
+
+    trainer = tiny.trainer(network(), **tiny.SGD)
+    assert trainer.model.config._experts_implementation == used
+    tiny.assert_same(tiny.outcome(trainer), tiny.on_cpu(network(), **tiny.SGD), tolerance=1e-4)

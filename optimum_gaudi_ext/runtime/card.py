@@ -1,0 +1,78 @@
+"""Calls into the loaded SDK. Each imports it late, because an import would load it."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+
+
+def mark_step() -> None:
+    from habana_frameworks.torch import core
+
+    core.mark_step()
+
+
+def fused_adamw_class() -> type[torch.optim.Optimizer]:
+    from habana_frameworks.torch.hpex.optimizers import FusedAdamW
+
+    return FusedAdamW
+
+
+def fused_clip_norm(parameters: list[torch.nn.Parameter], max_norm: float) -> Any:
+    from habana_frameworks.torch.hpex.normalization import FusedClipNorm
+
+    return FusedClipNorm(parameters, max_norm)
+
+
+def fused_attention(*arguments: Any) -> torch.Tensor:
+    from habana_frameworks.torch.hpex.kernels import FusedSDPA
+
+    return FusedSDPA.apply(*arguments)
+
+
+def fused_rms_norm(*arguments: Any) -> torch.Tensor:
+    from habana_frameworks.torch.hpex.normalization import FusedRMSNorm
+
+    return FusedRMSNorm.apply(*arguments)
+
+
+def fused_rotary(*arguments: Any) -> torch.Tensor:
+    from habana_frameworks.torch.hpex.kernels import RotaryPosEmbeddingHelperV2
+
+    return RotaryPosEmbeddingHelperV2.apply(*arguments)
+
+
+def synchronize() -> None:
+    from habana_frameworks.torch import hpu
+
+    hpu.synchronize()
+
+
+@contextmanager
+def dynamic_shapes() -> Iterator[None]:
+    from habana_frameworks.torch import hpu
+
+    was_on = hpu.get_dynamic_shape_status()
+    hpu.enable_dynamic_shape()
+    try:
+        yield
+    finally:
+        if not was_on:
+            hpu.disable_dynamic_shape()
+
+
+def device_figures() -> dict[str, float]:
+    """Memory, under optimum-habana's names, and compilations. None of it waits for the card."""
+    from habana_frameworks.torch import hpu
+    from habana_frameworks.torch.hpu.metrics import metric_global
+
+    memory = hpu.memory_stats()
+    names = {"memory_allocated": "InUse", "max_memory_allocated": "MaxInUse"}
+    figures = {
+        f"{name} (GB)": round(memory[key] / 2**30, 2)
+        for name, key in {**names, "total_memory_available": "Limit"}.items()
+    }
+    if compilations := metric_global("graph_compilation"):
+        figures["graph_compilations"] = dict(compilations.stats())["TotalNumber"]
+    return figures
