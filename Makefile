@@ -1,13 +1,14 @@
 BIN := .venv/bin
 PYTEST := -m pytest -q -n 2
-ARGUMENT_TESTS := tests/planning tests/parallel tests/training/test_arguments.py \
+ARGUMENT_TESTS := tests/planning tests/parallel/test_groups.py tests/training/test_arguments.py \
 	tests/training/test_arguments_on_hpu.py tests/training/test_removed_flags.py \
 	tests/training/test_setup_with_mocks.py
-TRAINER_TESTS := tests/test_contracts.py tests/training/test_trainer.py \
+TRAINER_TESTS := tests/test_contracts.py tests/parallel/test_context_parallel.py \
+	tests/parallel/test_data_parallel.py tests/training/test_trainer.py \
 	$(addprefix tests/training/test_,trainer_on_hpu.py attention.py buckets.py figures.py \
 	host_reads.py lazy_mode.py optimizer.py seq2seq.py)
 
-.PHONY: demo test test-long bench bench-architectures lint format
+.PHONY: demo test test-long bench bench-architectures bench-memory lint format
 
 demo: .venv/.base
 	$(BIN)/gaudi-ext train --max_steps 70 --save_strategy no
@@ -18,13 +19,16 @@ test: lint .venv-4.55/.ready .venv-5.3/.ready
 	$(BIN)/python $(PYTEST)
 
 test-long: .venv/.dev
-	$(BIN)/python -m pytest -q -m long
+	$(BIN)/python -m pytest -q -m 'long and not gaudi'
 
 bench: .venv/.dev .venv-peer/.ready
 	$(BIN)/python benchmarks/peers.py .venv-peer/bin/python
 
 bench-architectures: .venv/.base
 	$(BIN)/python benchmarks/architectures.py
+
+bench-memory: .venv/.base
+	$(BIN)/python benchmarks/activation_memory.py
 
 lint: .venv/.dev
 	$(BIN)/ruff check

@@ -1,4 +1,4 @@
-"""Puts a benchmark's results into docs/performance.md."""
+"""Puts a benchmark's results into the manual."""
 
 import re
 from pathlib import Path
@@ -11,8 +11,8 @@ def table(header, rows):
     return "\n".join(f"| {' | '.join(map(str, line))} |" for line in lines)
 
 
-def publish(name, text):
-    page = ROOT / "docs" / "performance.md"
+def publish(name, text, page_name="performance.md"):
+    page = ROOT / "docs" / page_name
     section = re.compile(f"(<!-- {name} -->\n).*?(<!-- /{name} -->)", re.DOTALL)
     content, found = section.subn(lambda marks: f"{marks[1]}{text}\n{marks[2]}", page.read_text())
     if found != 1:

@@ -7,6 +7,12 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from optimum_gaudi_ext.integrations.deepspeed import start_deepspeed
+    from optimum_gaudi_ext.parallel.parameters import (
+        parameter_groups,
+        sync_initial_weights,
+        trainable_parameters,
+    )
     from optimum_gaudi_ext.planning.config import GaudiConfig
     from optimum_gaudi_ext.planning.messages import GaudiError, GaudiWarning
     from optimum_gaudi_ext.training.arguments import (
@@ -25,6 +31,10 @@ __all__ = [
     "GaudiTrainer",
     "GaudiTrainingArguments",
     "GaudiWarning",
+    "parameter_groups",
+    "start_deepspeed",
+    "sync_initial_weights",
+    "trainable_parameters",
 ]
 
 _MODULES = {
@@ -35,6 +45,10 @@ _MODULES = {
     "GaudiTrainer": "training.trainer",
     "GaudiTrainingArguments": "training.arguments",
     "GaudiWarning": "planning.messages",
+    "parameter_groups": "parallel.parameters",
+    "start_deepspeed": "integrations.deepspeed",
+    "sync_initial_weights": "parallel.parameters",
+    "trainable_parameters": "parallel.parameters",
 }
 
 

@@ -9,6 +9,7 @@ from optimum_gaudi_ext.training.trainer import GaudiTrainerMixin
 
 try:
     with sdk_held_back():
+        from transformers.training_args import TrainingArguments
         from trl.trainer.dpo_config import DPOConfig
         from trl.trainer.dpo_trainer import DPOTrainer
         from trl.trainer.sft_config import SFTConfig
@@ -27,13 +28,29 @@ class _TrlArguments(GaudiArgumentsMixin):
         if self.bf16 is None:  # TRL's own default, which it would apply after the plan is made.
             self.bf16 = not self.fp16
         super().__post_init__()
-        if self.gaudi_plan.device == "hpu":
-            # For a model given by name. TRL's device map and Hub kernels both refuse the HPU.
-            self.model_init_kwargs = {
-                "device_map": None,
-                "use_kernels": False,
-                **(self.model_init_kwargs or {}),
-            }
+
+
+class _TrlTrainer(GaudiTrainerMixin):
+    def __init__(self, model: Any = None, *positional: Any, **keywords: Any) -> None:
+        if isinstance(model, str):
+            if not any(
+                isinstance(given, TrainingArguments) for given in (*positional, *keywords.values())
+            ):
+                keywords["args"] = self._checked_arguments(None)
+            for given in (*positional, keywords.get("args")):
+                _load_on_the_cpu(given)
+        super().__init__(model, *positional, **keywords)
+
+    def create_accelerator_and_postprocess(self) -> None:
+        _load_on_the_cpu(self.args)  # For the reference model, which DPO loads after this.
+        super().create_accelerator_and_postprocess()
+
+
+def _load_on_the_cpu(args: Any) -> None:
+    """TRL's device map and Hub kernels both refuse the HPU."""
+    if isinstance(args, _TrlArguments) and args.gaudi_plan.device == "hpu":
+        given = args.model_init_kwargs or {}
+        args.model_init_kwargs = {"device_map": None, "use_kernels": False, **given}
 
 
 @dataclass(repr=False)
@@ -46,13 +63,13 @@ class GaudiDPOConfig(_TrlArguments, DPOConfig):
     """`trl.DPOConfig`, plus the Gaudi flags."""
 
 
-class GaudiSFTTrainer(GaudiTrainerMixin, SFTTrainer):
+class GaudiSFTTrainer(_TrlTrainer, SFTTrainer):
     """`trl.SFTTrainer`, with what `GaudiTrainer` adds."""
 
     _arguments_class = GaudiSFTConfig
 
 
-class GaudiDPOTrainer(GaudiTrainerMixin, DPOTrainer):
+class GaudiDPOTrainer(_TrlTrainer, DPOTrainer):
     """`trl.DPOTrainer`, with what `GaudiTrainer` adds."""
 
     _arguments_class = GaudiDPOConfig

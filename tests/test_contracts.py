@@ -9,6 +9,7 @@ from functools import cached_property
 import pytest
 import torch
 from accelerate import PartialState
+from accelerate.data_loader import BatchSamplerShard
 from accelerate.state import AcceleratorState
 from transformers import AutoModelForCausalLM, Trainer, TrainerCallback, TrainingArguments
 from transformers.utils import import_utils
@@ -78,6 +79,24 @@ def test_labels_are_counted_in_one_place_and_the_counts_add_up():
     assert trainer._train_batch_size == 4
 
 
+def test_a_loaders_shard_follows_its_attributes():
+    batches = torch.utils.data.BatchSampler(range(8), 2, drop_last=False)
+    shard = BatchSamplerShard(batches, num_processes=4, process_index=3)
+    shard.num_processes, shard.process_index = 2, 1
+    assert list(shard) == [[2, 3], [6, 7]], "upstream moved this: sequence groups get other rows"
+    shard.batch_sampler = torch.utils.data.BatchSampler(range(3), 2, drop_last=False)
+    shard.num_processes, shard.process_index, shard.even_batches = 1, 0, False
+    assert list(shard) == [[0, 1], [2]], "upstream moved this: the last batch repeats rows"
+
+
+def test_a_mean_loss_is_divided_by_the_trainers_count_of_micro_batches():
+    trainer = tiny.stock_trainer()
+    losses, batch = [], trainer.data_collator(tiny.rows(2))
+    for trainer.current_gradient_accumulation_steps in (1, torch.tensor(4.0)):
+        losses.append(trainer.training_step(trainer.model, batch))
+    assert losses[0] == 4 * losses[1], "upstream moved this: ranks are weighted wrongly"
+
+
 def test_accelerate_marks_a_prepared_model():
     trainer = tiny.stock_trainer()
     trainer.evaluate()
@@ -88,6 +107,7 @@ def test_models_say_what_they_support():
     model = tiny.model("llama")
     assert model._supports_sdpa is model._can_set_attn_implementation() is True
     assert model._can_compile_fullgraph is True
+    assert list(model._no_split_modules) == ["LlamaDecoderLayer"]
     assert model.config._experts_implementation == "eager"
 
 

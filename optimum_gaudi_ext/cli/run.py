@@ -1,14 +1,20 @@
-"""`gaudi-ext run script.py [flags]`."""
+"""`gaudi-ext run [--cards N] script.py [flags]`."""
 
 import argparse
 import os
 import runpy
 import sys
 from pathlib import Path
+from typing import NoReturn
 
 from optimum_gaudi_ext.planning.inputs import SdkMode
 from optimum_gaudi_ext.planning.messages import GaudiError
-from optimum_gaudi_ext.runtime.imports import ModeForEarlyLoad, import_transformers
+from optimum_gaudi_ext.runtime.imports import ModeForEarlyLoad, import_transformers, sdk_held_back
+
+_TORCHRUN_OPTIONS = (
+    *("nnodes", "node_rank", "master_addr", "master_port", "local_addr", "max_restarts"),
+    *("rdzv_backend", "rdzv_endpoint", "rdzv_id", "rdzv_conf"),
+)
 
 
 def main(argv: list[str]) -> None:
@@ -17,9 +23,54 @@ def main(argv: list[str]) -> None:
         description="Run a script so that its own training arguments decide the Gaudi mode and "
         "the autocast lists, whatever it imports first.",
     )
+    parser.add_argument("--cards", type=int, help="processes on this machine, one per card")
+    for name in _TORCHRUN_OPTIONS:
+        spellings = dict.fromkeys((f"--{name}", f"--{name.replace('_', '-')}"))
+        parser.add_argument(*spellings, help="with --cards, passed to torchrun")
     parser.add_argument("script", help="a Python file")
     parser.add_argument("flags", nargs="*", default=[], help="passed to the script as they are")
-    run_script(checked_script(parser.parse_args(argv[:1]).script), argv[1:])
+    ours = _own_words(argv)
+    options, flags = parser.parse_args(argv[:ours]), argv[ours:]
+    script = checked_script(options.script)
+    passed = [f"--{name}={value}" for name in _TORCHRUN_OPTIONS if (value := vars(options)[name])]
+    if options.cards is not None:
+        _launch(options.cards, passed, [script, *flags])
+    if passed:
+        raise GaudiError(f"{passed[0]} needs --cards, the number of processes on this machine.")
+    run_script(script, flags)
+
+
+def _own_words(argv: list[str]) -> int:
+    """How many words are ours: the options, each with one value, and then the script."""
+    index = 0
+    while index < len(argv) and argv[index].startswith("-"):
+        index += 1 if "=" in argv[index] else 2
+    return index + 1
+
+
+def _launch(cards: int, options: list[str], job: list[str]) -> NoReturn:
+    """Torchrun ends every rank when one dies, and passes signals on."""
+    if cards < 1:
+        raise GaudiError(f"--cards must be 1 or more, not {cards}.")
+    on_this_machine = [
+        "--rdzv_backend=c10d",
+        "--rdzv_endpoint=127.0.0.1:0",
+        "--local_addr=127.0.0.1",
+    ]
+    rank = ["-m", "--", "optimum_gaudi_ext", "run", *job]
+    # A loaded SDK would write its variables here, and the ranks would inherit them.
+    with sdk_held_back():
+        from torch.distributed import run as torchrun
+        from torch.distributed.elastic.multiprocessing.errors import ChildFailedError
+    try:
+        torchrun.run(
+            torchrun.parse_args([f"--nproc_per_node={cards}", *(options or on_this_machine), *rank])
+        )
+    except ChildFailedError as failure:
+        first, how = failure.get_first_failure()
+        print(f"gaudi-ext: rank {first} failed first, with status {how.exitcode}.", file=sys.stderr)
+        sys.exit(how.exitcode if how.exitcode > 0 else 1)
+    sys.exit(0)
 
 
 def checked_script(name: str) -> str:

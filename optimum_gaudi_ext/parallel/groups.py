@@ -21,12 +21,19 @@ class Groups:
 _groups: Groups | None = None
 
 
-def group_layout(world_size: int, size: int) -> tuple[list[list[int]], list[list[int]]]:
+def group_layout(
+    world_size: int, size: int, ranks_per_server: int | None = None
+) -> tuple[list[list[int]], list[list[int]]]:
     """The ranks of each sequence group, which are neighbours, and of each data group."""
     if world_size % size:
         raise GaudiError(
             f"--context_parallel_size {size} does not divide the number of processes, "
             f"{world_size}. Start a multiple of {size} processes, or lower the size."
+        )
+    if ranks_per_server and ranks_per_server % size:
+        raise GaudiError(
+            f"--context_parallel_size {size} does not divide the {ranks_per_server} processes of "
+            "one server, so each layer's exchanges would cross the network. Choose one that does."
         )
     ranks = list(range(world_size))
     sequence = [ranks[first : first + size] for first in range(0, world_size, size)]
@@ -38,10 +45,12 @@ def current_groups() -> Groups | None:
     return _groups if _groups and _groups.world is dist.group.WORLD else None
 
 
-def ensure_groups(size: int, world_size: int, timeout: timedelta) -> None:
+def ensure_groups(
+    size: int, world_size: int, ranks_per_server: int | None, timeout: timedelta
+) -> None:
     """Make the groups, once. Every rank must call this."""
     global _groups
-    sequence_ranks, data_ranks = group_layout(world_size, size)
+    sequence_ranks, data_ranks = group_layout(world_size, size, ranks_per_server)
     if world_size == 1 or not dist.is_initialized() or (world := dist.group.WORLD) is None:
         return
     if made := current_groups():

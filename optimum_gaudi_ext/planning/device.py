@@ -16,6 +16,7 @@ def decide_device(options: Options, host: Host) -> Decision[str]:
     if host.sdk_installed and host.cards != 0:
         if options.use_habana is False:
             return Decision("cpu", "--use_habana is false")
+        _require_a_card_per_rank(host)
         return Decision("hpu", "the Gaudi SDK is installed and has a card")
     if options.use_habana and host.sdk_installed:
         raise GaudiError(
@@ -39,3 +40,13 @@ def must_force_cpu(options: Options, host: Host, device: str) -> bool:
     """Whether Transformers needs `use_cpu` to keep off the HPU, or to allow bf16 and gloo."""
     has_card = host.sdk_installed and host.cards != 0
     return device == "cpu" and (wants_cpu(options, host) or has_card or bool(options.use_habana))
+
+
+def _require_a_card_per_rank(host: Host) -> None:
+    limits = {"this machine has": host.cards, "HABANA_VISIBLE_MODULES names": host.visible_modules}
+    for source, cards in limits.items():
+        if cards is not None and host.local_ranks > cards:
+            raise GaudiError(
+                f"{host.local_ranks} processes were started here, and each needs a card of its "
+                f"own, but {source} {cards}. Start at most {cards}."
+            )

@@ -12,6 +12,8 @@ def decide_fused_adam(options: Options, config: GaudiConfig, device: str) -> Dec
         return Decision(False, "off in the Gaudi config")
     if options.chosen_optimizer:
         return Decision(False, f"{options.chosen_optimizer} wins")
+    if options.fsdp:
+        return Decision(False, "the fused kernel can't take FSDP's sharded tensors")
     return Decision(True, "no other optimizer was chosen")
 
 

@@ -46,6 +46,8 @@ class Host:
     other_accelerator: str | None = None
     lazy_mode_variable: str | None = None
     accelerate_use_cpu: bool = False
+    local_ranks: int = 1
+    visible_modules: int | None = None
     # The lists in the files that the user's own variables name.
     user_ops: OpLists = OpLists()
     # The lists that this package declared when it loaded the SDK.

@@ -21,7 +21,13 @@ def decide_mode(options: Options, host: Host, device: str) -> Decision[Mode]:
         return Decision("eager", "there is no lazy mode off the HPU")
     if options.torch_compile:
         return _compile_mode(options, host)
-    return decide_sdk_mode(options.use_lazy_mode, host)
+    mode = decide_sdk_mode(options.use_lazy_mode, host)
+    if options.fsdp and mode.value == "lazy":
+        raise GaudiError(
+            f"FSDP does not work in lazy mode ({mode.reason}). Pass --use_lazy_mode False or "
+            f"--torch_compile, with {LAZY_MODE_VARIABLE} unset; or shard with DeepSpeed ZeRO-3."
+        )
+    return mode
 
 
 def decide_sdk_mode(use_lazy_mode: bool | None, host: Host) -> Decision[SdkMode]:

@@ -59,6 +59,8 @@ class Run:
     generates: bool = False
     # Whether the model follows the attention interface. None for one that is not Transformers'.
     model_can_fuse: bool | None = True
+    splits_sequences: bool = False
+    zero3: bool = False
 
 
 _OFF: dict[str, Any] = {field.name: field.default for field in fields(Speed)}
@@ -105,6 +107,7 @@ def settle_speed(asked: Speed, plan: Plan, options: Options, run: Run) -> tuple[
     # A graph would freeze the branches that stock attention takes on a mask's values.
     drop(GRAPH_FLAGS, unfused and run.model_can_fuse is not None, needs_fused)
     drop(GRAPH_FLAGS, options.deepspeed or options.fsdp, "DeepSpeed and FSDP move the weights")
+    drop(GRAPH_FLAGS, run.splits_sequences, "a graph can't hold the ranks' exchanges")
     drop(GRAPH_FLAGS[1:], run.generates, "a graph can't replay the cache that generate() keeps")
     no_graphs = not any(getattr(speed, name) for name in GRAPH_FLAGS)
     drop(graph_options, no_graphs, "needs HPU graphs")
@@ -124,7 +127,11 @@ def settle_speed(asked: Speed, plan: Plan, options: Options, run: Run) -> tuple[
         "needs --profiling_steps or --profiling_steps_eval",
     )
     drop(("ignore_eos",), not run.generates, "needs --predict_with_generate")
-    drop(("use_zero3_leaf_promotion", "distribution_strategy"), True, "not built yet")
+    drop(("use_zero3_leaf_promotion",), not run.zero3, "needs DeepSpeed ZeRO-3")
+    drop(("distribution_strategy",), run.processes == 1, "needs several processes")
+    drop(
+        ("distribution_strategy",), options.deepspeed or options.fsdp, "the engine averages itself"
+    )
 
     notice = f"The run goes on without {'; '.join(unused)}. Drop each, or give it what it needs."
     return speed, [notice] if unused else []

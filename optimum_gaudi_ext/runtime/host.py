@@ -8,7 +8,7 @@ from dataclasses import replace
 
 from optimum_gaudi_ext.planning.inputs import Host
 from optimum_gaudi_ext.planning.mode import LAZY_MODE_VARIABLE
-from optimum_gaudi_ext.runtime import autocast_lists, environment, sdk
+from optimum_gaudi_ext.runtime import autocast_lists, environment, launcher, sdk
 
 
 def read_host() -> Host:
@@ -20,6 +20,8 @@ def read_host() -> Host:
         loaded_mode=sdk.loaded_mode(),
         lazy_mode_variable=os.environ.get(LAZY_MODE_VARIABLE),
         accelerate_use_cpu=environment.is_true("ACCELERATE_USE_CPU"),
+        local_ranks=launcher.local_size() or 1,
+        visible_modules=launcher.visible_modules(),
         user_ops=user_ops,
         declared_ops=declared_ops,
     )

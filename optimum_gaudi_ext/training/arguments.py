@@ -16,7 +16,7 @@ from optimum_gaudi_ext.parallel.groups import ensure_groups
 from optimum_gaudi_ext.planning.messages import GaudiError, report
 from optimum_gaudi_ext.planning.plan import Plan, plan_from_data, plan_to_data
 from optimum_gaudi_ext.planning.speed import FUSED_ATTENTION
-from optimum_gaudi_ext.runtime import environment, switches
+from optimum_gaudi_ext.runtime import environment, launcher, switches
 from optimum_gaudi_ext.training.fields import GaudiFields, check_values
 from optimum_gaudi_ext.training.filled import Filler
 from optimum_gaudi_ext.training.isolation import isolated, keeping_configured_state_flag
@@ -67,7 +67,12 @@ class GaudiArgumentsMixin(GaudiFields, RemovedFields, _StockArguments):  # type:
         load_sdk(self.gaudi_plan)
         self._set_torch_switches()
         device = self._build_partial_state()
-        ensure_groups(self.context_parallel_size, self.world_size, self.ddp_timeout_delta)
+        ensure_groups(
+            self.context_parallel_size,
+            self.world_size,
+            launcher.local_size(),
+            self.ddp_timeout_delta,
+        )
         return device
 
     def _set_torch_switches(self) -> None:
@@ -77,6 +82,7 @@ class GaudiArgumentsMixin(GaudiFields, RemovedFields, _StockArguments):  # type:
         report(switches.set_dynamo_flags(dynamo_flags), self.gaudi_strict)
 
     def _build_partial_state(self) -> torch.device:
+        launcher.meet_on_this_machine()
         with (
             environment.restored("ACCELERATE_USE_DEEPSPEED"),
             keeping_configured_state_flag(self.accelerator_config),
@@ -88,6 +94,12 @@ class GaudiArgumentsMixin(GaudiFields, RemovedFields, _StockArguments):  # type:
                 f"These arguments ask for {planned}, but Accelerate's state is on {found}. Make "
                 "the state that use_configured_state reuses, or ACCELERATE_TORCH_DEVICE, agree "
                 "with --use_habana and --use_cpu."
+            )
+        if self.world_size == 1 < launcher.world_size():
+            raise GaudiError(
+                f"The launcher started {launcher.world_size()} processes, but each would train "
+                "alone. On the CPU, pass --use_cpu. On a device, each process needs LOCAL_RANK, "
+                "RANK and WORLD_SIZE: `gaudi-ext run --cards N` sets them."
             )
         return device
 

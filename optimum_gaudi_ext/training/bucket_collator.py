@@ -57,13 +57,17 @@ class BucketCollator:
         batch = self._collate(rows)
         if not self.axes:
             return batch
-        batch = dict(batch)
-        if self._rules.takes_mask and "input_ids" in batch and not _is_masked_or_packed(batch):
-            batch["attention_mask"] = torch.ones_like(batch["input_ids"])
-        for axis in self.axes:
-            self._lengthen(batch, axis)
+        batch = self.lengthened(batch)
         if self._rules.full_batch and len(rows) < self._rules.full_batch:
             _add_filler(batch, len(rows), self._rules.full_batch - len(rows))
+        return batch
+
+    def lengthened(self, plain: Mapping[str, Any]) -> dict[str, Any]:
+        batch = dict(plain)
+        if self._rules.takes_mask and "input_ids" in batch and not _is_masked_or_packed(batch):
+            batch["attention_mask"] = torch.ones_like(batch["input_ids"])
+        for axis in self.axes or ():
+            self._lengthen(batch, axis)
         return batch
 
     def _candidates(self, batch: Any) -> dict[str, set[str]]:

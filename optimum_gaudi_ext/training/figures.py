@@ -21,7 +21,11 @@ class FiguresMixin(GaudiTrainerBase):
         on_hpu = self.gaudi_plan.device == "hpu"
         timed = on_hpu or self.args.throughput_warmup_steps or self.args.adjust_throughput
         self._throughput = Throughput(self._wait_for_device) if timed else None
-        self._token_count = TokenCount(self, self._throughput) if on_hpu else None
+        self._token_count = (
+            TokenCount(self, self._throughput)
+            if on_hpu or self.args.context_parallel_size > 1
+            else None
+        )
         self._profiling = Profiling()
         self._evaluation_speeds: dict[str, float] = {}
         traces = self._speed.profiling_steps or self._speed.profiling_steps_eval
@@ -48,7 +52,9 @@ class FiguresMixin(GaudiTrainerBase):
     def _count_batch(self, batch: Any) -> None:
         if self._throughput:
             main_input = getattr(self.model, "main_input_name", "input_ids")
-            self._throughput.count(batch, main_input, self.args.world_size)
+            self._throughput.count(
+                batch, main_input, self.args.world_size // self.args.context_parallel_size
+            )
         if self._token_count:
             self._token_count.count(batch)
 

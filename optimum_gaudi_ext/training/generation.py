@@ -38,7 +38,9 @@ class GenerationMixin(GaudiTrainerBase):
         if model and self._generates and self.gaudi_plan.device == "hpu":
             settings = model.generation_config
             chosen = settings.cache_implementation is not None or settings.use_cache is False
-            if model._can_compile_fullgraph and not chosen:
+            adapter = getattr(self.model, "active_peft_config", None)
+            own_cache = getattr(adapter, "is_prompt_learning", False)
+            if model._can_compile_fullgraph and not (chosen or own_cache):
                 defaults["cache_implementation"] = "static"
         return defaults
 

@@ -4,7 +4,7 @@ Hub kernels take the same places: the `forward` of one layer object, never of it
 """
 
 import inspect
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from types import MethodType, SimpleNamespace
 from typing import Any
 
@@ -43,15 +43,25 @@ class _Rotary:
 def fuse_layers(model: torch.nn.Module) -> None:
     kinds = {"RMSNorm": (_RmsNorm, _is_plain_norm), "rotary_pos_emb": (_Rotary, _is_plain_rotation)}
     verdicts: dict[type, bool] = {}
+    for layer in _layers(model):
+        kind = kinds.get(getattr(layer, "kernel_layer_name", ""))
+        if kind is None or "forward" in vars(layer):
+            continue
+        if type(layer) not in verdicts:
+            verdicts[type(layer)] = _holds(kind[1], layer)
+        if verdicts[type(layer)]:
+            layer.forward = MethodType(kind[0].forward, layer)  # type: ignore[attr-defined]
+
+
+def unfuse_layers(model: torch.nn.Module) -> None:
+    for layer in _layers(model):
+        if getattr(layer.forward, "__func__", None) in (_RmsNorm.forward, _Rotary.forward):
+            del layer.forward
+
+
+def _layers(model: torch.nn.Module) -> Iterator[Any]:
     for module in model.modules():
-        for layer in (module, *getattr(module, "_kernel_funcs", {}).values()):
-            kind = kinds.get(getattr(layer, "kernel_layer_name", ""))
-            if kind is None or "forward" in vars(layer):
-                continue
-            if type(layer) not in verdicts:
-                verdicts[type(layer)] = _holds(kind[1], layer)
-            if verdicts[type(layer)]:
-                layer.forward = MethodType(kind[0].forward, layer)  # type: ignore[attr-defined]
+        yield from (module, *getattr(module, "_kernel_funcs", {}).values())
 
 
 def _holds(check: Callable[[Any], bool], layer: Any) -> bool:

@@ -1,5 +1,6 @@
 """The trainer's data loaders: shape buckets, and the check that the causal fast path needs."""
 
+import itertools
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
@@ -10,9 +11,16 @@ from transformers.trainer_seq2seq import Seq2SeqTrainer
 
 from optimum_gaudi_ext.planning.messages import GaudiError
 from optimum_gaudi_ext.training.bucket_collator import IGNORED_LABEL, BucketCollator, BucketRules
-from optimum_gaudi_ext.training.models import stock_model, takes_attention_mask
+from optimum_gaudi_ext.training.bucket_trial import require_same_results
+from optimum_gaudi_ext.training.models import (
+    is_causal_language_model,
+    stock_model,
+    takes_attention_mask,
+)
 from optimum_gaudi_ext.training.sampling import random_state_kept, sample_batches
 from optimum_gaudi_ext.training.trainer_base import GaudiTrainerBase
+
+_TRIAL_CANDIDATES = 20
 
 
 @dataclass(frozen=True)
@@ -40,6 +48,8 @@ class RequireRightPadding:
 
 
 class LoaderMixin(GaudiTrainerBase):
+    _padding_tried = False
+
     def get_train_dataloader(self) -> DataLoader[Any]:
         collate = self.data_collator
         if self._speed.flash_attention_causal_mask:
@@ -84,9 +94,12 @@ class LoaderMixin(GaudiTrainerBase):
         strategy = self.args.train_sampling_strategy
         if strategy == "group_by_length":
             size = 1  # Such a batch is about as long as each of its rows.
-        with random_state_kept():
-            shuffled = training and strategy == "random"
-            buckets.fit(sample_batches(loader.dataset, loader.collate_fn, size, shuffled))
+        shuffled = training and strategy == "random"
+        with random_state_kept(self.data_collator):
+            batches = sample_batches(loader.dataset, loader.collate_fn, size, shuffled)
+            first = list(itertools.islice(batches, _TRIAL_CANDIDATES))
+            buckets.fit(itertools.chain(first, batches))
+            self._try_padding(buckets, first)
         self._fitted_buckets[key] = (source, buckets.axes)  # `source` is kept, to keep its id.
         if not buckets.axes:
             self._planner.report(
@@ -95,6 +108,29 @@ class LoaderMixin(GaudiTrainerBase):
                     "that takes an attention_mask. Drop the flag."
                 ]
             )
+
+    def _try_padding(self, buckets: BucketCollator, batches: list[Any]) -> None:
+        """A causal language model can't see what follows, and a sharded one can't run yet."""
+        model = self.model and stock_model(self.model)
+        sharded = self.is_deepspeed_enabled or self.is_fsdp_enabled
+        own_loss = (
+            type(self).compute_loss is not Trainer.compute_loss
+        )  # Its batches may be its own.
+        if (
+            not model
+            or sharded
+            or own_loss
+            or is_causal_language_model(model)
+            or self._padding_tried
+        ):
+            return
+        for plain in batches:
+            if buckets.axes and "input_ids" in plain:
+                padded = buckets.lengthened(plain)
+                if padded["input_ids"].shape != plain["input_ids"].shape:
+                    require_same_results(self.model, plain, padded, self._trial_tolerance())  # type: ignore[arg-type]
+                    self._padding_tried = True
+                    return
 
     def _bucket_rules(self, source: Any, training: bool) -> BucketRules:
         assert self.model is not None

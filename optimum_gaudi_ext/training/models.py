@@ -2,6 +2,8 @@
 
 import inspect
 from collections import defaultdict
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -20,6 +22,23 @@ def stock_model(model: torch.nn.Module) -> Any:
     """The Transformers model that gets the batch as it is: `model` itself, or PEFT's base."""
     base = model.get_base_model() if hasattr(model, "get_base_model") else model  # type: ignore[operator]
     return base if isinstance(base, PreTrainedModel) else None
+
+
+@contextmanager
+def on_trial(model: torch.nn.Module) -> Iterator[None]:
+    """For forward passes that must not affect the run: no dropout, no gradients."""
+    was_training = model.training
+    model.eval()
+    try:
+        with torch.no_grad():
+            yield
+    finally:
+        model.train(was_training)
+
+
+def is_causal_language_model(model: Any) -> bool:
+    name = type(model).__name__
+    return name.endswith(("CausalLM", "LMHeadModel")) and not name.startswith(("XLNet", "XLM"))
 
 
 def takes_attention_mask(model: torch.nn.Module) -> bool:

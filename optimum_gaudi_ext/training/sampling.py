@@ -1,5 +1,6 @@
 """Collates batches like those that a run will meet, without disturbing the run."""
 
+import copy
 import itertools
 import random
 from collections.abc import Callable, Iterator
@@ -15,15 +16,21 @@ _SHUFFLED_BATCHES = 200
 
 
 @contextmanager
-def random_state_kept() -> Iterator[None]:
+def random_state_kept(collator: Any) -> Iterator[None]:
     """Collators draw random numbers, for masking, and the run must draw the same ones after us."""
     states = random.getstate(), np.random.get_state(), torch.get_rng_state()
+    attributes = getattr(collator, "__dict__", {})
+    before = dict(attributes)  # A seeded collator makes its generator at the first batch.
+    generators = (torch.Generator, np.random.Generator, random.Random)
+    attributes.update({k: copy.deepcopy(v) for k, v in before.items() if isinstance(v, generators)})
     try:
         yield
     finally:
         random.setstate(states[0])
         np.random.set_state(states[1])
         torch.set_rng_state(states[2])
+        attributes.clear()
+        attributes.update(before)
 
 
 def sample_batches(

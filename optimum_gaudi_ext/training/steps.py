@@ -12,9 +12,18 @@ from optimum_gaudi_ext.runtime import card, switches
 from optimum_gaudi_ext.runtime.graphs import Graphs
 from optimum_gaudi_ext.training.attention import KernelSettings, kernel_settings
 from optimum_gaudi_ext.training.callbacks import CutGraphs, KeepGradients, ShapeWatch
+from optimum_gaudi_ext.training.evaluation_results import (
+    JoinAtTheEnd,
+    can_join_at_the_end,
+    no_padding_across_one_process,
+)
 from optimum_gaudi_ext.training.figures import FiguresMixin
 from optimum_gaudi_ext.training.fp8 import fp8_runner
-from optimum_gaudi_ext.training.models import stock_model, takes_attention_mask
+from optimum_gaudi_ext.training.models import (
+    is_causal_language_model,
+    stock_model,
+    takes_attention_mask,
+)
 
 
 class StepMixin(FiguresMixin):
@@ -22,14 +31,18 @@ class StepMixin(FiguresMixin):
         on_hpu = self.gaudi_plan.device == "hpu"
         self._shape_watch = ShapeWatch(self.args.shape_buckets) if on_hpu else None
         self._fp8 = fp8_runner() if self._uses_fp8 else None
-        self._training_graphs = self._graphs("use_hpu_graphs_for_training")
+        self._start_steps_anew()
         self._inference_graphs = self._graphs("use_hpu_graphs_for_inference")
-        self._micro_batch = 0
         self._has_stepped = False
         if self.gaudi_plan.mode == "lazy":
             self.add_callback(CutGraphs())
         if self._training_graphs:
             self.add_callback(KeepGradients())
+
+    def _start_steps_anew(self) -> None:
+        """Each `train()` frees the gradients that the graphs of the last one wrote to."""
+        self._training_graphs = self._graphs("use_hpu_graphs_for_training")
+        self._micro_batch = 0
 
     @property
     def _uses_fp8(self) -> bool:
@@ -58,6 +71,18 @@ class StepMixin(FiguresMixin):
         self._count_batch(inputs)
         self._cut_graph()
         return loss
+
+    def evaluation_loop(self, dataloader: Any, *positional: Any, **keywords: Any) -> Any:
+        self.gather_function = self._evaluation_gather()
+        with ExitStack() as stack:
+            if self.gaudi_plan.device == "hpu":
+                stack.enter_context(no_padding_across_one_process(self.accelerator))
+                if can_join_at_the_end(self.args, dataloader):
+                    self.gather_function = joiner = JoinAtTheEnd(self.gather_function, dataloader)
+                    self.add_callback(joiner)
+                    stack.callback(self.remove_callback, joiner)
+            stack.callback(setattr, self, "gather_function", self.accelerator.gather_for_metrics)
+            return super().evaluation_loop(dataloader, *positional, **keywords)
 
     def prediction_step(self, model: Any, inputs: Any, *positional: Any, **keywords: Any) -> Any:
         batch = inputs if self._generates else self._with_mask(inputs)
@@ -114,9 +139,7 @@ class StepMixin(FiguresMixin):
         ):
             return inputs
         model = self.model and stock_model(self.model)
-        if not model or model.config.is_encoder_decoder or not takes_attention_mask(model):
-            return inputs
-        if not type(model).__name__.endswith(("CausalLM", "LMHeadModel")):
+        if not model or not is_causal_language_model(model) or not takes_attention_mask(model):
             return inputs
         return {**inputs, "attention_mask": torch.ones_like(inputs["input_ids"])}
 

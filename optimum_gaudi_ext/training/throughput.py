@@ -99,7 +99,7 @@ class Throughput(TrainerCallback):
         window, warm_up = self._evaluation, args.throughput_warmup_steps
         if not warm_up or self._evaluation_warm_up_left or not window.steps:
             return {}
-        samples -= warm_up * args.eval_batch_size * args.world_size
+        samples -= warm_up * args.eval_batch_size * args.world_size // args.context_parallel_size
         return {
             "samples_per_second": window.rate(samples),
             "steps_per_second": window.rate(window.steps),

@@ -51,6 +51,5 @@ class TokenCount(TrainerCallback):
         if self._pending is not None:
             pending, self._pending = torch.as_tensor(self._pending, device=args.device), None
             # Added up on the host: hccl sums as fp32, and lazy mode holds integers as int32.
-            state.num_input_tokens_seen += sum(
-                self._trainer.accelerator.gather(pending[None]).tolist()
-            )
+            counts = self._trainer.accelerator.gather(pending[None]).tolist()
+            state.num_input_tokens_seen += sum(counts) // args.context_parallel_size

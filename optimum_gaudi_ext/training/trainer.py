@@ -10,28 +10,33 @@ from transformers.trainer_seq2seq import Seq2SeqTrainer
 from transformers.trainer_utils import TrainOutput
 from transformers.training_args import TrainingArguments
 
+from optimum_gaudi_ext.integrations.deepspeed import promote_to_leaves
+from optimum_gaudi_ext.parallel.parameters import UNMARKED, split_by_marks
 from optimum_gaudi_ext.planning.config import GaudiConfig
 from optimum_gaudi_ext.planning.messages import GaudiError
 from optimum_gaudi_ext.planning.speed import FUSED_ATTENTION
 from optimum_gaudi_ext.runtime.saving import portable_pickles
-from optimum_gaudi_ext.training import models
+from optimum_gaudi_ext.training import context_checks, engines, models
 from optimum_gaudi_ext.training.arguments import (
     GaudiArgumentsMixin,
     GaudiSeq2SeqTrainingArguments,
     GaudiTrainingArguments,
 )
+from optimum_gaudi_ext.training.context_parallel import use_ulysses
+from optimum_gaudi_ext.training.distributed_evaluation import DistributedEvaluationMixin
 from optimum_gaudi_ext.training.fp8 import convert_linear_layers
 from optimum_gaudi_ext.training.fused import FusedClipping, fused_adamw, make_like_torchs
 from optimum_gaudi_ext.training.generation import GenerationMixin
 from optimum_gaudi_ext.training.isolation import engine_variables_held
-from optimum_gaudi_ext.training.layers import fuse_layers
+from optimum_gaudi_ext.training.layers import fuse_layers, unfuse_layers
 from optimum_gaudi_ext.training.loaders import LoaderMixin
+from optimum_gaudi_ext.training.sequence_steps import SequenceStepMixin
 from optimum_gaudi_ext.training.steps import StepMixin
 from optimum_gaudi_ext.training.trainer_planner import TrainerPlanner
 from optimum_gaudi_ext.training.versions import require_trainer_support
 
 
-class GaudiTrainerMixin(LoaderMixin, StepMixin):
+class GaudiTrainerMixin(LoaderMixin, StepMixin, DistributedEvaluationMixin, SequenceStepMixin):
     """List this first, before a Transformers trainer class."""
 
     _arguments_class: type[Any] = GaudiTrainingArguments
@@ -60,6 +65,16 @@ class GaudiTrainerMixin(LoaderMixin, StepMixin):
         self._restore_ties()
         self._set_up_figures()
         self._set_up_steps()
+        self._set_up_engines()
+
+    def _set_up_engines(self) -> None:
+        if self.args.context_parallel_size > 1:
+            context_checks.check_trainer(self)
+        engines.save_whole_zero3_models(self.args.deepspeed_plugin)
+        if self.is_fsdp_enabled and self.gaudi_plan.device == "hpu":
+            self.add_callback(engines.ReduceBySum())
+        if self.args.fsdp and not (self.is_fsdp_enabled or self.is_fsdp_xla_enabled):
+            self._planner.report(["--fsdp shards nothing on the CPU: this is DDP. Drop the flag."])
 
     def _checked_arguments(self, arguments: Any) -> Any:
         if arguments is None:
@@ -107,10 +122,25 @@ class GaudiTrainerMixin(LoaderMixin, StepMixin):
             models.turn_off_what_the_hpu_lacks(model)
         if attention == FUSED_ATTENTION:
             fuse_layers(model)
+        elif attention:
+            unfuse_layers(model)
         if trained:
             if self._uses_fp8:
                 convert_linear_layers(model)
             self._ties = models.Ties(model)
+            self._ready_for_engines(model)
+
+    def _ready_for_engines(self, model: torch.nn.Module) -> None:
+        self._marks = engines.read_marks(model, self.args)
+        engines.use_stock_layer_names(getattr(self.accelerator.state, "fsdp_plugin", None), model)
+        if self._speed.use_zero3_leaf_promotion and not promote_to_leaves(model):
+            name = type(model).__name__
+            self._planner.report(
+                [f"--use_zero3_leaf_promotion finds no layers in {name}. Drop it."]
+            )
+        if (size := self.args.context_parallel_size) > 1:
+            fused = self._speed.attn_implementation == FUSED_ATTENTION
+            use_ulysses(context_checks.check_model(model, size), fused)
 
     def _restore_ties(self) -> None:
         if self.gaudi_plan.mode == "lazy":
@@ -134,8 +164,9 @@ class GaudiTrainerMixin(LoaderMixin, StepMixin):
     def train(self, *positional: Any, **keywords: Any) -> TrainOutput:
         # Scripts edit the arguments and the config between making the trainer and this call.
         self.gaudi_plan = self._planner.plan(self.args, self.gaudi_config)
+        self._planner.report_late_flags(self.args)
         self._undo_preparation_for_evaluation()
-        self._micro_batch = 0
+        self._start_steps_anew()
         with self._training_figures():
             return super().train(*positional, **keywords)
 
@@ -151,15 +182,23 @@ class GaudiTrainerMixin(LoaderMixin, StepMixin):
 
     def create_optimizer(self, *positional: Any, **keywords: Any) -> torch.optim.Optimizer:
         self._restore_ties()
-        chosen = self.optimizer is not None or self.optimizer_cls_and_kwargs is not None
-        if chosen or not self.gaudi_plan.fused_adam:
+        if self.optimizer is not None:
             return super().create_optimizer(*positional, **keywords)
-        self.optimizer_cls_and_kwargs = fused_adamw(self.args)
+        given = self.optimizer_cls_and_kwargs
+        if fused := given is None and self.gaudi_plan.fused_adam:
+            self.optimizer_cls_and_kwargs = fused_adamw(self.args)
         try:
             optimizer = super().create_optimizer(*positional, **keywords)
         finally:
-            self.optimizer_cls_and_kwargs = None  # A later search trial has other values.
-        make_like_torchs(optimizer)
+            self.optimizer_cls_and_kwargs = given  # A later search trial has other values.
+        if self._marks and self.model is not None:
+            marks = {
+                weight: self._marks.get(name.replace("_fsdp_wrapped_module.", ""), UNMARKED)
+                for name, weight in self.model.named_parameters()
+            }
+            optimizer.param_groups[:] = split_by_marks(optimizer.param_groups, marks)
+        if fused:
+            make_like_torchs(optimizer)
         return optimizer
 
     def _clip_grad_norm(self, model: torch.nn.Module) -> Any:

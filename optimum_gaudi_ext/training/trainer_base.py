@@ -22,6 +22,15 @@ class GaudiTrainerBase(_StockTrainer):
     _speed: Speed
     _fitted_buckets: dict[tuple[int, bool], tuple[Any, Any]]
 
+    def _trial_tolerance(self) -> float:
+        """The relative error up to which two forward passes count as the same."""
+        full_width = self.model and all(w.element_size() >= 4 for w in self.model.parameters())
+        return 1e-4 if full_width and self.accelerator.mixed_precision == "no" else 3e-2
+
+    def _evaluation_gather(self) -> Any:
+        """What gathers one batch's results from all processes."""
+        return self.gather_function
+
     @property
     def _generates(self) -> bool:
         """Whether evaluation calls `generate()`."""

@@ -12,6 +12,12 @@ from optimum_gaudi_ext.planning.speed import Run, Speed, settle_speed
 from optimum_gaudi_ext.runtime.host import read_host
 from optimum_gaudi_ext.training.options import read_options
 
+_READ_EARLY = (
+    *(field.name for field in fields(Speed)),
+    *("use_hpu_graphs", "non_blocking_data_copy", "context_parallel_size"),
+    *("throughput_warmup_steps", "adjust_throughput"),
+)
+
 
 class TrainerPlanner:
     def __init__(self, arguments: Any, config: object, own_optimizer: bool) -> None:
@@ -19,6 +25,7 @@ class TrainerPlanner:
         self._reported = set(arguments.gaudi_plan.notices)
         self._own_optimizer = own_optimizer
         self._precision: str | None = None
+        self._early_flags = {name: getattr(arguments, name) for name in _READ_EARLY}
         if config is None and arguments._gaudi_config is not None:
             config = restored(arguments._gaudi_config)
         if config is not None and not isinstance(config, GaudiConfig):
@@ -51,7 +58,7 @@ class TrainerPlanner:
                 "--bf16 or use_torch_autocast before making it."
             )
         self._precision = plan.mixed_precision
-        _refuse_what_would_change_results(arguments, plan)
+        _require_a_card_with_the_precision(arguments, plan)
         self.report(list(plan.notices))
         return plan
 
@@ -60,10 +67,25 @@ class TrainerPlanner:
         asked = Speed(**{name: value for name, value in given.items() if value is not None})
         if arguments.use_hpu_graphs:
             asked = replace(asked, use_hpu_graphs_for_inference=True)
-        run = Run(arguments.world_size, generates, can_fuse)
+        zero3 = (
+            arguments.deepspeed_plugin is not None and arguments.deepspeed_plugin.zero_stage == 3
+        )
+        run = Run(
+            arguments.world_size, generates, can_fuse, arguments.context_parallel_size > 1, zero3
+        )
         speed, notices = settle_speed(asked, plan, read_options(arguments), run)
         self.report(notices)
         return speed
+
+    def report_late_flags(self, arguments: Any) -> None:
+        changed = [
+            name for name, was in self._early_flags.items() if getattr(arguments, name) != was
+        ]
+        if changed:
+            flags = ", ".join(f"--{name}" for name in changed)
+            self.report(
+                [f"The trainer was made before {flags} changed, to no effect. Set each earlier."]
+            )
 
     def report(self, notices: list[str]) -> None:
         """Report those that the user has not heard yet."""
@@ -76,12 +98,7 @@ class TrainerPlanner:
         return duplicate
 
 
-def _refuse_what_would_change_results(arguments: Any, plan: Plan) -> None:
-    if arguments.context_parallel_size > 1:
-        raise GaudiError(
-            "This release can't train with --context_parallel_size yet, and going on without it "
-            "would change the batch size. Drop the flag."
-        )
+def _require_a_card_with_the_precision(arguments: Any, plan: Plan) -> None:
     precision = "fp16_full_eval" if arguments.fp16_full_eval else plan.mixed_precision
     if plan.device == "hpu" and precision.startswith("fp") and is_habana_gaudi1():
         raise GaudiError(f"--{precision} needs a Gaudi 2 or later. This card has --bf16 only.")

@@ -12,6 +12,20 @@ def test_sequence_groups_are_neighbours_and_data_groups_cross_them():
         group_layout(6, 4)
 
 
+@pytest.mark.parametrize("world_size", [8, 64, 1024])
+@pytest.mark.parametrize("size", [1, 2, 4, 8])
+def test_each_sequence_group_stays_inside_one_server(world_size, size):
+    sequence, data = group_layout(world_size, size, ranks_per_server=8)
+    assert all(len(ranks) == size and len({rank // 8 for rank in ranks}) == 1 for ranks in sequence)
+    assert [list(ranks) for ranks in zip(*data, strict=True)] == sequence
+    assert sorted(rank for ranks in sequence for rank in ranks) == list(range(world_size))
+
+
+def test_a_group_that_would_span_servers_is_refused():
+    with pytest.raises(GaudiError, match="8 processes of one server"):
+        group_layout(64, 16, ranks_per_server=8)
+
+
 def check_two_by_two(backend, **flags):
     args = GaudiTrainingArguments("out", context_parallel_size=2, **flags)
     groups, rank = current_groups(), args.process_index

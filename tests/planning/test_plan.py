@@ -107,6 +107,9 @@ def test_mode(options, host, mode, backend, notice):
         ({"torch_compile": True}, variable("1"), "--torch_compile.*PT_HPU_LAZY_MODE=1"),
         ({"torch_compile": True}, LOADED_LAZY, "--torch_compile.*already loaded in lazy"),
         ({}, variable("true"), "PT_HPU_LAZY_MODE='true'"),
+        ({"fsdp": True, "use_lazy_mode": True}, GAUDI, "FSDP.*--use_lazy_mode False"),
+        ({}, replace(GAUDI, local_ranks=9), "9 processes.*this machine has 8"),
+        ({}, replace(GAUDI, cards=None, local_ranks=3, visible_modules=2), "MODULES names 2"),
         ({"fp8": True}, LAPTOP, "--fp8 needs a Gaudi"),
     ],
 )
@@ -184,7 +187,7 @@ def test_lists_left_by_an_earlier_config_are_named():
         (None, {"chosen_optimizer": "--optim sgd"}, False, True, None),
         (FUSED, {"chosen_optimizer": "--optim sgd"}, False, True, "--optim sgd wins"),
         (FUSED, {"clips_gradients": False}, True, False, None),
-        (FUSED, {"fsdp": True}, True, False, "FSDP"),
+        (FUSED, {"fsdp": True}, False, False, "FSDP"),
         (FUSED, {"deepspeed": True}, True, False, "DeepSpeed"),
         (FUSED, {"mixed_precision": "fp16"}, True, False, "fp16"),
     ],

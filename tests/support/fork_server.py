@@ -19,7 +19,7 @@ from _pytest.assertion.rewrite import rewrite_asserts
 from optimum_gaudi_ext import GaudiTrainer, GaudiWarning  # noqa: F401  # isort: skip
 import tests.support.tiny  # noqa: F401
 
-SECONDS_PER_TEST = 600
+SECONDS_PER_TEST = 300
 
 
 def run_test(file, name, keywords, folder):

@@ -17,6 +17,7 @@ from transformers import (
     Trainer,
     TrainingArguments,
 )
+from transformers.integrations.deepspeed import unset_hf_deepspeed_config
 
 from optimum_gaudi_ext import GaudiTrainer, GaudiTrainingArguments, GaudiWarning
 
@@ -89,8 +90,21 @@ def outcome(made_trainer, **options):
     return {
         "losses": torch.tensor([log["loss"] for log in logs], dtype=torch.float64),
         "norms": torch.tensor([log["grad_norm"] for log in logs], dtype=torch.float64),
-        "weights": {name: w.cpu() for name, w in made_trainer.model.state_dict().items()},
+        "weights": whole_weights(made_trainer),
     }
+
+
+def whole_weights(made_trainer):
+    """Sharded ones are read from a saved model, as a user would get them."""
+    if not (made_trainer.is_deepspeed_enabled or made_trainer.is_fsdp_enabled):
+        return {name: weight.cpu() for name, weight in made_trainer.model.state_dict().items()}
+    made_trainer.save_model("whole")
+    torch.distributed.barrier()
+    unset_hf_deepspeed_config()
+    saved = AutoModelForCausalLM.from_pretrained("whole").state_dict()
+    weights = {name: weight.clone() for name, weight in saved.items()}
+    torch.distributed.barrier()
+    return weights
 
 
 def assert_same(found, expected, tolerance=0.0):

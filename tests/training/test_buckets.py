@@ -12,17 +12,7 @@ from optimum_gaudi_ext import GaudiError, GaudiWarning
 from optimum_gaudi_ext.simulator import read_counts
 from optimum_gaudi_ext.training import sampling
 from optimum_gaudi_ext.training.bucket_lengths import choose_lengths
-from tests.support import tiny
-
-BERT = {
-    "vocab_size": 300,
-    "hidden_size": 16,
-    "intermediate_size": 16,
-    "num_hidden_layers": 1,
-    "num_attention_heads": 2,
-    "hidden_dropout_prob": 0,
-    "attention_probs_dropout_prob": 0,
-}
+from tests.support import jobs, tiny
 
 
 @settings(derandomize=True, max_examples=80, deadline=None)
@@ -37,60 +27,8 @@ def test_the_chosen_lengths_pad_as_little_as_any(lengths, limit):
     assert tokens(chosen) == min(tokens([*other, max(lengths)]) for other in others)
 
 
-def task(name):
-    """A model, a collator, and a function that gives a row its labels."""
-    torch.manual_seed(0)
-    right, left = tiny.padding_tokenizer(), tiny.padding_tokenizer("left")
-
-    def bert(head, labels=3):
-        config = transformers.BertConfig(**BERT, num_labels=labels)
-        return getattr(transformers, f"BertFor{head}")(config)
-
-    def decoder_classifier():
-        config = tiny.model(pad_token_id=0, num_labels=3).config
-        return transformers.GPT2ForSequenceClassification(config)
-
-    padding = transformers.DataCollatorWithPadding
-    language = transformers.DataCollatorForLanguageModeling
-    return {
-        "causal": lambda: (tiny.model(), language(right, mlm=False), None),
-        "left padding": lambda: (tiny.model(), language(left, mlm=False), None),
-        "flattened": lambda: (tiny.model("llama"), transformers.DataCollatorWithFlattening(), None),
-        "masked": lambda: (bert("MaskedLM"), language(right, mlm_probability=0.5), None),
-        "classes": lambda: (bert("SequenceClassification"), padding(right), lambda ids: ids[0] % 3),
-        "decoder classes": lambda: (decoder_classifier(), padding(left), lambda ids: ids[0] % 3),
-        "regression": lambda: (
-            bert("SequenceClassification", 1),
-            padding(right),
-            lambda ids: ids[0] / 9,
-        ),
-        "token labels": lambda: (
-            bert("TokenClassification"),
-            transformers.DataCollatorForTokenClassification(right),
-            lambda ids: [token % 3 for token in ids],
-        ),
-        "encoder-decoder": lambda: (
-            model := tiny.model("t5", pad_token_id=0),
-            transformers.DataCollatorForSeq2Seq(right, model),
-            lambda ids: ids[: 1 + ids[0] % 9],
-        ),
-    }[name]()
-
-
-def mean_score_of_the_labels(evaluation):
-    scores, labels = evaluation.predictions, evaluation.label_ids
-    scores = scores[0] if isinstance(scores, tuple) else scores
-    return {"score": float(scores[labels != -100].mean()), "rows": len(labels)}
-
-
 def run(name, **flags):
-    model, collator, label = task(name)
-    train, held_out = (
-        [{**row, **({"labels": label(row["input_ids"])} if label else {})} for row in rows]
-        for rows in (tiny.uneven_rows(22), tiny.uneven_rows(10, seed=3))
-    )
-    options = {"train_dataset": train, "eval_dataset": held_out, "data_collator": collator}
-    options["compute_metrics"] = mean_score_of_the_labels
+    model, options = jobs.model_and_options(name, train_rows=22, held_out_rows=10)
     trainer = tiny.trainer(
         model, options=options, max_steps=6, **{**tiny.SGD, "learning_rate": 0.05}, **flags
     )
@@ -100,7 +38,7 @@ def run(name, **flags):
     )
     outcome, training_shapes = tiny.outcome(trainer), set(shapes)
     metrics = trainer.evaluate()
-    assert trainer.data_collator is collator
+    assert trainer.data_collator is options["data_collator"]
     outcome["metrics"] = [metrics[f"eval_{key}"] for key in ("loss", "score", "rows")]
     return outcome, training_shapes
 
@@ -116,7 +54,7 @@ TASKS = [
 ]
 
 
-@pytest.mark.parametrize("name", [*TASKS, "regression"])
+@pytest.mark.parametrize("name", [*TASKS, "seeded masking", "regression"])
 def test_results_equal_the_unbucketed_runs(name):
     (expected, many), (found, few) = run(name), run(name, shape_buckets=2)
     tiny.assert_same(found, expected, tolerance=1e-5)
@@ -133,7 +71,7 @@ def test_on_the_hpu_and_with_accumulation(name):
 
 def test_packed_rows_stay_apart():
     def train(**flags):
-        model, collator, _ = task("flattened")
+        model, collator, _ = jobs.task("flattened")
         options = {"train_dataset": tiny.uneven_rows(), "data_collator": collator}
         trainer = tiny.trainer(model, options=options, **tiny.SGD, **flags)
         shapes = {batch["input_ids"].shape for batch in trainer.get_train_dataloader()}
@@ -165,10 +103,15 @@ def test_other_sources_keep_every_token(source, monkeypatch):
 
 
 def test_what_buckets_would_change_is_refused_and_what_they_cannot_pad_is_named():
-    model = transformers.BertForQuestionAnswering(transformers.BertConfig(**BERT))
+    model = transformers.BertForQuestionAnswering(transformers.BertConfig(**jobs.BERT))
     rows = [{"input_ids": [1, 2], "start_positions": 0, "end_positions": 1}]
     with pytest.raises(GaudiError, match="question answering"):
         tiny.trainer(model, options={"train_dataset": rows}, shape_buckets=2).train()
+    config = transformers.XLNetConfig(vocab_size=64, d_model=8, n_layer=1, n_head=2, num_labels=3)
+    options = jobs.model_and_options("decoder classes")[1]
+    reads_the_last = transformers.XLNetForSequenceClassification(config)
+    with pytest.raises(GaudiError, match="change the results of XLNet"):
+        tiny.trainer(reads_the_last, options=options, shape_buckets=1).train()
     options = {"train_dataset": [{"input": [1.0]}]}
     with pytest.warns(GaudiWarning, match="--shape_buckets has no effect"):
         tiny.trainer(torch.nn.Linear(1, 1), options=options, shape_buckets=2).get_train_dataloader()

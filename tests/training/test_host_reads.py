@@ -1,8 +1,12 @@
 import pytest
-from transformers import TrainerCallback
+from transformers import T5PreTrainedModel, TrainerCallback
 
 from optimum_gaudi_ext.simulator import read_counts
 from tests.support import tiny
+
+needs_sdpa_in_t5 = pytest.mark.skipif(
+    not T5PreTrainedModel._supports_sdpa, reason="this Transformers has only eager attention for T5"
+)
 
 
 class Reads(TrainerCallback):
@@ -16,7 +20,7 @@ class Reads(TrainerCallback):
 
 
 @pytest.mark.simulated
-@pytest.mark.parametrize("kind", ["gpt2", "llama", "t5"])
+@pytest.mark.parametrize("kind", ["gpt2", "llama", pytest.param("t5", marks=needs_sdpa_in_t5)])
 @pytest.mark.parametrize("mode", [{"use_lazy_mode": True}, {}], ids=["lazy", "eager"])
 @pytest.mark.parametrize("counting", ["all", "non_padding"])
 def test_none_between_logs_and_the_token_count_is_stocks(kind, mode, counting):
@@ -50,6 +54,26 @@ def test_none_with_no_mask_and_one_for_a_whole_evaluation():
         before = read_counts().host_reads
         trainer.evaluate(data)
         assert read_counts().host_reads == before + 1
+
+
+@pytest.mark.simulated
+def test_predictions_equal_stocks_and_cost_no_read_and_no_graph_per_batch():
+    options = tiny.causal_options()
+    trainer = tiny.trainer(options=options, use_lazy_mode=True)
+    found = trainer.predict(tiny.uneven_rows())
+    costs = []
+    for batches in (2, 5, 20):
+        before = read_counts()
+        trainer.predict([{"input_ids": [5] * 9}] * 4 * batches)
+        after = read_counts()
+        costs.append(
+            (after.host_reads - before.host_reads, after.distinct_graphs - before.distinct_graphs)
+        )
+    assert costs[1:] == [(3, 1)] * 2, "losses, logits and labels, joined in one graph"
+
+    expected = tiny.stock_trainer(options=options, use_cpu=True).predict(tiny.uneven_rows())
+    tiny.assert_same(found[:2], expected[:2], tolerance=1e-5)
+    assert found.metrics["test_loss"] == pytest.approx(expected.metrics["test_loss"])
 
 
 @pytest.mark.hpu(ranks=2)

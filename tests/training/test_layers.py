@@ -26,6 +26,8 @@ def test_transformers_marks_the_layers_and_only_this_model_on_the_hpu_is_changed
     model = tiny.trainer(tiny.model("llama")).model
     assert kernel_calls(model) == (5, 4), "upstream moved kernel_layer_name or _kernel_funcs"
     assert kernel_calls(copy.deepcopy(model)) == (5, 4)
+    unfused = tiny.trainer(copy.deepcopy(model), attn_implementation="eager").model
+    assert kernel_calls(unfused) == (0, 0)
     assert kernel_calls(tiny.trainer(tiny.model("llama"), attn_implementation="sdpa").model) == (
         0,
         0,

@@ -28,6 +28,7 @@ def test_training_graphs_keep_the_results_and_leave_the_model_as_it_was(flags):
     micro_batches = [call.args[1] for call in counted.mock_calls]
     assert micro_batches == ([0, 1, 2, 0, 1, 2, 0, 1, 0, 1, 2] if flags else [0] * 4)
     assert trainer.model.forward.__self__ is trainer.model
+    assert tiny.outcome(trainer)["losses"][0] < expected["losses"][0], "a second train() works"
 
 
 @pytest.mark.hpu

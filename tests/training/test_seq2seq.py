@@ -60,6 +60,19 @@ def test_ignore_eos_runs_on_and_every_token_reuses_the_models_graph():
     assert news[2:19] == [(0, 0)] * 17
 
 
+@pytest.mark.hpu
+def test_prompt_tuning_generates_with_its_own_cache():
+    import peft
+
+    args = GaudiSeq2SeqTrainingArguments(**FLAGS)
+    config = peft.PromptTuningConfig(task_type="CAUSAL_LM", num_virtual_tokens=2)
+    model = peft.get_peft_model(tiny.model("llama", pad_token_id=0), config)
+    rows = [{"input_ids": [5, 6], "attention_mask": [1, 1]}] * 2
+    assert (
+        GaudiSeq2SeqTrainer(model, args).predict(rows).predictions[:, :2].tolist() == [[5, 6]] * 2
+    )
+
+
 @pytest.mark.long
 @pytest.mark.hpu
 def test_t5_small_learns_and_generates():
@@ -74,4 +87,6 @@ def test_t5_small_learns_and_generates():
     trainer.train()
     after = trainer.predict(rows)
     assert after.metrics["test_loss"] < before / 2
-    assert tokenizer.decode(after.predictions[0].clip(0), skip_special_tokens=True) == "apple apple"
+    on_cpu = Seq2SeqTrainingArguments(**FLAGS, use_cpu=True)
+    stock = Seq2SeqTrainer(model.cpu(), on_cpu, trainer.data_collator).predict(rows)
+    tiny.assert_same(after.predictions, stock.predictions)

@@ -99,6 +99,13 @@ def test_a_speed_flag_that_cannot_work_warns_once_or_is_refused_if_strict(flags)
         tiny.trainer(**flags, gaudi_strict=True)
 
 
+def test_a_speed_flag_set_after_the_trainer_was_made_is_named():
+    trainer = tiny.trainer()
+    trainer.args.profiling_steps = 1
+    with pytest.warns(GaudiWarning, match="before --profiling_steps changed"):
+        trainer.train()
+
+
 def test_the_tokenizer_may_come_under_its_old_name():
     tokenizer = tiny.byte_tokenizer()
     assert tiny.trainer(options={"tokenizer": tokenizer}).processing_class is tokenizer

@@ -226,12 +226,6 @@ def test_arguments_planned_in_another_process_must_be_planned_anew():
     assert GaudiTrainer(tiny.model(), dataclasses.replace(args)).gaudi_plan.mode == "lazy"
 
 
-@pytest.mark.hpu(ranks=2)
-def test_context_parallelism_is_refused_until_it_is_built():
-    with pytest.raises(GaudiError, match="--context_parallel_size"):
-        tiny.trainer(context_parallel_size=2)
-
-
 @pytest.mark.hpu
 def test_a_config_that_a_flag_overrules_is_named_once():
     with pytest.warns(GaudiWarning, match="use_fused_adam .--optim sgd wins") as heard:

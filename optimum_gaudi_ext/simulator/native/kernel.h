@@ -133,6 +133,7 @@ inline void register_kernels() {
 
   // A composite kernel outranks a fallback, so whatever the CPU runs whole is claimed by name.
   auto* aten = new_library("aten", c10::DispatchKey::HPU);
+  aten->impl("record_stream", [](at::Tensor&, at::Stream) {});  // There is one stream.
   auto& dispatcher = c10::Dispatcher::singleton();
   for (const auto& name : dispatcher.getAllOpNames()) {
     const auto op = dispatcher.findSchema(name);

@@ -40,6 +40,22 @@ def _collective(name: str) -> Callable[..., Any]:
     return run
 
 
+def _flat(collective: Callable[..., Any]) -> Callable[..., Any]:
+    """Gloo is particular about shapes, where only the sizes matter."""
+    return lambda self, output, source, *options, **keywords: collective(
+        self, output.view(-1), source.reshape(-1), *options, **keywords
+    )
+
+
+def _each(collective: Callable[..., Any]) -> Callable[..., Any]:
+    def run(self: "HcclGroup", outputs: list[Any], sources: list[Any], *options: Any) -> Any:
+        for output, source in zip(outputs, sources, strict=True):
+            collective(self, output, source, *options)
+        return _finished(outputs)
+
+    return run
+
+
 class HcclGroup(_c10d.ProcessGroup):  # type: ignore[misc]
     def __init__(self, store: Any, rank: int, size: int, timeout: timedelta) -> None:
         super().__init__(rank, size)
@@ -57,8 +73,10 @@ class HcclGroup(_c10d.ProcessGroup):  # type: ignore[misc]
     scatter = _collective("scatter")
     send = _collective("send")
     recv = _collective("recv")
-    _allgather_base = all_gather_single = _collective("_allgather_base")
-    _reduce_scatter_base = reduce_scatter_single = _collective("_reduce_scatter_base")
+    _allgather_base = all_gather_single = _flat(_collective("_allgather_base"))
+    _reduce_scatter_base = reduce_scatter_single = _flat(_collective("_reduce_scatter_base"))
+    allgather_into_tensor_coalesced = all_gather_single_coalesced = _each(all_gather_single)
+    reduce_scatter_tensor_coalesced = reduce_scatter_single_coalesced = _each(reduce_scatter_single)
     all_to_all_single = alltoall_base
     _exact_allreduce = _collective("allreduce")
 

@@ -2,7 +2,7 @@
 
 import os
 import warnings
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, nullcontext
 
 import torch
 
@@ -15,11 +15,33 @@ from habana_frameworks.torch.hpu.random import *  # noqa: F403
 
 
 class Stream(torch.Stream):
-    pass
+    """Every stream is the device's one, and always complete."""
+
+    def __new__(cls, device: DeviceLike = None, priority: int = 0) -> "Stream":
+        return super().__new__(cls, "hpu")
+
+    def __init__(self, device: DeviceLike = None, priority: int = 0) -> None:
+        pass
 
 
 class Event(torch.Event):
-    pass
+    def __new__(cls, enable_timing: bool = False) -> "Event":
+        return super().__new__(cls, "hpu")
+
+    def __init__(self, enable_timing: bool = False) -> None:
+        pass
+
+
+def current_stream(device: DeviceLike = None) -> Stream:
+    return Stream()
+
+
+def stream(stream: Stream | None) -> AbstractContextManager[None]:
+    return nullcontext()
+
+
+def is_initialized() -> bool:
+    return is_available()
 
 
 class device(AbstractContextManager[None]):

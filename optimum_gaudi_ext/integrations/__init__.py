@@ -1,0 +1,1 @@
+"""Small adapters, each for one optional library that it imports late."""

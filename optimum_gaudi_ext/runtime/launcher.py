@@ -1,0 +1,29 @@
+"""What the launcher (torchrun, accelerate, mpirun or deepspeed) says of this job."""
+
+import os
+
+from optimum_gaudi_ext.runtime import environment
+
+
+def world_size() -> int:
+    return _first_number("WORLD_SIZE", "OMPI_COMM_WORLD_SIZE", "PMI_SIZE") or 1
+
+
+def local_size() -> int | None:
+    """The processes on this machine, if the launcher tells."""
+    return _first_number("LOCAL_WORLD_SIZE", "OMPI_COMM_WORLD_LOCAL_SIZE", "LOCAL_SIZE")
+
+
+def visible_modules() -> int | None:
+    listed = os.environ.get("HABANA_VISIBLE_MODULES")
+    return len(listed.split(",")) if listed else None
+
+
+def meet_on_this_machine() -> None:
+    """mpirun names no meeting point. The SDK picks one when it loads, but a CPU run has none."""
+    if world_size() > 1 and world_size() == local_size() and "MASTER_ADDR" not in os.environ:
+        environment.write({"MASTER_ADDR": "127.0.0.1"})
+
+
+def _first_number(*names: str) -> int | None:
+    return next((int(os.environ[n]) for n in names if os.environ.get(n, "").isdecimal()), None)

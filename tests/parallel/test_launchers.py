@@ -1,0 +1,107 @@
+"""One script under each launcher."""
+
+import os
+import shutil
+import socket
+import subprocess
+import sys
+import textwrap
+from pathlib import Path
+
+import psutil
+import pytest
+
+from optimum_gaudi_ext.cli.main import main
+from tests.support import jobs
+from tests.support.processes import environment, gaudi_ext, script
+
+JOB = """
+    from tests.support import jobs
+    trainer = jobs.trainer("llama", use_habana=True, use_lazy_mode=True, **{
+        f"per_device_{use}_batch_size": 2 for use in ("train", "eval")
+    })
+    jobs.assert_like_one_process(jobs.results(trainer))
+    open(f"rank-{trainer.args.process_index}-{trainer.args.device.type}", "w").close()
+"""
+BIN = Path(sys.executable).parent
+AS_ROOT = " --allow-run-as-root" if os.geteuid() == 0 else ""
+LAUNCHERS = {
+    "gaudi-ext": "{bin}/gaudi-ext run --cards 2",
+    "torchrun": "{bin}/torchrun --nproc-per-node 2 --master-addr 127.0.0.1 --master-port {port}",
+    "accelerate": "{bin}/accelerate launch --multi_gpu --num_processes 2 "
+    "--main_process_port {port}",
+    "mpirun": "mpirun -n 2 --oversubscribe --mca btl self,vader --mca oob_tcp_if_include lo"
+    f"{AS_ROOT} {{bin}}/python",
+    "deepspeed": "{bin}/deepspeed --num_gpus 2 --master_addr 127.0.0.1 --master_port {port}",
+}
+
+
+def free_port():
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        return probe.getsockname()[1]
+
+
+@pytest.mark.parametrize("launcher", LAUNCHERS)
+@pytest.mark.parametrize("device", ["hpu", pytest.param("cpu", marks=pytest.mark.long)])
+def test_the_same_script_equals_one_process(launcher, device):
+    if launcher == "mpirun" and not shutil.which("mpirun") and not os.environ.get("CI"):
+        pytest.skip("needs Open MPI")
+    jobs.store_one_process("llama")
+    port = free_port()
+    command = LAUNCHERS[launcher].format(bin=BIN, port=port).split()
+    result = subprocess.run(
+        [*command, script(f"from optimum_gaudi_ext import GaudiTrainer\n{textwrap.dedent(JOB)}")],
+        env=environment(device == "hpu", {"MASTER_PORT": str(port)}),
+        capture_output=True,
+        text=True,
+        timeout=600,
+    )
+    assert result.returncode == 0, result.stderr[-5000:]
+    assert sorted(path.name for path in Path().glob("rank-*")) == [
+        f"rank-{n}-{device}" for n in (0, 1)
+    ]
+
+
+def test_a_dying_rank_ends_the_job_with_its_error_and_leaves_no_process():
+    code = """
+        import os, time, torch
+        from optimum_gaudi_ext import GaudiTrainingArguments
+        args = GaudiTrainingArguments("out")
+        open(f"pid-{os.getpid()}", "w").close()
+        torch.distributed.barrier()
+        if args.process_index == 1:
+            raise KeyError("only on rank one")
+        time.sleep(3600)
+    """
+    error = gaudi_ext("run", "--cards", "2", script(code), simulated=True, status=1).stderr
+    assert "KeyError: 'only on rank one'" in error
+    assert "rank 1 failed first" in error
+    assert [psutil.pid_exists(int(path.name[4:])) for path in Path().glob("pid-*")] == [False] * 2
+
+
+def test_more_ranks_than_cards_is_one_error():
+    code = "import optimum_gaudi_ext as g; g.GaudiTrainingArguments('out')"
+    options = {"simulated": True, "env": {"GAUDI_SIMULATOR_CARDS": "1"}, "status": 2}
+    assert "this machine has 1" in gaudi_ext("run", "--cards=2", script(code), **options).stderr
+
+
+def test_multi_node_options_reach_torchrun():
+    code = """
+        import os, sys
+        open("{RANK}-of-{WORLD_SIZE}".format(**os.environ) + sys.argv[1], "w").close()
+    """
+    shared = f"run --cards 1 --nnodes 2 --master-addr 127.0.0.1 --master_port {free_port()}".split()
+    nodes = [
+        subprocess.Popen(
+            [BIN / "gaudi-ext", *shared, "--node_rank", str(rank), script(code), "--r"],
+            env=environment(False),
+        )
+        for rank in range(2)
+    ]
+    assert [node.wait(timeout=300) for node in nodes] == [0, 0]
+    assert sorted(path.name for path in Path().glob("*-of-*")) == ["0-of-2--r", "1-of-2--r"]
+
+
+def test_torchruns_options_need_cards(capsys):
+    assert main(["run", "--nnodes", "2", script("")]) == 2
+    assert "needs --cards" in capsys.readouterr().err
