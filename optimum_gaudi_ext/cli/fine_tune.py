@@ -11,6 +11,7 @@ from transformers import (
     AutoConfig,
     AutoModelForCausalLM,
     AutoTokenizer,
+    TrainerCallback,
     default_data_collator,
 )
 
@@ -54,8 +55,18 @@ def fine_tune(
         f"Training {model_name} on {arguments.device}: {len(train_blocks)} blocks of {length} "
         f"tokens, and {len(held_out_blocks)} more held out."
     )
-    before = trainer.evaluate()["eval_loss"]
-    say(f"Held-out loss before: {before:.4f}")
+
+    class Before(TrainerCallback):
+        said = False
+
+        def on_evaluate(self, *_: Any, metrics: Any = None, **__: Any) -> None:
+            if not self.said:
+                say(f"Held-out loss before: {metrics['eval_loss']:.4f}")
+            self.said = True
+
+    # Inside train(), since DeepSpeed can't train once it has been started for evaluation.
+    arguments.eval_on_start = True
+    trainer.add_callback(Before())
     trainer.train(resume_from_checkpoint=arguments.resume_from_checkpoint)
     after = trainer.evaluate()["eval_loss"]
     if not math.isfinite(after):

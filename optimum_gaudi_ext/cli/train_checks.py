@@ -27,8 +27,8 @@ def check_flags(arguments: Any) -> None:
     for name in ("bf16_full_eval", "fp16_full_eval"):
         if getattr(arguments, name):
             raise GaudiError(
-                f"--{name} would round the weights in the evaluation before training. Drop it; "
-                "--bf16 covers evaluation too."
+                f"--{name} would round the weights before they are saved. Drop it; --bf16 covers "
+                "evaluation too."
             )
     for name in ("per_device_train_batch_size", "per_device_eval_batch_size"):
         if getattr(arguments, name) < 1:

@@ -29,6 +29,22 @@ def read_marks(model: torch.nn.Module, arguments: Any) -> dict[str, Marks]:
     return marks
 
 
+def require_sound_start(trainer: Any, resumes: bool, has_stepped: bool) -> None:
+    """Refuse what the engines would get wrong in this call of `train()`."""
+    if trainer.is_deepspeed_enabled and trainer.deepspeed is not None and not has_stepped:
+        raise GaudiError(
+            "evaluate() has started DeepSpeed for inference, and that engine can't train. Use "
+            "--eval_on_start instead."
+        )
+    first_fsdp = trainer.is_fsdp_enabled and trainer.accelerator.state.fsdp_plugin.fsdp_version == 1
+    loads = resumes or trainer.args.load_best_model_at_end
+    if first_fsdp and loads and hasattr(trainer.model, "peft_config"):
+        raise GaudiError(
+            "Under FSDP 1, Accelerate does not load a PEFT adapter from a checkpoint, so resuming "
+            "and --load_best_model_at_end would lose it. Set version 2 in --fsdp_config."
+        )
+
+
 def save_whole_zero3_models(plugin: Any) -> None:
     """Unless the config says otherwise. Without it there is no file for `from_pretrained`."""
     if plugin is not None and plugin.zero_stage == 3:

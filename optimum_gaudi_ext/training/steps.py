@@ -44,10 +44,6 @@ class StepMixin(FiguresMixin):
         self._training_graphs = self._graphs("use_hpu_graphs_for_training")
         self._micro_batch = 0
 
-    @property
-    def _uses_fp8(self) -> bool:
-        return self.gaudi_plan.device == "hpu" and self.gaudi_plan.mixed_precision == "fp8"
-
     def _graphs(self, flag: str) -> Graphs | None:
         if not getattr(self._speed, flag):
             return None

@@ -32,6 +32,10 @@ class GaudiTrainerBase(_StockTrainer):
         return self.gather_function
 
     @property
+    def _uses_fp8(self) -> bool:
+        return self.gaudi_plan.device == "hpu" and self.gaudi_plan.mixed_precision == "fp8"
+
+    @property
     def _generates(self) -> bool:
         """Whether evaluation calls `generate()`."""
         return False

@@ -10,6 +10,10 @@ from optimum_gaudi_ext.simulator import read_counts
 from tests.support import jobs, tiny
 
 FLAGS = {"max_steps": 4, "gradient_accumulation_steps": 3}
+needs_a_declarable_loss = pytest.mark.skipif(
+    not hasattr(Seq2SeqTrainer, "loss_is_scaled_for_ga"),
+    reason="this Transformers never divides a compute_loss_func's loss",
+)
 TASKS = [
     "causal",
     "llama",
@@ -51,6 +55,31 @@ def test_four_ranks_resume_too(name):
     dist.barrier()
     found = jobs.results(jobs.trainer(name, **flags), resume_from_checkpoint="out/checkpoint-1")
     jobs.assert_like_one_process(found)
+
+
+@pytest.fixture
+def own_loss(request):
+    name, loss = request.param
+    jobs.store_one_process(name, loss=loss, **FLAGS)
+    return request.param
+
+
+@pytest.mark.without_sdk(ranks=2)
+@pytest.mark.parametrize(
+    "own_loss",
+    [
+        ("llama", jobs.summing_override),
+        ("llama", jobs.rank_counting_override),
+        ("token labels", jobs.summing_override),
+        ("regression", jobs.summed_loss),
+        pytest.param(("classes", jobs.mean_loss), marks=needs_a_declarable_loss),
+    ],
+    indirect=True,
+    ids=lambda case: f"{case[0]}, {case[1].__name__}",
+)
+def test_the_users_own_loss(own_loss):
+    name, loss = own_loss
+    jobs.assert_like_one_process(jobs.results(jobs.trainer(name, loss=loss, use_cpu=True, **FLAGS)))
 
 
 class Branching(torch.nn.Module):

@@ -65,6 +65,15 @@ def test_with_context_parallelism_and_leaf_promotion(stage):
     assert z3_leaf_module(made.model.model.layers[0]) == (stage == 3)
 
 
+@pytest.mark.without_sdk(ranks=2, env=ON_CPU)
+@pytest.mark.usefixtures("_one_process")
+def test_training_after_an_evaluation_is_refused_with_the_fix():
+    made = trainer(3)
+    made.evaluate()
+    with pytest.raises(GaudiError, match="--eval_on_start"):
+        made.train()
+
+
 @pytest.mark.parametrize("variable", ["WORLD_SIZE", "OMPI_COMM_WORLD_SIZE", "PMI_SIZE"])
 @pytest.mark.parametrize("flags", [{}, {"deepspeed": {"zero_optimization": {"stage": 1}}}])
 def test_ranks_that_think_they_are_alone_are_an_error(variable, flags):

@@ -56,6 +56,9 @@ def check(version, lora, **flags):
 
     shards = [w.to_local() if isinstance(w, DTensor) else w for w in trainer.model.parameters()]
     assert sum(shard.numel() for shard in shards) < 0.6 * whole, "it must really shard"
+    if lora and version == 1:
+        with pytest.raises(ValueError, match="would lose it"):
+            trainer.train(resume_from_checkpoint=True)
     modules = [type(module) for module in trainer.model.modules()]
     again = tiny.outcome(trainer)
     assert [type(module) for module in trainer.model.modules()] == modules

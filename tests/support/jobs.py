@@ -7,6 +7,7 @@ from pathlib import Path
 import torch
 import transformers
 
+from optimum_gaudi_ext import GaudiTrainer
 from tests.support import tiny
 
 GLOBAL_BATCH = 4
@@ -91,14 +92,31 @@ def model_and_options(name, train_rows=13, held_out_rows=7):
     )
     if name == "stream":
         train, held_out = Stream(), tiny.rows(held_out_rows)
-    if name == "flattened":
-        held_out = held_out[:GLOBAL_BATCH]
     metrics = None if name == "flattened" else mean_score_of_the_labels
     options = {"train_dataset": train, "eval_dataset": held_out, "data_collator": collator}
     return model, {**options, "compute_metrics": metrics}
 
 
-def trainer(name, make=tiny.trainer, change_model=None, **flags):
+def summed_loss(outputs, labels, num_items_in_batch):
+    return (outputs.logits[:, 0] - labels).square().sum() / num_items_in_batch
+
+
+def mean_loss(outputs, labels, num_items_in_batch):
+    return torch.nn.functional.cross_entropy(outputs.logits, labels)
+
+
+def summing_override(self, model, inputs, return_outputs=False, num_items_in_batch=None):
+    outputs = model(**inputs, num_items_in_batch=num_items_in_batch)
+    return (outputs.loss, outputs) if return_outputs else outputs.loss
+
+
+def rank_counting_override(self, model, inputs, return_outputs=False, num_items_in_batch=None):
+    loss, outputs = summing_override(self, model, inputs, True, num_items_in_batch)
+    loss = loss * self.accelerator.num_processes
+    return (loss, outputs) if return_outputs else loss
+
+
+def trainer(name, make=tiny.trainer, change_model=None, loss=None, **flags):
     data_ranks = int(os.environ.get("WORLD_SIZE", 1)) // flags.get("context_parallel_size", 1)
     sizes = {
         f"per_device_{use}_batch_size": GLOBAL_BATCH // data_ranks for use in ("train", "eval")
@@ -107,6 +125,11 @@ def trainer(name, make=tiny.trainer, change_model=None, **flags):
     if make is tiny.trainer:
         tiny.arguments(**flags)  # Before the model, as in a script: ZeRO-3 shards it as it is made.
     model, options = model_and_options(name)
+    if loss in (summed_loss, mean_loss):
+        options["compute_loss_func"] = loss
+    elif loss:
+        base = GaudiTrainer if make is tiny.trainer else transformers.Trainer
+        flags["trainer_class"] = type("Own", (base,), {"compute_loss": loss})
     return make(change_model(model) if change_model else model, options=options, **flags)
 
 

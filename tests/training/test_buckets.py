@@ -33,9 +33,12 @@ def run(name, **flags):
         model, options=options, max_steps=6, **{**tiny.SGD, "learning_rate": 0.05}, **flags
     )
     shapes = []
-    model.register_forward_pre_hook(
-        lambda _, __, inputs: shapes.append(inputs["input_ids"].shape), with_kwargs=True
-    )
+
+    def note_shape(module, _, inputs):
+        if module.training:
+            shapes.append(inputs["input_ids"].shape)
+
+    model.register_forward_pre_hook(note_shape, with_kwargs=True)
     outcome, training_shapes = tiny.outcome(trainer), set(shapes)
     metrics = trainer.evaluate()
     assert trainer.data_collator is options["data_collator"]

@@ -1,0 +1,54 @@
+"""The trainer's optimizer and gradient clipping."""
+
+import re
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+from transformers.trainer import Trainer
+
+from optimum_gaudi_ext.parallel.parameters import UNMARKED, split_by_marks
+from optimum_gaudi_ext.training.fused import FusedClipping, fused_adamw, make_like_torchs
+from optimum_gaudi_ext.training.model_setup import ModelSetupMixin
+
+_WRAPPER_NAMES = re.compile(r"(_fsdp_wrapped_module|_checkpoint_wrapped_module|_orig_mod)\.")
+
+
+class OptimizerMixin(ModelSetupMixin):
+    _fused_clipping: FusedClipping
+
+    def _own_optimizer(self, given: Mapping[str, Any]) -> bool:
+        """Whether the user chose an optimizer in code."""
+        return (
+            given.get("optimizers", (None, None))[0] is not None
+            or given.get("optimizer_cls_and_kwargs") is not None
+            or type(self).get_optimizer_cls_and_kwargs is not Trainer.get_optimizer_cls_and_kwargs
+        )
+
+    def create_optimizer(self, *positional: Any, **keywords: Any) -> torch.optim.Optimizer:
+        self._restore_ties()
+        if self.optimizer is not None:
+            return super().create_optimizer(*positional, **keywords)
+        given = self.optimizer_cls_and_kwargs
+        if fused := given is None and self.gaudi_plan.fused_adam:
+            self.optimizer_cls_and_kwargs = fused_adamw(self.args)
+        try:
+            optimizer = super().create_optimizer(*positional, **keywords)
+        finally:
+            self.optimizer_cls_and_kwargs = given  # A later search trial has other values.
+        if self._marks and self.model is not None:
+            marks = {
+                weight: self._marks.get(_WRAPPER_NAMES.sub("", name), UNMARKED)
+                for name, weight in self.model.named_parameters()
+            }
+            optimizer.param_groups[:] = split_by_marks(optimizer.param_groups, marks)
+        if fused:
+            make_like_torchs(optimizer)
+        return optimizer
+
+    def _clip_grad_norm(self, model: torch.nn.Module) -> Any:
+        if self.gaudi_plan.fused_clip_norm:
+            norm = self._fused_clipping.clip(model, self.args.max_grad_norm)
+            if norm is not None:
+                return norm
+        return super()._clip_grad_norm(model)  # type: ignore[no-untyped-call]
