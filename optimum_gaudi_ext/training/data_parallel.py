@@ -1,5 +1,6 @@
 """Weights the ranks' losses so that their average is the loss of one process."""
 
+import functools
 import inspect
 import math
 from collections.abc import Iterator, Mapping
@@ -21,7 +22,7 @@ _RANK_COUNTS = {"num_processes", "world_size", "get_world_size"}
 class DataParallelMixin(RowSharingMixin):
     _ignores_count: bool | None = None  # Whether the loss takes `num_items_in_batch` to no effect.
 
-    @property
+    @functools.cached_property
     def _divides_the_count(self) -> bool:
         """Ranks' gradients are averaged, so a summed loss needs the factor of their number.
 
@@ -39,10 +40,12 @@ class DataParallelMixin(RowSharingMixin):
     def _get_num_items_in_batch(self, batch_samples: list[Any], device: torch.device) -> Any:
         if self._ignores_count:
             return None
-        count = super()._get_num_items_in_batch(batch_samples, device)
-        return (
-            count / self.args.world_size if count is not None and self._divides_the_count else count
-        )
+        if not self._divides_the_count:
+            return super()._get_num_items_in_batch(batch_samples, device)
+        # Transformers 5.3 evaluates this inside the context below.
+        with _set(self.args, "average_tokens_across_devices", True):
+            count = super()._get_num_items_in_batch(batch_samples, device)
+        return None if count is None else count / self.args.world_size
 
     def compute_loss_context_manager(self) -> ExitStack:
         stack = super().compute_loss_context_manager()
