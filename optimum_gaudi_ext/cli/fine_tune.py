@@ -5,6 +5,7 @@ import os
 from typing import Any
 
 import torch
+from tqdm.auto import tqdm
 from transformers import (
     MODEL_FOR_CAUSAL_LM_MAPPING,
     MODEL_FOR_MASKED_LM_MAPPING,
@@ -28,7 +29,8 @@ def fine_tune(
 ) -> None:
     def say(text: object) -> None:
         if arguments.process_index == 0:
-            print(text, flush=True)
+            with tqdm.external_write_mode():  # Not into the middle of a progress bar.
+                print(text, flush=True)
 
     require_trainer_support()
     _check_model(model_name, _load(AutoConfig, model_name), length)
