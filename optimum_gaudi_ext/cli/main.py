@@ -10,9 +10,11 @@ from optimum_gaudi_ext import __version__
 from optimum_gaudi_ext.planning.messages import GaudiError, GaudiWarning
 
 COMMANDS = {
-    "train": "fine-tune a causal language model on a text or JSON Lines file",
+    "train": "fine-tune a causal language model on your own data",
     "run": "run a script so that its flags decide the Gaudi mode, whatever it imports first",
-    "rehearse": "run a script, or `train`, on a simulated Gaudi",
+    "doctor": "check this host, and show the plan that flags would give",
+    "rehearse": "run a script, or `train`, on a simulated Gaudi, and say what will be slow",
+    "sweep": "search hyperparameters with Optuna, one process per trial",
 }
 
 

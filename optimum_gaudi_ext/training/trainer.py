@@ -25,6 +25,7 @@ from optimum_gaudi_ext.training.generation import GenerationMixin
 from optimum_gaudi_ext.training.isolation import engine_variables_held
 from optimum_gaudi_ext.training.loaders import LoaderMixin
 from optimum_gaudi_ext.training.optimizing import OptimizerMixin
+from optimum_gaudi_ext.training.searching import SearchMixin
 from optimum_gaudi_ext.training.sequence_steps import SequenceStepMixin
 from optimum_gaudi_ext.training.steps import StepMixin
 from optimum_gaudi_ext.training.trainer_planner import TrainerPlanner
@@ -32,7 +33,12 @@ from optimum_gaudi_ext.training.versions import require_trainer_support
 
 
 class GaudiTrainerMixin(
-    OptimizerMixin, LoaderMixin, StepMixin, DistributedEvaluationMixin, SequenceStepMixin
+    SearchMixin,
+    OptimizerMixin,
+    LoaderMixin,
+    StepMixin,
+    DistributedEvaluationMixin,
+    SequenceStepMixin,
 ):
     """List this first, before a Transformers trainer class."""
 
