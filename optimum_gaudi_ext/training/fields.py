@@ -45,6 +45,9 @@ class GaudiFields:
     )
     gaudi_config_name: str | None = flag(None, "A gaudi_config.json: file, folder or Hub name.")
     gaudi_strict: bool = flag(False, "Raise instead of warning when a request can't be met.")
+    continue_on_nan: bool = flag(
+        False, "Go on after a NaN or infinite loss or gradient, instead of stopping."
+    )
 
     sdp_on_bf16: bool = flag(False, "Let torch's math attention kernel reduce in bf16.")
     half_precision_backend: str = flag(
@@ -106,7 +109,8 @@ class GaudiFields:
     )
     adam_epsilon: float = flag(None, f"{_STOCK_HELP['adam_epsilon']} Unset, a Gaudi gets 1e-6.")
     logging_nan_inf_filter: bool = _switch(
-        "logging_nan_inf_filter", f"{_STOCK_HELP['logging_nan_inf_filter']} Off on a Gaudi."
+        "logging_nan_inf_filter",
+        "Log the mean of earlier losses in place of a NaN or infinite one. Unset, it is off.",
     )
 
     # A field, because `dataclasses.replace` carries nothing else over. See filled.py.

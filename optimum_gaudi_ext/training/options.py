@@ -14,7 +14,6 @@ from optimum_gaudi_ext.training.removed_flags import removed_flag_variables
 GAUDI_DEFAULTS = {
     "optim": "adamw_torch",
     "adam_epsilon": 1e-6,
-    "logging_nan_inf_filter": False,
     "ddp_bucket_cap_mb": 230,
     "ddp_find_unused_parameters": False,
 }
@@ -52,6 +51,8 @@ def planned_values(arguments: Any, options: Options, plan: Plan) -> dict[str, An
         for name, default in GAUDI_DEFAULTS.items()
         if getattr(arguments, name) is None
     }
+    if arguments.logging_nan_inf_filter is None:  # It would log a NaN as a finite loss.
+        values["logging_nan_inf_filter"] = False
     if plan.force_cpu:
         values["use_cpu"] = True
     if plan.device == "hpu" and arguments.half_precision_backend == "auto":

@@ -48,9 +48,9 @@ def fallback(**flags):
 
 @pytest.mark.parametrize(("ours", "stock"), PAIRS)
 @pytest.mark.parametrize("flags", [{}, {"use_cpu": True, "bf16": True}, {"torch_compile": True}])
-def test_without_gaudi_flags_they_equal_stock(ours, stock, flags):
+def test_without_gaudi_flags_they_equal_stock_with_no_nan_filter(ours, stock, flags):
     flags = {**flags, "logging_dir": "logs"} if ON_4 else flags  # Its default holds the time.
-    expected, found = stock("out", **flags), ours("out", **flags)
+    expected, found = stock("out", **flags, logging_nan_inf_filter=False), ours("out", **flags)
     assert isinstance(found, stock)
     assert {name: found.to_dict()[name] for name in expected.to_dict()} == expected.to_dict()
     for name in ("device", "n_gpu", "local_rank", "parallel_mode", "world_size"):
