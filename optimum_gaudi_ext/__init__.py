@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from optimum_gaudi_ext.integrations.deepspeed import start_deepspeed
+    from optimum_gaudi_ext.integrations.trial_reports import report_to_sweep
     from optimum_gaudi_ext.parallel.parameters import (
         parameter_groups,
         sync_initial_weights,
@@ -32,6 +33,7 @@ __all__ = [
     "GaudiTrainingArguments",
     "GaudiWarning",
     "parameter_groups",
+    "report_to_sweep",
     "start_deepspeed",
     "sync_initial_weights",
     "trainable_parameters",
@@ -46,6 +48,7 @@ _MODULES = {
     "GaudiTrainingArguments": "training.arguments",
     "GaudiWarning": "planning.messages",
     "parameter_groups": "parallel.parameters",
+    "report_to_sweep": "integrations.trial_reports",
     "start_deepspeed": "integrations.deepspeed",
     "sync_initial_weights": "parallel.parameters",
     "trainable_parameters": "parallel.parameters",
