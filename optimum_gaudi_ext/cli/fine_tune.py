@@ -1,100 +1,161 @@
 """The work of `gaudi-ext train`."""
 
 import math
-import os
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
 from typing import Any
 
-import torch
 from tqdm.auto import tqdm
-from transformers import (
-    MODEL_FOR_CAUSAL_LM_MAPPING,
-    MODEL_FOR_MASKED_LM_MAPPING,
-    AutoConfig,
-    AutoModelForCausalLM,
-    AutoTokenizer,
-    TrainerCallback,
-    default_data_collator,
-)
+from transformers import TrainerCallback, set_seed
+from transformers.integrations.deepspeed import is_deepspeed_zero3_enabled
 
-from optimum_gaudi_ext.cli.blocks import pack
+from optimum_gaudi_ext.cli.data.reading import Data
+from optimum_gaudi_ext.cli.data.rows import Collator, Rows, pack, pack_and_hold_out
+from optimum_gaudi_ext.cli.data.sequences import Sequences, Tokens
+from optimum_gaudi_ext.cli.data.tally import counted
+from optimum_gaudi_ext.cli.language_model import load_model, load_tokenizer, with_lora
+from optimum_gaudi_ext.cli.output_folder import OutputFolder
+from optimum_gaudi_ext.cli.packed_attention import keep_records_apart, obstacle_to_packing
 from optimum_gaudi_ext.cli.train_checks import as_flag_errors, check_trainer
 from optimum_gaudi_ext.planning.messages import GaudiError
 from optimum_gaudi_ext.training.arguments import GaudiTrainingArguments
 from optimum_gaudi_ext.training.trainer import GaudiTrainer
 from optimum_gaudi_ext.training.versions import require_trainer_support
 
+_BUCKETS = 4
 
-def fine_tune(
-    model_name: str, documents: list[str], length: int, arguments: GaudiTrainingArguments
-) -> None:
+
+@dataclass(frozen=True)
+class Job:
+    model: str
+    data: Data
+    eval_data: Data | None = None
+    length: int = 128
+    lora_rank: int = 0
+    buckets_chosen: bool = False  # Whether the user gave --shape_buckets.
+
+
+def fine_tune(job: Job, arguments: GaudiTrainingArguments, folder: OutputFolder) -> None:
     def say(text: object) -> None:
         if arguments.process_index == 0:
             with tqdm.external_write_mode():  # Not into the middle of a progress bar.
                 print(text, flush=True)
 
-    require_trainer_support()
-    _check_model(model_name, _load(AutoConfig, model_name), length)
-    tokenizer = _load(AutoTokenizer, model_name)
-    train_blocks, held_out_blocks = pack(documents, tokenizer, length)
-    # Transformers 5 keeps a checkpoint's dtype, and updates vanish in 16-bit weights.
-    model = _load(AutoModelForCausalLM, model_name, dtype=torch.float32)
-    # Or --dataloader_drop_last could leave nothing to evaluate.
-    most = max(len(held_out_blocks) // arguments.world_size, 1)
-    arguments.per_device_eval_batch_size = min(arguments.per_device_eval_batch_size, most)
-    with as_flag_errors():
-        trainer = GaudiTrainer(
-            model=model,
-            args=arguments,
-            data_collator=default_data_collator,
-            train_dataset=train_blocks,
-            eval_dataset=held_out_blocks,
-            processing_class=tokenizer,
-        )
-    check_trainer(trainer)
-
-    say(trainer.gaudi_plan)
-    say(
-        f"Training {model_name} on {arguments.device}: {len(train_blocks)} blocks of {length} "
-        f"tokens, and {len(held_out_blocks)} more held out."
-    )
-
-    class Before(TrainerCallback):
+    class Start(TrainerCallback):
         said = False
+
+        def on_train_begin(self, args: Any, state: Any, control: Any, **_: Any) -> None:
+            folder.begin()  # Only now has this run the folder to itself.
+            if folder.resume:
+                say(f"Resuming after step {state.global_step}.")
 
         def on_evaluate(self, *_: Any, metrics: Any = None, **__: Any) -> None:
             if not self.said:
                 say(f"Held-out loss before: {metrics['eval_loss']:.4f}")
             self.said = True
 
+    trainer = make_trainer(job, arguments, say, folder.check_same_run)
     # Inside train(), since DeepSpeed can't train once it has been started for evaluation.
     arguments.eval_on_start = True
-    trainer.add_callback(Before())
-    trainer.train(resume_from_checkpoint=arguments.resume_from_checkpoint)
+    trainer.add_callback(Start())
+    trainer.train(resume_from_checkpoint=folder.resume or None)
     after = trainer.evaluate()["eval_loss"]
     if not math.isfinite(after):
         raise GaudiError(
             f"The held-out loss is {after}, so no model is saved. Lower --learning_rate."
         )
     trainer.save_model()
+    folder.finish()
     optimizer = type(getattr(trainer.optimizer, "optimizer", trainer.optimizer)).__name__
     say(f"Held-out loss after: {after:.4f} ({trainer.state.global_step} steps of {optimizer})")
-    say(f"Saved the model and its tokenizer in {arguments.output_dir}")
+    saved = "LoRA adapter" if job.lora_rank else "model"
+    say(f"Saved the {saved} and its tokenizer in {arguments.output_dir}")
 
 
-def _load(auto_class: Any, name: str, **options: Any) -> Any:
-    if name.startswith((".", "/", "~")) and not os.path.isdir(name):
-        raise GaudiError(f"--model {name} can't be loaded: there is no such folder.")
-    try:
-        return auto_class.from_pretrained(name, trust_remote_code=False, **options)
-    except Exception as error:  # The Hub, the tokenizers and safetensors each have their own.
-        raise GaudiError(f"--model {name} can't be loaded: {error}") from error
+def make_trainer(
+    job: Job,
+    arguments: GaudiTrainingArguments,
+    say: Callable[[object], None] = print,
+    check_data: Callable[[str], None] = lambda digest: None,
+) -> GaudiTrainer:
+    require_trainer_support()
+    tokenizer = load_tokenizer(job.model, job.length)
+    rows, held_out = read_rows(job, tokenizer, quiet=arguments.process_index > 0)
+    check_data(rows.digest)
+    say(job.data.tally.summary("Data"))
+    if job.eval_data:
+        say(job.eval_data.tally.summary("Evaluation data"))
+
+    set_seed(arguments.seed)  # For the weights that are new: LoRA's.
+    model = load_model(job.model)
+    shared = any(part.sequences > len(part) for part in (rows, held_out))
+    obstacle = _obstacle(model, job.length, arguments) if shared else None
+    if obstacle:
+        rows, held_out = rows.unpacked(), held_out.unpacked()
+        arguments.shape_buckets = arguments.shape_buckets if job.buckets_chosen else _BUCKETS
+        say(f"Records are not packed, as {obstacle}. Each has a row of its own.")
+    packed, sliced = shared and not obstacle, arguments.context_parallel_size > 1
+    if job.lora_rank:
+        model = with_lora(model, job.lora_rank)
+    if packed and not sliced:  # Context parallelism makes the whole row's mask itself.
+        keep_records_apart(model)
+    collator = Collator(
+        length=None if obstacle else job.length,
+        pad_token=tokenizer.pad_token_id or tokenizer.eos_token_id or 0,
+        positions=packed,
+        mask=not (packed and sliced),
+    )
+
+    # Or --dataloader_drop_last could leave nothing to evaluate.
+    most = max(len(held_out) // arguments.world_size, 1)
+    arguments.per_device_eval_batch_size = min(arguments.per_device_eval_batch_size, most)
+    with as_flag_errors():
+        trainer = GaudiTrainer(
+            model=model,
+            args=arguments,
+            data_collator=collator,
+            train_dataset=rows,
+            eval_dataset=held_out,
+            processing_class=tokenizer,
+        )
+    check_trainer(trainer)
+    say(trainer.gaudi_plan)
+    say(
+        f"Training {job.model} on {arguments.device}: {rows.tokens:,} tokens in "
+        f"{counted(len(rows), 'row')} of up to {job.length}, and {held_out.tokens:,} more held out."
+    )
+    return trainer
 
 
-def _check_model(name: str, config: Any, length: int) -> None:
-    # An encoder such as BERT loads as a causal model too, and then sees the tokens to predict.
-    encoder = type(config) in MODEL_FOR_MASKED_LM_MAPPING and not getattr(config, "is_decoder", 0)
-    if encoder or config.is_encoder_decoder or type(config) not in MODEL_FOR_CAUSAL_LM_MAPPING:
-        raise GaudiError(f"--model {name} is a {config.model_type}, not a causal language model.")
-    positions = getattr(config.get_text_config(), "max_position_embeddings", None)
-    if positions is not None and 0 < positions < length:
-        raise GaudiError(f"--max_length {length} is more than the {positions} that {name} takes.")
+def read_rows(job: Job, tokenizer: Any, quiet: bool = False) -> tuple[Rows, Rows]:
+    """To train on, and to evaluate on. Each rank makes the same, and so does each start."""
+
+    def sequences(data: Data) -> Iterator[Tokens]:
+        shown = {"unit": " tokens", "unit_scale": True, "delay": 2, "leave": False}
+        with tqdm(desc="Reading the data", disable=quiet or None, **shown) as progress:
+            for sequence in Sequences(data, tokenizer, job.length):
+                progress.update(len(sequence))
+                yield sequence
+
+    if job.eval_data:
+        held_out = pack(sequences(job.eval_data), job.length)
+        rows = pack(sequences(job.data), job.length)
+    else:
+        rows, held_out = pack_and_hold_out(sequences(job.data), job.length)
+    if not (len(rows) and len(held_out)):
+        data = job.eval_data if job.eval_data and len(rows) else job.data
+        problem = (
+            "is too short both to train on and to hold out. Add text, or lower --max_length."
+            if len(held_out) and not job.eval_data
+            else "leaves nothing to learn."
+        )
+        raise GaudiError(" ".join([f"{data.name} {problem}", *data.tally.remarks()]))
+    return rows, held_out
+
+
+def _obstacle(model: Any, length: int, arguments: GaudiTrainingArguments) -> str | None:
+    if arguments.flash_attention_causal_mask:
+        return "--flash_attention_causal_mask allows no other mask"
+    # Such a model's weights are not whole on each rank.
+    sharded = is_deepspeed_zero3_enabled() or arguments.fsdp
+    return obstacle_to_packing(model, length, can_run=not sharded)

@@ -1,7 +1,7 @@
 """What `gaudi-ext train` checks before any work, so that a mistake costs one message."""
 
+import importlib.util
 import json
-import os
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -21,6 +21,15 @@ def as_flag_errors(about: str = "") -> Iterator[None]:
         raise GaudiError(f"{error.doc[:60]!r} is not valid JSON: {error}") from error
     except (ValueError, OSError, ImportError, TypeError, RuntimeError) as error:
         raise GaudiError(f"{about}{error}") from error
+
+
+def check_our_flags(flags: Any) -> None:
+    if flags.max_length < 2:
+        raise GaudiError(f"--max_length must be 2 or more, not {flags.max_length}.")
+    if flags.lora_rank < 0:
+        raise GaudiError(f"--lora_rank must be 1 or more, or 0 for none, not {flags.lora_rank}.")
+    if flags.lora_rank and not importlib.util.find_spec("peft"):
+        raise GaudiError("--lora_rank needs the peft extra: pip install peft.")
 
 
 def check_flags(arguments: Any) -> None:
@@ -50,19 +59,6 @@ def check_flags(arguments: Any) -> None:
         )
     if arguments.do_predict:
         report(["--do_predict has no effect: there is no test set."], arguments.gaudi_strict)
-
-
-def check_output_folder(arguments: Any) -> None:
-    folder = Path(str(arguments.output_dir)).absolute()
-    existing = next(path for path in (folder, *folder.parents) if os.path.lexists(path))
-    if not existing.is_dir() or not os.access(existing, os.W_OK | os.X_OK):
-        raise GaudiError(f"--output_dir {folder}: {existing} is no folder that can be written to.")
-    in_use = existing == folder and any(folder.iterdir())
-    if in_use and not (arguments.overwrite_output_dir or arguments.resume_from_checkpoint):
-        raise GaudiError(
-            f"--output_dir {folder} is not empty. Name another, or pass --overwrite_output_dir, "
-            "or --resume_from_checkpoint with one of its checkpoints."
-        )
 
 
 def check_trainer(trainer: Any) -> None:
@@ -97,12 +93,15 @@ def check_trainer(trainer: Any) -> None:
 def _check_checkpoint_fits(checkpoint: Path, model: Any) -> None:
     from safetensors import safe_open
 
-    shapes = {name: list(weight.shape) for name, weight in model.state_dict().items()}
+    shapes = {  # PEFT saves without its adapter's name, and ZeRO-3 holds a part of each weight.
+        name.replace(".default.", "."): list(getattr(weight, "ds_shape", weight.shape))
+        for name, weight in model.state_dict(keep_vars=True).items()
+    }
     for file in checkpoint.glob("*.safetensors"):
         with safe_open(file, "pt") as saved:
             stored = {name: saved.get_slice(name).get_shape() for name in saved.keys()}  # noqa: SIM118
         shared = stored.keys() & shapes.keys()
         if not shared or any(stored[name] != shapes[name] for name in shared):
             raise GaudiError(
-                f"{checkpoint} holds another model's weights. Pass that one as --model."
+                f"{checkpoint} holds another model's weights. Pass its --model and --lora_rank."
             )

@@ -1,63 +1,264 @@
+"""From files to records."""
+
+import csv
+import io
 import json
+import os
+import sys
+import threading
 from pathlib import Path
 
+import pyarrow
+import pyarrow.parquet
 import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
 
 from optimum_gaudi_ext import GaudiError
-from optimum_gaudi_ext.cli import blocks
-from optimum_gaudi_ext.cli.documents import python_manual, read_documents
-from tests.support import tiny
+from optimum_gaudi_ext.cli.data import json_rows
+from optimum_gaudi_ext.cli.data.columns import Columns
+from optimum_gaudi_ext.cli.data.decoding import MAX_RECORD
+from optimum_gaudi_ext.cli.data.reading import Data, python_manual
+from optimum_gaudi_ext.cli.data.records import Pair, Text
+from optimum_gaudi_ext.cli.main import main
+from tests.support.processes import python
 
-RECORDS = ["café\u2028one", "two\nlines"]
-JSON_LINES = "\n\n".join(json.dumps({"text": text}, ensure_ascii=False) for text in RECORDS)
+TEXTS = ["café, “one”; €", 'two\nlines and a "quote"', "007", "NA", "null", " spaced "]
+OBJECTS = [{"id": number, "text": text} for number, text in enumerate(TEXTS)]
+JSON_LINES = "\n\n".join(json.dumps(one, ensure_ascii=False) for one in OBJECTS)
+CHAT = [{"role": "user", "content": "Hi"}, {"role": "assistant", "content": "Hello"}]
 
 
-@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-32"])
-@pytest.mark.parametrize("line_end", ["\n", "\r\n", "\r"])
+def table(rows, **dialect):
+    csv.writer(text := io.StringIO(), lineterminator="\n", **dialect).writerows(rows)
+    return text.getvalue()
+
+
+def with_header(header, **dialect):
+    return table([header, *enumerate(TEXTS)], **dialect)
+
+
+def plain(record):
+    if isinstance(record, Text):
+        return "".join(record.parts)
+    if isinstance(record, Pair):
+        return record.prompt, record.completion
+    return record.messages, record.replies
+
+
+def read(*names, **columns):
+    return [plain(record) for record in Data(names, Columns(**columns))]
+
+
+def write(name, content):
+    Path(name).parent.mkdir(parents=True, exist_ok=True)
+    Path(name).write_bytes(content.encode() if isinstance(content, str) else content)
+    return name
+
+
 @pytest.mark.parametrize(
-    ("name", "content", "documents"),
+    ("name", "content", "expected"),
     [
         ("a.txt", "café\n\n  two\n", ["café\n\n  two\n"]),
-        ("a.JSONL", JSON_LINES, RECORDS),
-        ("no_suffix", JSON_LINES, RECORDS),
+        ("a.JSONL", JSON_LINES, TEXTS),
+        ("no_suffix", JSON_LINES, TEXTS),
+        ("a.jsonl", JSON_LINES.replace('"text"', '" Text"'), TEXTS),
+        ("a.json", JSON_LINES, TEXTS),
+        ("a.json", json.dumps(OBJECTS, ensure_ascii=False), TEXTS),
+        ("a.jsonl", json.dumps(OBJECTS, indent=2), TEXTS),
+        ("a.json", json.dumps({"data": OBJECTS}, indent=2), TEXTS),
+        ("a.csv", with_header(["id", "text"]), TEXTS),
+        ("a.csv", with_header(["", "TEXT "], delimiter=";", quoting=csv.QUOTE_ALL), TEXTS),
+        ("a.tsv", with_header(["id", "text"], delimiter="\t"), TEXTS),
+        ("a.csv", "sep=;\n" + with_header(["id", "text"], delimiter=";"), TEXTS),
+        ("a.csv", f"Our notes,\n,\n{with_header(['id', 'text'])}\n,\n  \n", TEXTS),
+        ("a.csv", "A title, with, commas\n\n" + table([["text"], *zip(TEXTS)]), TEXTS),
+        ("a.csv", 'id, text\n1, one\n2, "two, three"\n', ["one", "two, three"]),
+        ("a.csv", "text\none, two\nthree; four", ["one, two", "three; four"]),
+        ("a.csv", "text,id,\none,1,\ntext,id,\ntwo,2", ["one", "two"]),
+        ("a.tsv", 'id\ttext\n1\t"Oh," she said\n2\ttwo\n', ['"Oh," she said', "two"]),
     ],
-    ids=["text", "jsonl", "unnamed jsonl"],
+    ids=lambda value: str(value)[:12],
 )
-def test_a_file_reads_the_same_however_it_was_saved(name, content, documents, encoding, line_end):
-    Path(name).write_bytes(content.replace("\n", line_end).encode(encoding))
-    assert read_documents(name) == documents
+def test_a_file_reads_the_same_however_it_was_saved(name, content, expected):
+    for encoding in ("utf-8", "utf-8-sig", "utf-16", "utf-16-be", "utf-32", "cp1252"):
+        for line_end in ("\n", "\r\n", "\r"):
+            write(name, content.replace("\n", line_end).encode(encoding))
+            assert read(name) == expected, (encoding, line_end)
+
+
+@settings(max_examples=60, deadline=None, database=None)
+@given(st.lists(st.text(',;\t"\n\\ a{]é\u2028\x0c', min_size=1).filter(str.strip), min_size=1))
+def test_what_the_standard_library_writes_is_read_back(texts):
+    rows = [{"n": -1.5e-7, "text": text, "ok": True} for text in texts]
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(json_rows, "_READ_AHEAD", 1)
+        parts = iter(json.dumps(rows))  # A character at a time, so it is cut at every place.
+        assert [row for _, row in json_rows.json_rows(Path("a.json"), parts)] == rows
+    for separator in ",;\t":
+        content = table([("text", "id"), *((text, 1) for text in texts)], delimiter=separator)
+        assert read(write("a.csv", content)) == texts
+
+
+def test_numbers_are_learnt_as_they_were_written():
+    lines = "".join(f'{{"prompt": "p", "completion": {it}}}\n' for it in ("1.50", "7", "true"))
+    assert read(write("a.jsonl", lines)) == [("p", "1.50"), ("p", "7"), ("p", "true")]
+
+
+@pytest.mark.parametrize(
+    ("row", "columns", "expected"),
+    [
+        ({"Prompt": "p", "completion": "c"}, {}, ("p", "c")),
+        ({"My question": "p", "completion": "c"}, {"prompt": "my_question"}, ("p", "c")),
+        ({"text": "t", "body": "b"}, {"text": "body"}, "b"),
+        ({"text": "t", "prompt": "p", "completion": "c"}, {}, "t"),
+        ({"text": "t", "messages": CHAT}, {"messages": "messages"}, (CHAT, [1])),
+        ({"prompt": "p", "messages": CHAT}, {}, (CHAT, [1])),
+        ({"messages": json.dumps(CHAT)}, {}, (CHAT, [1])),
+        ({"prompt": [*CHAT, CHAT[0]], "completion": CHAT[1:]}, {}, (CHAT * 2, [3])),
+        (
+            {"talk": [{"from": "human", "value": "Hi"}, {"from": "gpt", "value": "Hello"}]},
+            {"messages": "talk"},
+            (CHAT, [1]),
+        ),
+    ],
+)
+def test_each_kind_of_record_in_json_and_parquet(row, columns, expected):
+    pyarrow.parquet.write_table(pyarrow.Table.from_pylist([row] * 70), "a.parquet")
+    assert read(write("a.jsonl", json.dumps(row)), "a.parquet", **columns) == [expected] * 71
 
 
 @pytest.mark.parametrize(
     ("name", "content", "message"),
     [
         ("a.txt", b" \n", "holds no text"),
-        ("a.txt", b"one\ncaf\xe9", "line 2: this is not UTF-8"),
-        ("a.txt", "one".encode("utf-16-le"), "NUL"),
-        ("a.csv", b"text\none", "plain text, or JSON Lines"),
+        ("a.txt", "é\n".encode() + b"caf\xe9", "line 2: .*another encoding than line 1"),
+        ("a.txt", b"caf\xe9\n\n" + "é".encode(), "line 3: .*another encoding than line 1"),
+        ("a.txt", "one\nЖизнь".encode("cp1251"), "line 2: this is not UTF-8"),
+        ("a.txt", "こんにちは".encode("cp932"), "line 1: this is not UTF-8"),
+        ("a.txt", "one\ntwo".encode("utf-16")[:-1], "line 2: this is not UTF-16"),
+        ("a.txt", b"some\nthing\0", "line 2: .*NUL"),
+        ("a.xlsx", b"PK", "must be plain text, JSON Lines"),
+        ("a.parquet", b"text\none", "can't be read as Parquet"),
         ("a.jsonl", b'{"text": "a"}\n{"text": ', "line 2: not valid JSON"),
-        ("a.jsonl", b'{"body": "a"}', "line 1: .*'body'"),
-        ("a.jsonl", b'{"text": null}', "line 1: .*this has null there"),
+        ("a.jsonl", b'{"text": "a"\n{"text": "b"}', "line 1: not valid JSON .*line 2"),
+        ("a.json", b'[{"text": "a"},\n{"text": "b"}\n', "line 3: .*the end of the file"),
+        ("a.jsonl", b'{"text": "a"}\n{"body": "a"}', "line 2: .*'body'.*--text_column"),
+        ("a.jsonl", b'{"text": null}', "holds no text. 1 record skipped"),
+        ("a.jsonl", b'{"text": ["a"]}', "line 1: 'text' must hold text"),
+        ("a.jsonl", b'{"messages": ["a"]}', "line 1: .*one message is 'a'"),
         ("a.txt", b'{"text": "a",}', "line 1: not valid JSON"),
         ("a.jsonl", b'{"text": "\\ud83d"}', "line 1: .*surrogate"),
-        ("a.json", b'[{"text": "a"}]', "line 1: .*no object"),
+        ("a.json", b'["a"]', "line 1: a record is an object"),
+        ("a.json", b'{"text": ' + b"[" * 100_000, "line 1: not valid JSON"),
+        ("a.csv", b"Title\nid;body\n1;one", r"line 2: .*\['id', 'body'\]"),
+        ("a.csv", b"kind,body\ntext,one\ntext,two", r"line 1: .*\['kind', 'body'\]"),
+        ("a.csv", b"Text,TEXT\none,two", "line 1: .*could each be the text"),
+        ("a.csv", b'id,text\n1,"a\nb"\n2,one, two', "line 4: .*2 columns, but this row has 3"),
+        ("a.csv", b"text,id\none\ntwo,2", "line 2: .*2 columns, but this row has 1"),
+        ("a.csv", b'id,text\n1,one\n2,"two\n3,three\n', "line 3: a quote is not closed"),
+        ("a.tsv", b'id\ttext\n1\t"one', "line 2: a quote is not closed"),
     ],
+    ids=lambda value: str(value)[:12],
 )
 def test_a_bad_file_is_named_with_its_line(name, content, message):
-    Path(name).write_bytes(content)
     with pytest.raises(GaudiError, match=f"{name}.*{message}"):
-        read_documents(name)
+        read(write(name, content))
+
+
+@pytest.mark.parametrize(
+    ("name", "opening", "filler"),
+    [
+        ("a.jsonl", b'{"text": "a"}\n{"text": "', b"word "),
+        ("a.csv", b"text\n", b"word "),
+        ("a.csv", b'text\n"', b"word " * 99 + b"\n"),
+    ],
+    ids=["json", "line", "open quote"],
+)
+def test_an_endless_record_is_refused_soon_after_the_limit(name, opening, filler):
+    written = []
+
+    def pour():
+        with open(name, "wb", buffering=0) as pipe, pytest.raises(BrokenPipeError):  # noqa: PT012
+            pipe.write(opening)
+            while sum(written) < 5 * MAX_RECORD:
+                written.append(pipe.write(filler * (100_000 // len(filler))))
+
+    os.mkfifo(name)
+    (writer := threading.Thread(target=pour, daemon=True)).start()
+    with pytest.raises(GaudiError, match=f"{name}, line 2: .*limit of 10,000,000 characters"):
+        read(name)
+    assert MAX_RECORD < sum(written) < 2 * MAX_RECORD
+    writer.join(1)
+
+
+def test_a_folder_is_read_in_order_without_its_clutter_and_its_evaluation_data():
+    for name in ("b.txt", "a/z.txt", "README.md", ".git/x.txt", "logo.png", "test.txt"):
+        write(f"folder/{name}", name)
+    data = Data(["folder"], Columns(), without=Data(["folder/test.txt"], Columns()))
+    assert [plain(record) for record in data] == ["a/z.txt", "b.txt"]
+    assert "README.md, logo.png" in data.tally.summary("")
+    assert "test.txt is read with the rest" in Data(["folder"], Columns()).tally.summary("")
+    assert read("folder/*.txt") == ["b.txt", "test.txt"]
+
+
+def test_a_data_set_is_loaded_by_its_name_configuration_and_split(monkeypatch):
+    """The real library reads a folder that is laid out as a data set of the Hub is."""
+    import datasets
+
+    write("hub/ann/notes/en/check.jsonl", JSON_LINES)
+    write("hub/ann/notes/en/train.jsonl", '{"id": 1, "text": "other"}')
+    splits = [{"split": name, "path": f"en/{name}.jsonl"} for name in ("train", "check")]
+    card = {"configs": [{"config_name": "en", "data_files": splits}]}
+    write("hub/ann/notes/README.md", f"---\n{json.dumps(card)}\n---\n")
+    load = datasets.load_dataset
+
+    def from_folder(name, *positional, **keywords):
+        return load(os.path.abspath(f"hub/{name}"), *positional, cache_dir="cache", **keywords)
+
+    monkeypatch.setattr(datasets, "load_dataset", from_folder)
+    monkeypatch.setattr(datasets.config, "HF_UPDATE_DOWNLOAD_COUNTS", False)
+    assert read("ann/notes") == ["other"]
+    assert read("ann/notes:en:check") == TEXTS
+    with pytest.raises(GaudiError, match=r"(?s)can't be loaded from the Hub: .*'fr'.*:CONFIG:"):
+        read("ann/notes:fr")
+    for mistyped in ("hub/missing", "ann/notes.csv", "notes"):
+        with pytest.raises(GaudiError, match="no such file or folder"):
+            read(mistyped)
+
+
+def test_only_parquet_and_the_hub_need_the_extra(monkeypatch):
+    for library in ("datasets", "pyarrow.parquet"):
+        monkeypatch.setitem(sys.modules, library, None)
+    for name in (write("a.parquet", ""), "ann/notes"):
+        with pytest.raises(GaudiError, match="pip install datasets"):
+            read(name)
+
+
+def test_the_preview_counts_and_shows(capsys):
+    write("a.csv", "Report\nQ;A;id\ncafé;007;1\nempty;;2\n".encode("cp1252") + b"q;a;3\n" * 4)
+    flags = "train --preview --data a.csv --prompt_column q --completion_column a --model none"
+    assert main([*flags.split(), "--max_steps", "3"]) == 0
+    shown = capsys.readouterr().out
+    assert "5 records, from the columns 'Q' (prompt) and 'A' (completion)." in shown
+    assert "read as Windows-1252" in shown
+    assert "Left out above it: 'Report'" in shown
+    assert "1 record skipped, as empty or with no assistant's reply (first: a.csv, line 4)" in shown
+    assert 'Record 1 (a.csv, line 3)\n  prompt: "café"\n  completion (learnt): "007"' in shown
+    assert "Record 4" not in shown
+    assert os.listdir() == ["a.csv"]
+
+
+def test_the_preview_imports_no_heavy_library_and_suits_any_terminal():
+    write("a.csv", with_header(["id", "text"]))
+    command = ["-X", "importtime", "-m", "optimum_gaudi_ext", "train", "--preview", "--data"]
+    result = python(*command, "a.csv", env={"PYTHONIOENCODING": "ascii"})
+    assert r"caf\xe9" in result.stdout
+    imported = {line.split()[-1] for line in result.stderr.splitlines()}
+    assert "csv" in imported
+    assert not imported & {"torch", "transformers", "datasets", "pyarrow"}
 
 
 def test_the_manual_repeats_no_paragraph():
     paragraphs = [part for topic in python_manual() for part in topic.split("\n\n") if part]
     assert len(paragraphs) == len(set(paragraphs)) > 1000
-
-
-def test_blocks_hold_the_documents_in_order_with_the_last_tenth_held_out(monkeypatch):
-    monkeypatch.setattr(blocks, "_PIECE_CHARACTERS", 5)
-    tokenizer, documents = tiny.byte_tokenizer(), ["a few short words"] * 10 + ["end"]
-    train, held_out = blocks.pack(documents, tokenizer, 9)
-    assert (len(train), len(held_out)) == (18, 2)
-    text = "".join(tokenizer.decode(row["input_ids"]) for row in [*train, *held_out])
-    assert text == "a few short words<end>" * 10

@@ -1,16 +1,19 @@
+import os
 import re
+import sys
 from pathlib import Path
 
 import pytest
 import torch
+from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 from transformers import AutoModelForCausalLM, AutoTokenizer, BertConfig
 
-from optimum_gaudi_ext.cli.blocks import pack
+from optimum_gaudi_ext import GaudiTrainer, GaudiWarning
 from optimum_gaudi_ext.cli.main import main
 from tests.support import tiny
 from tests.support.processes import gaudi_ext
 
-TEXT = "the quick brown fox jumps over the lazy dog. " * 60
+TEXT = ("the quick brown fox jumps over the lazy dog. " * 60)[: 160 * 16 - 1]
 
 
 @pytest.fixture
@@ -33,8 +36,45 @@ def test_it_saves_a_model_with_the_held_out_loss_that_it_printed(job, capsys):
     assert "Gaudi plan" in output
 
     model = AutoModelForCausalLM.from_pretrained("outputs/tiny")
-    held_out = pack([TEXT], AutoTokenizer.from_pretrained("outputs/tiny"), 16)[1].tokens.long()
+    tokens = AutoTokenizer.from_pretrained("outputs/tiny")(TEXT + "<end>")["input_ids"]
+    held_out = torch.tensor(tokens).view(160, 16)[-16:]
     assert model(held_out, labels=held_out).loss.item() == pytest.approx(after, abs=1e-3)
+
+    (logs,) = Path("outputs/tiny/runs").iterdir()
+    assert [point.step for point in EventAccumulator(str(logs)).Reload().Scalars("train/loss")] == [
+        10
+    ]
+
+
+def test_lora_names_its_extra(job, monkeypatch, capsys):
+    monkeypatch.setitem(sys.modules, "peft", None)
+    assert main([*job, "--lora_rank", "2"]) == 2
+    assert "pip install peft" in capsys.readouterr().err
+
+
+def test_lora_on_a_table_with_its_own_evaluation_data_from_a_file_of_flags(job, capsys):
+    Path("sums.csv").write_text("Q;A\n" + "".join(f"{n}+1=;{n + 1}\n" for n in range(60)))
+    Path("check.jsonl").write_text('{"q": "7+1=", "a": "8"}')
+    Path("job.yaml").write_text(
+        "lora_rank: 2\neval_data: check.jsonl\nprompt_column: q\ncompletion_column: a\n"
+    )
+    job = ["train", "job.yaml", *job[1:], "--data", "sums.csv", "--output_dir", "out"]
+    assert main(job) == 0
+    before, after = losses(output := capsys.readouterr().out)
+    assert "Data: 60 records" in output
+    assert "and 6 more held out" in output
+
+    tokens = AutoTokenizer.from_pretrained("out")("7+1=8<end>", return_tensors="pt")["input_ids"]
+    labels = tokens.masked_fill(torch.arange(6) < 4, -100)
+    for folder, printed in (("tiny", before), ("out", after)):
+        loss = AutoModelForCausalLM.from_pretrained(folder)(tokens, labels=labels).loss
+        assert loss.item() == pytest.approx(printed, abs=1e-3)
+    assert after < before
+    assert not Path("out/model.safetensors").exists()
+
+    assert main([*job, "--resume_from_checkpoint", "out/checkpoint-10"]) == 0
+    assert main([*job, "--lora_rank", "0", "--overwrite_output_dir"]) == 2
+    assert "holds a LoRA adapter" in capsys.readouterr().err
 
 
 def test_a_second_run_never_overwrites_the_first_unasked(job, capsys):
@@ -55,6 +95,65 @@ def test_it_resumes(job):
     tiny.assert_same(dict(AutoModelForCausalLM.from_pretrained("out").state_dict()), unbroken)
 
 
+def interrupt(job, after_step):
+    def training_step(self, *positional, **keywords):
+        if self.state.global_step == after_step:
+            raise KeyboardInterrupt
+        return usual(self, *positional, **keywords)
+
+    usual = GaudiTrainer.training_step
+    with pytest.MonkeyPatch.context() as patch, pytest.raises(KeyboardInterrupt):  # noqa: PT012
+        patch.setattr(GaudiTrainer, "training_step", training_step)
+        main(job)
+
+
+@pytest.mark.parametrize("folder", [[], ["--output_dir", "outputs/tiny"]], ids=["default", "named"])
+def test_an_unfinished_run_goes_on_as_if_it_had_not_stopped(job, folder, capsys):
+    tiny.model(dropout=0.1, vocabulary=257).save_pretrained("tiny")
+    Path("data.jsonl").write_text("".join(f'{{"text": "{7**n % 10**9}"}}\n' for n in range(99)))
+    job += ["--data", "data.jsonl", "--save_steps", "4"]
+    main([*job, "--output_dir", "unbroken"])
+    interrupt([*job, *folder], after_step=6)
+    assert main([*job, *folder, "--logging_steps", "1"]) == 0
+    assert "Resuming after step 4" in capsys.readouterr().out
+    found, expected = map(AutoModelForCausalLM.from_pretrained, ("outputs/tiny", "unbroken"))
+    tiny.assert_same(found.state_dict(), expected.state_dict())
+
+
+def test_a_run_with_other_flags_or_data_is_resumed_only_when_asked(job, capsys):
+    job += ["--save_steps", "4", "--output_dir", "out"]
+    interrupt(job, after_step=6)
+    assert main([*job, "--learning_rate", "0.5"]) == 2
+    assert "--learning_rate 0.01 (now 0.5)" in capsys.readouterr().err
+    Path("data.txt").write_text(TEXT.replace("fox", "cat", 1))
+    assert main(job) == 2
+    assert "other data" in capsys.readouterr().err
+    with pytest.warns(GaudiWarning, match="other data"):
+        assert main([*job, "--resume_from_checkpoint", "out/checkpoint-4"]) == 0
+
+
+def test_a_run_that_overwrote_another_never_resumes_from_that_ones_checkpoint(job, capsys):
+    job += ["--output_dir", "out"]
+    main(job)
+    interrupt([*job, "--seed", "1", "--overwrite_output_dir"], after_step=2)
+    assert main([*job, "--seed", "1"]) == 0
+    assert "Resuming" not in capsys.readouterr().out
+
+
+def test_leftovers_do_not_stop_a_run_but_a_strangers_files_do(job):
+    for name in ("out/.partial-4", "out/runs/today", "theirs/checkpoint-4"):
+        os.makedirs(name)
+    assert main([*job, "--output_dir", "out"]) == 0
+    assert main([*job, "--output_dir", "theirs"]) == 2
+
+
+def test_the_help_lists_our_flags_and_the_stock_ones(capsys):
+    with pytest.raises(SystemExit):
+        main(["train", "--help"])
+    listed = set(re.findall(r"--\w+", capsys.readouterr().out))
+    assert {"--eval_data", "--messages_column", "--use_lazy_mode", "--learning_rate"} <= listed
+
+
 def test_a_16_bit_checkpoint_is_trained_in_fp32(job):
     AutoModelForCausalLM.from_pretrained("tiny").bfloat16().save_pretrained("half")
     tiny.byte_tokenizer().save_pretrained("half")
@@ -71,7 +170,11 @@ def test_a_16_bit_checkpoint_is_trained_in_fp32(job):
         ("--max_length 1", "--max_length must be"),
         ("--max_length 65", "more than the 64"),
         ("--max_length many", "invalid int value"),
-        ("--data tiny/generation_config.json", "not valid JSON"),
+        ("--data tiny/generation_config.json", "a record needs 'text'"),
+        ("--eval_data missing.csv", "missing.csv can't be read"),
+        ("--text_column body", "plain text, which has no columns"),
+        ("--text_column a --prompt_column b", "different kinds of record"),
+        ("--lora_rank -1", "--lora_rank must be"),
         ("--data short.txt", "Add text"),
         ("--use_habanna", "unrecognized arguments: --use_habanna"),
         ("--output_dir data.txt/out", "no folder"),

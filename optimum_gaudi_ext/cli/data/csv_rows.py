@@ -1,0 +1,105 @@
+"""Reads CSV and TSV with the `csv` module, which retypes nothing and knows its line."""
+
+import csv
+import itertools
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+
+from optimum_gaudi_ext.cli.data.columns import Columns
+from optimum_gaudi_ext.cli.data.decoding import MAX_RECORD, Note, too_large
+from optimum_gaudi_ext.planning.messages import GaudiError
+
+_SEPARATORS = ",;\t|"
+_NO_SEPARATOR = "\x1f"  # In a table of one column, a comma is part of the text.
+_HEADER_WITHIN = 30  # Lines.
+_QUOTING = 'Put a cell that holds a separator, a line break or a " in quotes, and double its own ".'
+
+
+@dataclass(frozen=True)
+class _Header:
+    line: int
+    names: tuple[str, ...]
+    separator: str
+    spaced: bool  # Written as "a, b, c", so such a space is no part of a cell.
+
+
+def csv_rows(
+    path: Path, lines: Iterator[str], columns: Columns, note: Note
+) -> Iterator[tuple[str, dict[str, str]]]:
+    csv.field_size_limit(MAX_RECORD)
+    top = list(itertools.islice(lines, _HEADER_WITHIN))
+    if not any(line.strip() for line in top):
+        return
+    header = _find_header(path, top, columns)
+    if title := "".join(top[: header.line - 1]).strip(_SEPARATORS + ' \n"'):
+        note(f"{path} has its header in line {header.line}. Left out above it: {title[:60]!r}.")
+    width = len(header.names)
+    for where, cells in _cells(path, itertools.chain(top[header.line :], lines), header):
+        if not "".join(cells).strip():
+            continue
+        if len(cells) < width or "".join(cells[width:]).strip():
+            raise GaudiError(
+                f"{where}: the header has {width} columns, but this row has {len(cells)}. "
+                + _QUOTING
+            )
+        if width > 1 and tuple(cell.strip() for cell in cells[:width]) == header.names:
+            note(f"{path} repeats its header, which is left out.")
+        else:
+            yield where, dict(zip(header.names, cells, strict=False))
+
+
+def _cells(path: Path, lines: Iterator[str], header: _Header) -> Iterator[tuple[str, list[str]]]:
+    last_line = ""
+    reader = csv.reader(
+        (last_line := line for line in lines),
+        delimiter=header.separator,
+        skipinitialspace=header.spaced,
+        strict=True,
+    )
+    while True:
+        start = reader.line_num + 1
+        where = f"{path}, line {header.line + start}"
+        try:
+            yield where, next(reader)
+        except StopIteration:
+            return
+        except csv.Error as error:
+            if "field limit" in str(error):
+                raise too_large(where, "Is a quote left open? ") from error
+            if header.separator != "\t" or reader.line_num != start or "end of data" in str(error):
+                raise GaudiError(
+                    f"{where}: a quote is not closed at the end of its cell. {_QUOTING}"
+                ) from error
+            # Many TSV files know no quoting, and a text may well open with a quotation.
+            yield where, last_line.removesuffix("\n").split("\t")
+
+
+def _find_header(path: Path, top: list[str], columns: Columns) -> _Header:
+    """The first line that names the columns, under whichever separator makes it do so."""
+    for number, line in enumerate(top, start=1):
+        for separator in _SEPARATORS:
+            names = _names(line, separator)
+            if columns.fit(names) and not _is_data(names, top[: number - 1], separator):
+                columns.choose(f"{path}, line {number}", names)  # Refuses a doubled name.
+                if separator not in line:
+                    return _Header(number, names, _NO_SEPARATOR, spaced=False)
+                spaced = separator != "\t" and line.count(f"{separator} ") >= max(len(names) - 1, 1)
+                return _Header(number, names, separator, spaced)
+    found = ((number, _names(line, s)) for number, line in enumerate(top, 1) for s in _SEPARATORS)
+    number, names = max(found, key=lambda row: min(len(row[1]), 2))
+    raise columns.missing(f"{path}, line {number}", names)
+
+
+def _names(line: str, separator: str) -> tuple[str, ...]:
+    cells = next(csv.reader([line], delimiter=separator, skipinitialspace=True))
+    names = [cell.strip() for cell in cells]
+    while names and not names[-1]:
+        names.pop()
+    return tuple(names)
+
+
+def _is_data(names: tuple[str, ...], above: list[str], separator: str) -> bool:
+    """A cell can say "text" too. Then a line above it is as full: that is no title."""
+    rows = (_names(line, separator) for line in above if not line.startswith("#"))
+    return any(sum(map(bool, row)) == len(names) > 1 for row in rows)

@@ -1,0 +1,100 @@
+"""Turns a file's bytes into text with "\\n" line ends, in one pass, so that a pipe works too."""
+
+import io
+import json
+import re
+from collections.abc import Callable, Iterator
+from pathlib import Path
+
+from optimum_gaudi_ext.planning.messages import GaudiError
+
+MAX_RECORD = 10_000_000  # Characters.
+_FRAGMENT = 65_536
+_NOT_UTF8 = re.compile("[\udc80-\udcff]")  # How "surrogateescape" marks such a byte.
+_BEYOND_ASCII = re.compile("[^\0-\x7f\udc80-\udcff]")
+# Western text has no run of unlike accented letters. Cyrillic, Greek and CJK code pages do.
+_OTHER_CODE_PAGE = re.compile(rb"([\xa1-\xff])(?!\1\1)[\xa1-\xff]{3}|(?:[\x81-\x83][\x40-\xfc]){3}")
+
+Note = Callable[[str], None]
+
+
+def too_large(where: str, hint: str = "") -> GaudiError:
+    return GaudiError(
+        f"{where}: this record is over the limit of {MAX_RECORD:,} characters. {hint}"
+        "Split it, or save it as a text file, which has no limit."
+    )
+
+
+def fragments(path: Path, note: Note) -> Iterator[str]:
+    """Each line, and a long one in several parts."""
+    line, encoding = 1, "utf-8"
+    try:
+        with path.open("rb") as file:
+            encoding = json.detect_encoding(file.peek(4)[:4])  # By the BOM, or else by the NULs.
+            errors = "surrogateescape" if encoding == "utf-8" else "strict"
+            text = io.TextIOWrapper(file, encoding, errors)
+            code_page = _CodePage(path, note)
+            while fragment := text.readline(_FRAGMENT):
+                if "\0" in fragment:
+                    raise GaudiError(
+                        f"{path}, line {line}: this holds NUL bytes, so it is not text. Save the "
+                        "file as UTF-8."
+                    )
+                yield fragment if fragment.isascii() else code_page.decoded(fragment, line)
+                line += fragment.endswith("\n")
+    except OSError as error:
+        raise GaudiError(f"{path} can't be read: {error.strerror}.") from error
+    except UnicodeDecodeError as error:
+        line += error.object[: error.start].decode(error.encoding, "replace").count("\n")
+        raise GaudiError(
+            f"{path}, line {line}: this is not {error.encoding.upper()} text, as the file's start "
+            "is. Save the file again, as UTF-8."
+        ) from error
+
+
+def lines(path: Path, parts: Iterator[str]) -> Iterator[str]:
+    number, line = 1, ""
+    for part in parts:
+        line += part
+        if len(line) > MAX_RECORD:
+            raise too_large(f"{path}, line {number}")
+        if line.endswith("\n"):
+            yield line
+            number, line = number + 1, ""
+    if line:
+        yield line
+
+
+class _CodePage:
+    """The first line beyond ASCII tells UTF-8 from Windows-1252, and the others must agree."""
+
+    def __init__(self, path: Path, note: Note) -> None:
+        self._path, self._note = path, note
+        self._is_utf8: bool | None = None
+        self._decided_at = 0
+
+    def decoded(self, fragment: str, line: int) -> str:
+        is_utf8 = not _NOT_UTF8.search(fragment)
+        if not is_utf8 and not self._is_utf8:
+            western = self._western(fragment, line)
+        if self._is_utf8 is None:
+            self._is_utf8, self._decided_at = is_utf8 or bool(_BEYOND_ASCII.search(fragment)), line
+            if not self._is_utf8:
+                self._note(f"{self._path} is not UTF-8 (line {line}): read as Windows-1252.")
+        if is_utf8 != self._is_utf8:
+            other = "the rest of it" if line == self._decided_at else f"line {self._decided_at}"
+            raise GaudiError(
+                f"{self._path}, line {line}: this has another encoding than {other}, and only one "
+                "of them is UTF-8. Save the whole file as UTF-8."
+            )
+        return fragment if is_utf8 else western
+
+    def _western(self, fragment: str, line: int) -> str:
+        content = fragment.encode(errors="surrogateescape")
+        text = content.decode("cp1252", "replace")
+        if "\ufffd" in text or _OTHER_CODE_PAGE.search(content):
+            raise GaudiError(
+                f"{self._path}, line {line}: this is not UTF-8 text, nor does it look like "
+                "Windows-1252. Save the file as UTF-8."
+            )
+        return text

@@ -1,0 +1,38 @@
+"""`--preview`: the data as training would read it."""
+
+import json
+
+from optimum_gaudi_ext.cli.data.reading import Data
+from optimum_gaudi_ext.cli.data.records import Chat, Pair, Record
+
+_RECORDS, _MESSAGES, _CHARACTERS = 3, 8, 300
+
+
+def preview(title: str, data: Data) -> str:
+    """Reads to the end, so that it finds any broken line."""
+    lines = []
+    for number, record in enumerate(data, start=1):
+        fields = _fields(record)
+        if number <= _RECORDS:
+            lines.append(f"\nRecord {number} ({record.where})")
+            lines += [f"  {label}: {_shortened(text)}" for label, text in fields[:_MESSAGES]]
+            lines += [f"  and {len(fields) - _MESSAGES} more"] * (len(fields) > _MESSAGES)
+    return "\n".join([data.tally.summary(title), *lines])
+
+
+def _fields(record: Record) -> list[tuple[str, str]]:
+    if isinstance(record, Pair):
+        return [("prompt", record.prompt), ("completion (learnt)", record.completion)]
+    if isinstance(record, Chat):
+        return [
+            (message["role"] + " (learnt)" * (index in record.replies), message["content"])
+            for index, message in enumerate(record.messages)
+        ]
+    opening = ""
+    for part in record.parts:
+        opening += part[: _CHARACTERS + 1 - len(opening)]
+    return [("text", opening)]
+
+
+def _shortened(text: str) -> str:
+    return json.dumps(text[:_CHARACTERS], ensure_ascii=False) + "..." * (len(text) > _CHARACTERS)

@@ -1,0 +1,119 @@
+"""One stream of records from any sources."""
+
+import itertools
+import re
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+from optimum_gaudi_ext.cli.data import decoding
+from optimum_gaudi_ext.cli.data.arrow_rows import hub_rows, parquet_rows
+from optimum_gaudi_ext.cli.data.columns import Columns
+from optimum_gaudi_ext.cli.data.csv_rows import csv_rows
+from optimum_gaudi_ext.cli.data.json_rows import json_rows
+from optimum_gaudi_ext.cli.data.records import Chat, Record, Text, make_record
+from optimum_gaudi_ext.cli.data.sources import FORMATS, Source, find_sources
+from optimum_gaudi_ext.cli.data.tally import Tally
+from optimum_gaudi_ext.planning.messages import GaudiError
+
+_OPENS_LIKE_JSON = re.compile(r'\s*(\[\s*)?\{\s*"')
+_ROLES = ("system", "user", "assistant", "tool")
+
+
+class Data:
+    """The records that `names` hold, or with no names the Python manual. Read them once."""
+
+    def __init__(
+        self, names: Sequence[str] | None, columns: Columns, without: "Data | None" = None
+    ) -> None:
+        self.tally, self._columns = Tally(), columns
+        self.name = ", ".join(names or ["The Python manual"])
+        self.sources: list[Source] | None = None
+        if names is not None:
+            taken = without.sources if without else None
+            self.sources = find_sources(names, self.tally.note, taken or ())
+
+    def __iter__(self) -> Iterator[Record]:
+        if self.sources is None:
+            self.tally.columns["the Python manual"] = None
+            records: Iterator[Record] = (Text("the manual", [topic]) for topic in python_manual())
+        else:
+            records = itertools.chain.from_iterable(map(self._records, self.sources))
+        for record in records:
+            self.tally.records += 1
+            yield record
+        if not self.tally.records:
+            raise GaudiError(" ".join([f"{self.name} holds no text.", *self.tally.remarks()]))
+
+    def _records(self, source: Source) -> Iterator[Record]:
+        before = self.tally.records
+        if not isinstance(source, Path):
+            yield from self._from_rows(hub_rows(source, self._columns))
+        elif FORMATS.get(source.suffix.lower()) == "parquet":
+            yield from self._from_rows(parquet_rows(source, self._columns))
+        else:
+            yield from self._from_file(source)
+        if self.tally.records == before and len(self.sources or ()) > 1:
+            self.tally.note(f"{source if isinstance(source, Path) else source.name} holds no text.")
+
+    def _from_file(self, path: Path) -> Iterator[Record]:
+        kind, parts = FORMATS.get(path.suffix.lower()), decoding.fragments(path, self.tally.note)
+        opening = ""
+        for part in parts:
+            opening += part
+            if part.strip("[{ \t\n"):
+                break
+        parts = itertools.chain(re.findall(r".*\n|.+", opening), parts)
+        if kind == "csv":
+            lines = decoding.lines(path, parts)
+            yield from self._from_rows(csv_rows(path, lines, self._columns, self.tally.note))
+        # By its opening too, so that a broken file is reported, not learnt from as prose.
+        elif kind == "json" or _OPENS_LIKE_JSON.match(opening):
+            yield from self._from_rows(json_rows(path, parts))
+        elif self._columns.named:
+            raise GaudiError(
+                f"{path} is read as plain text, which has no columns. If it is a table, name it "
+                ".csv; if not, drop the column flags."
+            )
+        elif opening.strip():
+            self.tally.columns["plain text"] = None
+            yield Text(str(path), parts)
+
+    def _from_rows(self, rows: Iterator[tuple[str, Any]]) -> Iterator[Record]:
+        names, layout = None, {}
+        for where, row in rows:
+            if not isinstance(row, dict):
+                raise GaudiError(
+                    f'{where}: a record is an object such as {{"text": "..."}}, not '
+                    f"{repr(row)[:40]}."
+                )
+            if names != (names := tuple(row)):  # The records of JSON need not all have the same.
+                layout = self._layout(where, names)
+            if not (record := make_record(where, row, layout)):
+                self.tally.count("skipped, as empty or with no assistant's reply", where)
+                continue
+            if isinstance(record, Chat) and any(m["role"] not in _ROLES for m in record.messages):
+                self.tally.count(f"with a role other than {', '.join(_ROLES)}", where)
+            yield record
+
+    def _layout(self, where: str, names: tuple[str, ...]) -> dict[str, str]:
+        layout = self._columns.choose(where, names)
+        used = " and ".join(f"{name!r} ({role})" for role, name in layout.items())
+        self.tally.columns[f"the column{'s' * (len(layout) > 1)} {used}"] = None
+        for unused in self._columns.fit(names)[1:]:
+            role, (name, *_) = unused.popitem()
+            self.tally.note(f"The column {name!r} is not used. --{role}_column would choose it.")
+        return layout
+
+
+def python_manual() -> list[str]:
+    """The topics of `help()`. They repeat each other, which would leak into the held-out text."""
+    from pydoc_data.topics import topics
+
+    seen: set[str] = set()
+    documents = []
+    for _, topic in sorted(topics.items()):
+        paragraphs = dict.fromkeys(part.strip("\n") for part in topic.split("\n\n"))
+        documents.append("\n\n".join(new for new in paragraphs if new not in seen))
+        seen.update(paragraphs)
+    return [document for document in documents if document.strip()]

@@ -1,0 +1,99 @@
+"""Finds what `--data` names: files, folders, patterns and data sets of the Hub."""
+
+import glob
+import os
+import re
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from optimum_gaudi_ext.cli.data.decoding import Note
+from optimum_gaudi_ext.planning.messages import GaudiError
+
+FORMATS = {
+    **dict.fromkeys((".txt", ".text", ".md", ".rst"), "text"),
+    **dict.fromkeys((".jsonl", ".ndjson", ".json"), "json"),
+    **dict.fromkeys((".csv", ".tsv", ".tab"), "csv"),
+    **dict.fromkeys((".parquet", ".pq"), "parquet"),
+}
+_OTHER_FORMATS = (
+    *(".arrow", ".doc", ".docx", ".ods", ".pdf", ".xls", ".xlsx"),
+    *(".bz2", ".gz", ".tar", ".xz", ".zip", ".zst"),
+)
+_TAKES = "plain text, JSON Lines, JSON, CSV, TSV or Parquet"
+_HUB_NAME = re.compile(r"(\w[\w.-]*)/[\w.-]+(:[^:]*){0,2}")
+_NOT_DATA = ("readme", "license", "licence")
+_FOR_TESTING = re.compile(r"(^|[/_.-])(test|val|valid|validation|dev|eval)([/_.-]|$)")
+
+
+@dataclass(frozen=True)
+class HubDataSet:
+    name: str
+    config: str = ""
+    split: str = ""
+
+
+Source = Path | HubDataSet
+
+
+def find_sources(names: Sequence[str], note: Note, without: Sequence[Source] = ()) -> list[Source]:
+    """In an order that depends on the names alone. A folder's files in `without` are left out."""
+    taken = {source.resolve() for source in without if isinstance(source, Path)}
+    found: list[Source] = []
+    for name in names:
+        path = Path(os.path.expanduser(name))
+        if not name:
+            raise GaudiError("The name of the data is empty. Name a file, a folder or a data set.")
+        if os.path.isdir(path):
+            found += _in_folder(path, taken, note)
+        elif os.path.lexists(path):
+            found.append(_supported(path))
+        elif matches := sorted(glob.glob(str(path), recursive=True)):
+            files = (Path(match) for match in matches if os.path.isfile(match))
+            found += (_supported(file) for file in files if file.resolve() not in taken)
+        else:
+            found.append(_on_the_hub(name, path))
+    return found
+
+
+def _supported(path: Path) -> Path:
+    if path.suffix.lower() in _OTHER_FORMATS:
+        raise GaudiError(
+            f"{path}: the data must be {_TAKES}. Unpack it, or save it as one of those."
+        )
+    return path
+
+
+def _on_the_hub(name: str, path: Path) -> HubDataSet:
+    """A mistyped path is not sent to the Hub."""
+    found = _HUB_NAME.fullmatch(name)
+    if not found or os.path.exists(found[1]) or path.suffix.lower() in (*FORMATS, *_OTHER_FORMATS):
+        raise GaudiError(f"{path} can't be read: there is no such file or folder.")
+    return HubDataSet(*name.split(":"))
+
+
+def _in_folder(folder: Path, taken: set[Path], note: Note) -> list[Path]:
+    files, others = [], []
+    for path in _walk(folder):
+        if path.suffix.lower() not in FORMATS or path.stem.lower() in _NOT_DATA:
+            others.append(path.name)
+        elif path.resolve() not in taken:
+            files.append(path)
+    if not files:
+        raise GaudiError(f"The folder {folder} holds no file of {_TAKES} to learn from.")
+    if others:
+        note(f"Left out of {folder}, as no data: {', '.join(others[:5])} ({len(others)} in all).")
+    tests = [file for file in files if _FOR_TESTING.search(str(file.relative_to(folder)).lower())]
+    if 0 < len(tests) < len(files):
+        note(f"{tests[0]} is read with the rest. To hold it out, name it in --eval_data.")
+    return files
+
+
+def _walk(folder: Path) -> Iterator[Path]:
+    try:
+        paths = sorted(folder.iterdir())
+    except OSError as error:
+        raise GaudiError(f"{folder} can't be read: {error.strerror}.") from error
+    for path in paths:
+        if not path.name.startswith((".", "__", "~$")):  # What systems and editors leave behind.
+            yield from _walk(path) if path.is_dir() else [path]

@@ -1,0 +1,63 @@
+"""Loads what `gaudi-ext train --model` names."""
+
+import os
+from typing import Any
+
+import torch
+from transformers import (
+    MODEL_FOR_CAUSAL_LM_MAPPING,
+    MODEL_FOR_MASKED_LM_MAPPING,
+    AutoConfig,
+    AutoModelForCausalLM,
+    AutoTokenizer,
+)
+from transformers.pytorch_utils import Conv1D
+
+from optimum_gaudi_ext.cli.train_checks import as_flag_errors
+from optimum_gaudi_ext.planning.messages import GaudiError
+
+
+def load_tokenizer(name: str, length: int) -> Any:
+    """Refuses a model that can't do the job, before its weights are fetched."""
+    _check_model(name, _load(AutoConfig, name), length)
+    return _load(AutoTokenizer, name)
+
+
+def load_model(name: str) -> Any:
+    # Transformers 5 keeps a checkpoint's dtype, and updates vanish in 16-bit weights.
+    return _load(AutoModelForCausalLM, name, dtype=torch.float32)
+
+
+def with_lora(model: Any, rank: int) -> Any:
+    from peft import LoraConfig, get_peft_model
+
+    if os.path.isdir(model.name_or_path):  # The adapter names its base, for use from any folder.
+        model.name_or_path = os.path.abspath(model.name_or_path)
+    config = LoraConfig(
+        task_type="CAUSAL_LM",
+        r=rank,
+        lora_alpha=2 * rank,
+        target_modules="all-linear",
+        fan_in_fan_out=any(isinstance(layer, Conv1D) for layer in model.modules()),
+    )
+    with as_flag_errors("--lora_rank: "):
+        return get_peft_model(model, config)
+
+
+def _load(auto_class: Any, name: str, **options: Any) -> Any:
+    if name.startswith((".", "/", "~")) and not os.path.isdir(name):
+        raise GaudiError(f"--model {name} can't be loaded: there is no such folder.")
+    try:
+        return auto_class.from_pretrained(name, trust_remote_code=False, **options)
+    except Exception as error:  # The Hub, the tokenizers and safetensors each have their own.
+        raise GaudiError(f"--model {name} can't be loaded: {error}") from error
+
+
+def _check_model(name: str, config: Any, length: int) -> None:
+    # An encoder such as BERT loads as a causal model too, and then sees the tokens to predict.
+    encoder = type(config) in MODEL_FOR_MASKED_LM_MAPPING and not getattr(config, "is_decoder", 0)
+    if encoder or config.is_encoder_decoder or type(config) not in MODEL_FOR_CAUSAL_LM_MAPPING:
+        raise GaudiError(f"--model {name} is a {config.model_type}, not a causal language model.")
+    positions = getattr(config.get_text_config(), "max_position_embeddings", None)
+    if positions is not None and 0 < positions < length:
+        raise GaudiError(f"--max_length {length} is more than the {positions} that {name} takes.")

@@ -1,0 +1,156 @@
+"""Whether `gaudi-ext train` starts, resumes or refuses, by what its output folder holds."""
+
+import itertools
+import json
+import os
+import re
+import shutil
+from pathlib import Path
+from typing import Any
+
+from optimum_gaudi_ext.planning.messages import GaudiError, report
+
+RUN_FILE = ".gaudi-run.json"
+_CHECKPOINT = re.compile(r"checkpoint-\d+")
+_LEFTOVER = re.compile(r"\..*|runs|hpu_profile|events\.out\.tfevents\..*")
+# These change no weight. The data counts by its tokens, not by its name.
+_FREE_FLAGS = re.compile(
+    r"(logging|log|save|eval|hub|push_to_hub|profiling|ddp|per_device_eval|trackio)_.*|.*_column"
+    r"|dataloader_(?!drop_last).*|data|preview|output_dir|overwrite_output_dir|push_to_hub"
+    r"|resume_from_checkpoint|report_to|run_name|project|disable_tqdm|gaudi_strict|local_rank"
+    r"|throughput_warmup_steps|adjust_throughput|include_num_input_tokens_seen"
+)
+
+
+def default_folder(model: str, given: dict[str, Any]) -> str:
+    """The first that is free, or in which this very command was interrupted."""
+
+    def is_ours(folder: Path) -> bool:
+        run = _read_run(folder)
+        same = run.get("flags") == _decisive(given) and run.get("names") == given.get("data")
+        return same and not run.get("finished") and bool(_checkpoints(folder))
+
+    name = Path(model).resolve().name
+    folders = [f"outputs/{name}"]
+    for number in itertools.count(2):
+        if not os.path.lexists(folders[-1]):
+            break
+        folders.append(f"outputs/{name}-{number}")
+    anew = given.get("overwrite_output_dir") or given.get("resume_from_checkpoint")
+    return next((one for one in folders if not anew and is_ours(Path(one))), folders[-1])
+
+
+class OutputFolder:
+    """Refuses at once what it can. Nothing is written or removed before `begin`."""
+
+    def __init__(self, arguments: Any, given: dict[str, Any]) -> None:
+        self._arguments = arguments
+        self._path = folder = Path(str(arguments.output_dir)).absolute()
+        self._run = {
+            "flags": _decisive(given),
+            "processes": arguments.world_size,
+            "names": given.get("data"),
+        }
+        existing = next(path for path in (folder, *folder.parents) if os.path.lexists(path))
+        if not existing.is_dir() or not os.access(existing, os.W_OK | os.X_OK):
+            raise GaudiError(
+                f"--output_dir {folder}: {existing} is no folder that can be written to."
+            )
+        # What `train()` takes: True for the newest whole checkpoint here, or the one asked for.
+        self.resume: str | bool = arguments.resume_from_checkpoint or False
+        if existing != folder:
+            return
+        if self.resume or arguments.overwrite_output_dir:
+            self._refuse_a_mix(lora=bool(given.get("lora_rank")))
+        elif self._holds_a_result():
+            raise GaudiError(
+                f"--output_dir {folder} is not empty. Name another, or pass "
+                "--overwrite_output_dir, or --resume_from_checkpoint with one of its checkpoints."
+            )
+        elif _checkpoints(folder):
+            self.resume = True
+            self.check_same_run()
+
+    def check_same_run(self, data_digest: str | None = None) -> None:
+        if data_digest:
+            self._run["data"] = data_digest
+        source = Path(self.resume).parent if isinstance(self.resume, str) else self._path
+        if not self.resume or not (changes := _changes(_read_run(source), self._run)):
+            return
+        if self.resume is not True:
+            report([f"{self.resume} was made with {changes}."], self._arguments.gaudi_strict)
+            return
+        raise GaudiError(
+            f"--output_dir {self._path} holds an unfinished run that was made with {changes}. "
+            "Start it as before to resume it, or name another folder. --overwrite_output_dir "
+            f"starts anew, and --resume_from_checkpoint {_checkpoints(self._path)[-1]} goes on "
+            "regardless."
+        )
+
+    def begin(self) -> None:
+        if not self._arguments.should_save:
+            return
+        if not self.resume:  # Or a later start would take them for this run's.
+            for checkpoint in _checkpoints(self._path):
+                shutil.rmtree(checkpoint)
+        self._write(finished=False)
+
+    def finish(self) -> None:
+        if self._arguments.should_save:
+            self._write(finished=True)
+
+    def _write(self, finished: bool) -> None:
+        self._path.mkdir(parents=True, exist_ok=True)
+        draft = self._path / f"{RUN_FILE}.{os.getpid()}"
+        draft.write_text(json.dumps({**self._run, "finished": finished}, indent=2))
+        draft.replace(self._path / RUN_FILE)
+
+    def _holds_a_result(self) -> bool:
+        """A saved model, or anything that this command can't vouch for."""
+        if run := _read_run(self._path):
+            weights = (*self._path.glob("*.safetensors"), *self._path.glob("*model*.bin"))
+            return bool(run.get("finished") and weights)
+        return not all(_LEFTOVER.fullmatch(path.name) for path in self._path.iterdir())
+
+    def _refuse_a_mix(self, lora: bool) -> None:
+        """`from_pretrained` would put the old and the new together."""
+        other, what = ("config", "whole model") if lora else ("adapter_config", "LoRA adapter")
+        if (self._path / f"{other}.json").exists():
+            raise GaudiError(
+                f"--output_dir {self._path} holds a {what}, which this run would not replace but "
+                "be mixed with. Name another folder."
+            )
+
+
+def _decisive(given: dict[str, Any]) -> Any:
+    flags = {name: value for name, value in given.items() if not _FREE_FLAGS.fullmatch(name)}
+    return json.loads(json.dumps(flags, default=str))
+
+
+def _changes(before: dict[str, Any], now: dict[str, Any]) -> str:
+    if not before:
+        return ""
+    old, new = before["flags"], now["flags"]
+    changes = [
+        f"--{name} {old.get(name, 'unset')} (now {new.get(name, 'unset')})"
+        for name in sorted({*old, *new})
+        if old.get(name) != new.get(name)
+    ]
+    if before.get("processes") != now["processes"]:
+        changes.append(f"{before.get('processes')} processes (now {now['processes']})")
+    if not changes and "data" in now and before.get("data") != now["data"]:
+        changes.append("other data, or another tokenizer")
+    return ", ".join(changes)
+
+
+def _read_run(folder: Path) -> dict[str, Any]:
+    try:
+        run = json.loads((folder / RUN_FILE).read_bytes())
+    except (OSError, ValueError):
+        return {}
+    return run if isinstance(run, dict) and isinstance(run.get("flags"), dict) else {}
+
+
+def _checkpoints(folder: Path) -> list[Path]:
+    found = (path for path in folder.glob("checkpoint-*") if _CHECKPOINT.fullmatch(path.name))
+    return sorted(found, key=lambda path: int(path.name.partition("-")[2]))

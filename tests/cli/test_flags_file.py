@@ -1,0 +1,58 @@
+import json
+from pathlib import Path
+
+import pytest
+
+from optimum_gaudi_ext import GaudiError
+from optimum_gaudi_ext.cli.train_flags import parse
+
+YAML = """\
+# café
+data: [a.csv, my notes.txt]
+learning-rate: 1e-5
+max_steps: "10"
+save_strategy: no
+run_name: 007
+bf16: yes
+eval_data: null
+lr_scheduler_kwargs: {min_lr: 1e-6}
+"""
+VALUES = {
+    "data": ["a.csv", "my notes.txt"],
+    "learning_rate": 1e-5,
+    "max_steps": 10,
+    "save_strategy": "no",
+    "run_name": "007",
+    "bf16": True,
+    "lr_scheduler_kwargs": {"min_lr": 1e-6},
+}
+
+
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16", "cp1252"])
+@pytest.mark.parametrize(("name", "text"), [("a.YML", YAML), ("a.json", json.dumps(VALUES))])
+def test_a_file_gives_what_flags_give_and_later_flags_win(name, text, encoding):
+    Path(name).write_bytes(text.replace("\n", "\r\n").encode(encoding))
+    given = parse([name, "--max_steps", "3"])[1]
+    given["lr_scheduler_kwargs"] = json.loads(given["lr_scheduler_kwargs"])
+    assert given == {**VALUES, "max_steps": 3}
+
+
+@pytest.mark.parametrize(
+    ("name", "text", "message"),
+    [
+        ("a.yaml", "seed: 1\nmax_stepz: 2", "line 2, max_stepz: unrecognized"),
+        ("a.yaml", "max_steps: many", "line 1, max_steps: .*invalid int"),
+        ("a.yaml", "seed: 1\nseed: 2", "line 2: seed is given twice"),
+        ("a.yaml", "seed: 1\ndata:", "line 2: a value is missing"),
+        ("a.yaml", "seed: 1\n\tdata: a", "line 2: not valid YAML"),
+        ("a.yaml", "", "is no file of flags"),
+        ("a.json", '{"seed": 1,\n"sed": 2}', "line 2, sed: unrecognized"),
+        ("a.json", '{"seed": 1, "seed": 2}', "seed is given twice"),
+        ("a.json", '{"seed": 1,}', "line 1: not valid JSON"),
+        ("a.json", '[{"text": "a"}]', "pass --data"),
+    ],
+)
+def test_a_mistake_is_named_with_its_line(name, text, message):
+    Path(name).write_text(text)
+    with pytest.raises(GaudiError, match=f"{name}.*{message}"):
+        parse([name])

@@ -1,0 +1,159 @@
+"""Packed records train as they would alone. The oracle is plain torch, a record at a time."""
+
+import json
+import random
+from pathlib import Path
+
+import pytest
+import torch
+from transformers import AutoConfig, AutoModelForCausalLM, TrainerCallback
+
+from optimum_gaudi_ext.cli.data.columns import Columns
+from optimum_gaudi_ext.cli.data.reading import Data
+from optimum_gaudi_ext.cli.fine_tune import Job, make_trainer
+from optimum_gaudi_ext.cli.packed_attention import obstacle_to_packing
+from optimum_gaudi_ext.simulator import read_counts
+from tests.support import tiny
+
+_generator = random.Random(0)
+PAIRS = [
+    ["".join(_generator.choices("abcdef ", k=_generator.randint(1, 8))) + "." for _ in range(2)]
+    for _ in range(22)
+]
+SMALL = {"hidden_size": 32, "num_hidden_layers": 2, "vocab_size": 257}
+HEADS = {"num_attention_heads": 4, "num_key_value_heads": 2, "intermediate_size": 48}
+OTHERS = {
+    "mamba": {},
+    "bloom": {"n_head": 4},
+    "mistral": {**HEADS, "sliding_window": 4},
+    "lfm2": {**HEADS, "layer_types": ["conv", "full_attention"]},
+}
+LAZY = {"use_lazy_mode": True}
+
+
+def build(kind):
+    if kind not in OTHERS:
+        # With larger weights than usual, a record's neighbours would change its loss much.
+        return tiny.model(kind, vocabulary=257, initializer_range=0.2)
+    torch.manual_seed(0)
+    return AutoModelForCausalLM.from_config(AutoConfig.for_model(kind, **SMALL, **OTHERS[kind]))
+
+
+def make(kind, lora_rank=0, said=None, **flags):
+    arguments = tiny.arguments(**{**tiny.SGD, **flags})
+    folder, name = "model", "pairs.json"
+    rows = [{"prompt": prompt, "completion": completion} for prompt, completion in PAIRS]
+    if arguments.process_index == 0:
+        build(kind).save_pretrained(folder)
+        tiny.byte_tokenizer().save_pretrained(folder)
+        Path(name).write_text(json.dumps(rows))
+    arguments.distributed_state.wait_for_everyone()
+    job = Job(folder, Data([name], Columns()), Data([name], Columns()), 32, lora_rank)
+    return make_trainer(job, arguments, say=([] if said is None else said).append)
+
+
+def loss_of_each_alone(model):
+    tokenizer, total, count = tiny.byte_tokenizer(), 0, 0
+    for prompt, completion in PAIRS:
+        tokens = torch.tensor(tokenizer(prompt + completion + "<end>")["input_ids"])
+        logits = model(input_ids=tokens[None]).logits[0, len(prompt) - 1 : -1]
+        total += torch.nn.functional.cross_entropy(logits, tokens[len(prompt) :], reduction="sum")
+        count += len(logits)
+    return total / count
+
+
+def check(kind, packed=True, **flags):
+    """One step of SGD on all the data."""
+    sizes = dict.fromkeys(("per_device_train_batch_size", "per_device_eval_batch_size"), 32)
+    trainer = make(kind, said=(said := []), max_steps=1, **{**sizes, **flags})
+    assert (len(trainer.train_dataset) < len(PAIRS) / 2) == packed
+    assert any("not packed" in str(line) for line in said) != packed
+    found = tiny.outcome(trainer)
+
+    oracle = build(kind)
+    (loss := loss_of_each_alone(oracle)).backward()
+    torch.optim.SGD(oracle.parameters(), tiny.SGD["learning_rate"]).step()
+    assert found["losses"].item() == pytest.approx(loss.item(), abs=1e-4)
+    tiny.assert_same(found["weights"], dict(oracle.state_dict()), tolerance=1e-5)
+    return trainer, oracle
+
+
+@pytest.mark.parametrize("kind", ["gpt2", "llama"])
+@pytest.mark.parametrize(
+    "flags", [{}, {"attn_implementation": "eager", "gradient_checkpointing": True}], ids=str
+)
+def test_on_the_cpu(kind, flags):
+    trainer, oracle = check(kind, **flags)
+    expected = loss_of_each_alone(oracle).item()
+    assert trainer.evaluate()["eval_loss"] == pytest.approx(expected, abs=1e-4)
+
+
+@pytest.mark.hpu
+@pytest.mark.parametrize(
+    ("kind", "flags"),
+    [
+        ("gpt2", LAZY),
+        ("llama", LAZY),
+        ("llama", {**LAZY, "use_hpu_graphs_for_training": True, "shape_buckets": 2}),
+        ("llama", {**LAZY, "flash_attention_causal_mask": True, "packed": False}),
+        pytest.param("llama", {"torch_compile": True}, marks=pytest.mark.long),
+    ],
+    ids=str,
+)
+def test_on_the_hpu(kind, flags):
+    check(kind, **flags)
+
+
+@pytest.mark.hpu(ranks=2)
+@pytest.mark.parametrize(
+    "flags",
+    [
+        LAZY,
+        {**LAZY, "context_parallel_size": 2},
+        pytest.param({"fsdp": "full_shard"}, marks=pytest.mark.long),
+    ],
+    ids=str,
+)
+def test_on_two_ranks(flags):
+    check("llama", **flags)
+
+
+@pytest.mark.parametrize("kind", OTHERS)
+def test_a_model_that_cannot_keep_records_apart_gets_buckets(kind):
+    assert check(kind, packed=False)[0].args.shape_buckets == 4
+
+
+def test_a_model_that_drops_the_mask_fails_the_trial():
+    model = build("llama")
+    assert obstacle_to_packing(model, 32, can_run=True) is None
+    model.model.register_forward_pre_hook(
+        lambda _, args, given: (args, {**given, "attention_mask": None, "position_ids": None}),
+        with_kwargs=True,
+    )
+    assert "in a trial" in obstacle_to_packing(model, 32, can_run=True)
+
+
+def test_under_lora():
+    trainer = make("llama", lora_rank=2, per_device_eval_batch_size=32)
+    expected = loss_of_each_alone(build("llama")).item()
+    assert trainer.evaluate()["eval_loss"] == pytest.approx(expected, abs=1e-4)
+
+
+@pytest.mark.simulated
+@pytest.mark.parametrize("kind", ["gpt2", "llama"])
+def test_steps_read_nothing_and_soon_meet_no_new_graph(kind):
+    counts = []
+
+    class Watch(TrainerCallback):
+        def on_step_begin(self, *_, **__):
+            counts.append(read_counts())
+
+    trainer = make(kind, max_steps=12, logging_steps=99, **LAZY)
+    trainer.add_callback(Watch())
+    trainer.train()
+    assert len({count.host_reads for count in counts}) == 1
+    assert (
+        counts[-1].distinct_graphs
+        == counts[len(trainer.get_train_dataloader()) + 1].distinct_graphs
+    )
+    assert counts[-1].distinct_graphs <= 8
