@@ -5,7 +5,6 @@ import os
 import runpy
 import sys
 from pathlib import Path
-from typing import NoReturn
 
 from optimum_gaudi_ext.planning.inputs import SdkMode
 from optimum_gaudi_ext.planning.messages import GaudiError
@@ -29,18 +28,18 @@ def main(argv: list[str]) -> None:
         parser.add_argument(*spellings, help="with --cards, passed to torchrun")
     parser.add_argument("script", help="a Python file")
     parser.add_argument("flags", nargs="*", default=[], help="passed to the script as they are")
-    ours = _own_words(argv)
+    ours = own_words(argv)
     options, flags = parser.parse_args(argv[:ours]), argv[ours:]
     script = checked_script(options.script)
     passed = [f"--{name}={value}" for name in _TORCHRUN_OPTIONS if (value := vars(options)[name])]
     if options.cards is not None:
-        _launch(options.cards, passed, [script, *flags])
+        sys.exit(launch(options.cards, passed, ["optimum_gaudi_ext", "run", script, *flags]))
     if passed:
         raise GaudiError(f"{passed[0]} needs --cards, the number of processes on this machine.")
     run_script(script, flags)
 
 
-def _own_words(argv: list[str]) -> int:
+def own_words(argv: list[str]) -> int:
     """How many words are ours: the options, each with one value, and then the script."""
     index = 0
     while index < len(argv) and argv[index].startswith("-"):
@@ -48,8 +47,11 @@ def _own_words(argv: list[str]) -> int:
     return index + 1
 
 
-def _launch(cards: int, options: list[str], job: list[str]) -> NoReturn:
-    """Torchrun ends every rank when one dies, and passes signals on."""
+def launch(cards: int, options: list[str], module: list[str]) -> int:
+    """Run a module, with its words, on each card, and return the exit status.
+
+    Torchrun ends every rank when one dies, and passes signals on.
+    """
     if cards < 1:
         raise GaudiError(f"--cards must be 1 or more, not {cards}.")
     on_this_machine = [
@@ -57,7 +59,7 @@ def _launch(cards: int, options: list[str], job: list[str]) -> NoReturn:
         "--rdzv_endpoint=127.0.0.1:0",
         "--local_addr=127.0.0.1",
     ]
-    rank = ["-m", "--", "optimum_gaudi_ext", "run", *job]
+    rank = ["-m", "--", *module]
     # A loaded SDK would write its variables here, and the ranks would inherit them.
     with sdk_held_back():
         from torch.distributed import run as torchrun
@@ -69,8 +71,8 @@ def _launch(cards: int, options: list[str], job: list[str]) -> NoReturn:
     except ChildFailedError as failure:
         first, how = failure.get_first_failure()
         print(f"gaudi-ext: rank {first} failed first, with status {how.exitcode}.", file=sys.stderr)
-        sys.exit(how.exitcode if how.exitcode > 0 else 1)
-    sys.exit(0)
+        return int(how.exitcode) if how.exitcode > 0 else 1
+    return 0
 
 
 def checked_script(name: str) -> str:

@@ -2,6 +2,7 @@
 
 import sys
 from dataclasses import dataclass
+from typing import Any
 
 
 @dataclass(frozen=True)
@@ -15,7 +16,11 @@ class Counts:
     pending_operators: int = 0
 
 
+def loaded_device() -> Any:
+    return sys.modules.get("habana_frameworks.torch._device")
+
+
 def read_counts() -> Counts:
     """Return this process's counts, all zero until the stand-in SDK has loaded."""
-    device = sys.modules.get("habana_frameworks.torch._device")
+    device = loaded_device()
     return Counts() if device is None else Counts(*device.native.counts())

@@ -53,13 +53,16 @@ inline void count(const c10::OperatorHandle& op, Arguments arguments) {
                      "aten::is_set_to", "aten::_fused_sdp_choice"})) {
     return;
   }
-  if (is_one_of(op, {"aten::_local_scalar_dense"})) return counters().record_host_read();
+  const auto& name = op.operator_name().name;
+  if (is_one_of(op, {"aten::_local_scalar_dense"})) return counters().record_host_read(name);
   if (is_one_of(op, {"aten::copy_"})) {
-    if (arguments[0].toTensor().is_cpu()) return counters().record_host_read();
+    if (arguments[0].toTensor().is_cpu()) return counters().record_host_read(name);
     if (arguments[1].toTensor().is_cpu()) return;  // An upload.
   }
-  counters().record_operator(signature(op, arguments));
-  if (makes_host_wait(op, arguments)) counters().record_host_read();
+  counters().record_operator(signature(op, arguments), name);
+  if (!makes_host_wait(op, arguments)) return;
+  const bool gives_a_value = op.hasTag(at::Tag::data_dependent_output);
+  counters().record_host_read(name, gives_a_value ? "host_read" : "dynamic_shape");
 }
 
 }  // namespace simulator

@@ -7,6 +7,7 @@ import time
 import torch
 
 from habana_frameworks.torch._autocast import read_policies
+from optimum_gaudi_ext.simulator import events
 from optimum_gaudi_ext.simulator.build import native_library
 from optimum_gaudi_ext.simulator.switch import card_count
 
@@ -34,3 +35,8 @@ def _let_the_autograd_thread_finish() -> None:
 
 # An operator defined here for the CPU takes hpu tensors too, and counts as one.
 fused_operators = torch.library.Library("gaudi_simulator", "FRAGMENT")
+
+events.torch_has_loaded()  # In case torch's autoloading is off.
+if events.listener is not None:
+    fused_operators.impl("announce", events.listener.device_event, "CPU")
+    native.start_announcing()

@@ -1,0 +1,94 @@
+"""`gaudi-ext rehearse [--steps N] [--cards N] [--report FILE] (script.py | train) [flags]`."""
+
+import argparse
+import json
+import os
+import pickle
+import sys
+import tempfile
+from pathlib import Path
+
+from optimum_gaudi_ext import simulator
+from optimum_gaudi_ext.cli import run
+from optimum_gaudi_ext.cli.rehearse.job import run_job
+from optimum_gaudi_ext.cli.rehearse.record import Record
+from optimum_gaudi_ext.cli.rehearse.report import as_text, make_report
+from optimum_gaudi_ext.planning.messages import GaudiError
+from optimum_gaudi_ext.simulator.switch import card_count
+
+
+def main(argv: list[str]) -> None:
+    ours = run.own_words(argv)
+    options, flags = _parse(argv[:ours]), argv[ours:]
+    try:
+        if (options.cards or 1) > max(card_count(), 1):
+            raise GaudiError(
+                f"--cards {options.cards} is more than the {card_count()} of the simulated host. "
+                "Set GAUDI_SIMULATOR_CARDS to give it more."
+            )
+        simulator.activate()
+    except simulator.SimulatorError as error:
+        raise GaudiError(str(error)) from error
+
+    print("Rehearsing on a SIMULATED Gaudi. No card is used.", file=sys.stderr)
+    for name in {"--steps", "--cards", "--report"} & {flag.split("=")[0] for flag in flags}:
+        print(f"{name} goes to the job. Put it before {options.job} for rehearse.", file=sys.stderr)
+
+    if options.cards is None:
+        record = Record()
+        try:
+            run_job(options.job, flags, options.steps, record)
+        finally:
+            # Not after the job's own --help, or its refusal of a flag.
+            if record.ending != "refused" and not {"-h", "--help"} & set(flags):
+                _publish([record], options.report)
+        status = record.status
+    else:
+        with tempfile.TemporaryDirectory(prefix="gaudi-rehearse-") as folder:
+            rank = [f"{__name__}.rank", folder, str(options.steps or 0), options.job, *flags]
+            status = run.launch(options.cards, [], rank)
+            records = [pickle.loads(file.read_bytes()) for file in Path(folder).glob("*.record")]
+        if records := [record for record in records if record.ending != "refused"]:
+            _publish(sorted(records, key=lambda record: record.rank), options.report)
+    if status:
+        sys.exit(status)
+
+
+def _parse(argv: list[str]) -> argparse.Namespace:
+    parser = argparse.ArgumentParser(
+        prog="gaudi-ext rehearse",
+        description="Run a job on a simulated Gaudi, and say what will be slow on a real one: new "
+        "graphs, host reads, data-dependent shapes, padding and CUDA calls. It never takes a card.",
+    )
+    parser.add_argument("--steps", type=int, metavar="N", help="stop after N optimizer steps")
+    parser.add_argument("--cards", type=int, metavar="N", help="run N processes, one per card")
+    parser.add_argument("--report", metavar="FILE", help="also write the report there, as JSON")
+    parser.add_argument("job", help="a Python file, or `train` for `gaudi-ext train`")
+    parser.add_argument("flags", nargs="*", default=[], help="passed to the job as they are")
+    options = parser.parse_args(argv)
+    if options.job != "train":
+        run.checked_script(options.job)
+    for name in ("steps", "cards"):
+        if (value := vars(options)[name]) is not None and value < 1:
+            raise GaudiError(f"--{name} must be 1 or more, not {value}.")
+    if options.report is not None:
+        options.report = _checked_report(options.report, options.job)
+    return options
+
+
+def _checked_report(name: str, job: str) -> Path:
+    file = Path(name).absolute()  # The job may change the working folder.
+    writable = file if file.exists() else file.parent
+    if file.is_dir() or not file.parent.is_dir() or not os.access(writable, os.W_OK):
+        raise GaudiError(f"--report {name} is no file that can be written. Does its folder exist?")
+    if file.suffix == ".py" or file.resolve() == Path(job).resolve():
+        raise GaudiError(f"--report {name} would overwrite a script. Name a .json file.")
+    return file
+
+
+def _publish(records: list[Record], file: Path | None) -> None:
+    report = make_report(records)
+    print(as_text(report), file=sys.stderr)
+    # Under the user's own launcher, every rank gets here.
+    if file and os.environ.get("RANK", "0") == "0":
+        file.write_text(json.dumps(report, indent=2) + "\n")

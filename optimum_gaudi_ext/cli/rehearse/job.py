@@ -1,0 +1,51 @@
+"""Runs the job in this process, under the recorder."""
+
+import os
+import sys
+import traceback
+
+from optimum_gaudi_ext.cli import run
+from optimum_gaudi_ext.cli.rehearse.record import Record
+from optimum_gaudi_ext.cli.rehearse.recorder import EnoughSteps, Recorder
+from optimum_gaudi_ext.cli.rehearse.sources import counts_on_autoload
+from optimum_gaudi_ext.planning.messages import GaudiError
+from optimum_gaudi_ext.runtime import environment
+from optimum_gaudi_ext.simulator import events
+
+
+def run_job(job: str, flags: list[str], most_steps: int | None, record: Record) -> None:
+    """Fill in `record`, however the job ends. Only a GaudiError or an interrupt gets out."""
+    recorder = Recorder(record, most_steps, job)
+    events.listen(recorder)
+    record.rank = int(os.environ.get("RANK", 0))
+    try:
+        _start(job, flags)
+        record.ending = "finished"
+    except EnoughSteps:
+        record.ending = "stopped"
+    except SystemExit as stop:
+        record.ending, record.status = "failed" if stop.code else "finished", stop.code
+    except GaudiError:
+        record.ending = "failed" if record.steps else "refused"
+        raise
+    except Exception as error:
+        traceback.print_exception(type(error), error, recorder.places.from_job(error))
+        record.ending, record.status = "failed", 1
+    finally:
+        recorder.finish()
+
+
+def _start(job: str, flags: list[str]) -> None:
+    if job == "train":
+        from optimum_gaudi_ext.cli import train
+
+        train.main(flags)
+        return
+    if "PT_HPU_AUTOLOAD" not in os.environ and counts_on_autoload(job, flags):
+        print(
+            f"{job} builds no Gaudi arguments, so `import torch` loads the SDK. On a card, start "
+            "it with PT_HPU_AUTOLOAD=1 too.",
+            file=sys.stderr,
+        )
+        environment.write({"PT_HPU_AUTOLOAD": "1"})
+    run.run_script(job, flags)

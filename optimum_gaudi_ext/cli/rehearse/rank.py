@@ -1,0 +1,26 @@
+"""One process of `gaudi-ext rehearse --cards N`. It leaves its record in a folder."""
+
+import pickle
+import sys
+from pathlib import Path
+
+from optimum_gaudi_ext.cli.rehearse.job import run_job
+from optimum_gaudi_ext.cli.rehearse.record import Record
+from optimum_gaudi_ext.planning.messages import GaudiError
+
+
+def main(folder: str, most_steps: str, job: str, *flags: str) -> None:
+    record = Record()
+    try:
+        run_job(job, list(flags), int(most_steps) or None, record)
+    except GaudiError as error:
+        print(f"gaudi-ext: error: {error}", file=sys.stderr)
+        record.status = 2
+    unfinished = Path(folder, str(record.rank))  # A rank is ended as soon as another fails.
+    unfinished.write_bytes(pickle.dumps(record))
+    unfinished.rename(unfinished.with_suffix(".record"))
+    sys.exit(record.status)
+
+
+if __name__ == "__main__":
+    main(*sys.argv[1:])

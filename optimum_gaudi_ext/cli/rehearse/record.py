@@ -1,0 +1,51 @@
+"""What one process saw during a rehearsal, as plain data."""
+
+from collections import Counter
+from dataclasses import dataclass, field
+from typing import Literal
+
+from optimum_gaudi_ext.simulator import Counts
+
+
+@dataclass(frozen=True)
+class Place:
+    """The innermost line of the user's own code, and of a library that it called, if any."""
+
+    file: str | None = None
+    line: int | None = None
+    inside: str | None = None
+
+
+@dataclass
+class Waits:
+    """The host reads of one place, apart from those at logs, in evaluation and in saves."""
+
+    by_step: Counter[int] = field(default_factory=Counter)
+    in_model: bool = False  # During a training forward or backward pass.
+
+
+@dataclass
+class Step:
+    """From the end of one optimizer step to the end of the next."""
+
+    place: Place
+    counts: Counts  # The totals at its end.
+    # Where it first did something new, if it needed a new graph for training.
+    compiled_at: Place | None
+
+
+@dataclass
+class Record:
+    rank: int = 0
+    mode: str | None = None
+    # "refused" is a mistake in flags or files, before any step.
+    ending: Literal["finished", "stopped", "failed", "refused", "interrupted"] = "interrupted"
+    status: int | str | None = 0
+    counts: Counts = field(default_factory=Counts)
+    steps: list[Step] = field(default_factory=list)
+    # By kind of event, operator and place.
+    waits: dict[tuple[str, str, Place], Waits] = field(default_factory=dict)
+    cuda_calls: Counter[tuple[str, Place]] = field(default_factory=Counter)
+    # Of training batches, by the place that ran the model.
+    tokens: Counter[Place] = field(default_factory=Counter)
+    padding: Counter[Place] = field(default_factory=Counter)

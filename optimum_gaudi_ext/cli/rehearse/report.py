@@ -1,0 +1,93 @@
+"""The rehearsal's report, as JSON data and as text."""
+
+import linecache
+from typing import Any
+
+from optimum_gaudi_ext.cli.rehearse import findings
+from optimum_gaudi_ext.cli.rehearse.record import Record
+
+_ENDINGS = {
+    "finished": "The job finished",
+    "stopped": "The job was stopped",
+    "failed": "The job FAILED",
+    "interrupted": "The job was interrupted",
+}
+
+
+def make_report(records: list[Record]) -> dict[str, Any]:
+    found: dict[object, dict[str, Any]] = {}
+    for record in records:
+        for finding in findings.find(record):
+            place = finding.place
+            code = linecache.getline(place.file or "", place.line or 0).strip() or None
+            entry = {"kind": finding.kind, "file": place.file, "line": place.line, "code": code}
+            entry |= {"inside": place.inside, "message": finding.message, "fix": finding.fix}
+            key = (finding.kind, finding.subject, place)
+            found.setdefault(key, {**entry, "ranks": []})["ranks"].append(record.rank)
+    return {"ranks": [_figures(record) for record in records], "findings": list(found.values())}
+
+
+def _figures(record: Record) -> dict[str, Any]:
+    steps, counts = record.steps, record.counts
+    reads = steps[-1].counts.host_reads - steps[0].counts.host_reads if steps else 0
+    tokens = sum(record.tokens.values())
+    return {
+        "rank": record.rank,
+        "ending": record.ending,
+        "mode": record.mode,
+        "steps": len(steps),
+        "operators": counts.operators,
+        "host_reads": counts.host_reads,
+        "graph_cuts": counts.graph_cuts,
+        "distinct_graphs": counts.distinct_graphs,
+        "distinct_graphs_by_step": [step.counts.distinct_graphs for step in steps],
+        "graphs_keep_growing": findings.graphs_keep_growing(record),
+        "host_reads_per_step": reads / (len(steps) - 1) if len(steps) > 1 else None,
+        "padding_share": sum(record.padding.values()) / tokens if tokens else None,
+    }
+
+
+def as_text(report: dict[str, Any]) -> str:
+    several = len(report["ranks"]) > 1
+    lines = [line for rank in report["ranks"] for line in ("", *_rank_lines(rank, several))]
+    for finding in report["findings"]:
+        where = f"{finding['file']}:{finding['line']}" if finding["file"] else "The job"
+        ranks = f" (rank {', '.join(map(str, finding['ranks']))})" if several else ""
+        lines += ["", f"{where}: {finding['kind']}{ranks}: {finding['message']}"]
+        for label, key in (("", "code"), ("Inside: ", "inside"), ("Fix: ", "fix")):
+            lines += [f"    {label}{finding[key]}"] if finding[key] else []
+
+    count, steps = len(report["findings"]), min(rank["steps"] for rank in report["ranks"])
+    verdict = f"{count or 'No'} finding{'' if count == 1 else 's'}."
+    if any(rank["ending"] == "failed" for rank in report["ranks"]):
+        verdict += " The job failed, so there may be more."
+    elif not steps:
+        verdict += " No optimizer took a step, so only CUDA calls were looked for."
+    elif steps < findings.ENOUGH_STEPS:
+        verdict += f" Some faults show only in {findings.ENOUGH_STEPS} steps or more."
+    return "\n".join([*lines, "", verdict])
+
+
+def _rank_lines(rank: dict[str, Any], several: bool) -> list[str]:
+    steps = rank["steps"]
+    title = f"{_ENDINGS[rank['ending']]} after {steps} optimizer step{'' if steps == 1 else 's'}"
+    title += f", in {rank['mode']} mode" if rank["mode"] else ""
+    title += f", on rank {rank['rank']}." if several else "."
+    if not rank["operators"]:
+        return [title, "Nothing ran on the simulated Gaudi."]
+    growth = {True: "still growing", False: "settled", None: "too few steps to see them settle"}
+    reads, padding = rank["host_reads_per_step"], rank["padding_share"]
+    rows = {
+        "Distinct graphs": f"{rank['distinct_graphs']:,}, {growth[rank['graphs_keep_growing']]}",
+        "Host reads per step": "too few steps"
+        if reads is None
+        else f"{reads:.3g}, with those of logs, evaluation and saves",
+        "Padding": "no mask seen" if padding is None else f"{padding:.0%} of training tokens",
+    }
+    return [
+        title,
+        f"Counted on the simulated Gaudi: {rank['operators']:,} operators, "
+        f"{rank['host_reads']:,} host reads, {rank['graph_cuts']:,} graph cuts, "
+        f"{rank['distinct_graphs']:,} distinct graphs. These say nothing of speed on a card.",
+        *(f"  {name:20} {value}" for name, value in rows.items()),
+    ]

@@ -1,0 +1,317 @@
+"""Faults are planted on the lines that end in `# fault: KIND`, and must be found just there."""
+
+import json
+import re
+from pathlib import Path
+
+import pytest
+
+from optimum_gaudi_ext.cli.main import main
+from optimum_gaudi_ext.cli.rehearse.findings import find, graphs_keep_growing
+from optimum_gaudi_ext.cli.rehearse.record import Place, Record, Step
+from optimum_gaudi_ext.cli.rehearse.sources import counts_on_autoload
+from optimum_gaudi_ext.simulator import Counts
+from tests.support.processes import gaudi_ext, script
+
+LAZY = {"PT_HPU_LAZY_MODE": "1"}
+
+
+def rehearse(*words, **options):
+    result = gaudi_ext("rehearse", "--report", "report.json", *words, **options)
+    return json.loads(Path("report.json").read_text()), result
+
+
+def planted(*files):
+    return sorted(
+        (file, number, kind)
+        for file in files
+        for number, line in enumerate(Path(file).read_text().splitlines(), 1)
+        for kinds in re.findall(r"# fault: (.+)", line)
+        for kind in kinds.split()
+    )
+
+
+def found(report):
+    assert all(finding["fix"] and finding["message"] for finding in report["findings"])
+    return sorted((one["file"], one["line"], one["kind"]) for one in report["findings"])
+
+
+NETWORK = """
+    import torch
+
+    class Spy(torch.autograd.Function):
+        @staticmethod
+        def forward(ctx, hidden):
+            return hidden.clone()
+
+        @staticmethod
+        def backward(ctx, grad):
+            return grad if grad.isfinite().all() else grad * 0  # fault: host_read
+
+    class Network(torch.nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.embed = torch.nn.Embedding(9, 4)
+
+        def forward(self, ids, attention_mask):
+            hidden = Spy.apply(self.embed(ids))  # fault: new_graphs
+            return hidden[attention_mask.bool()].mean()  # fault: dynamic_shape
+"""
+FAULTY_LOOP = """
+    import torch
+    from network import Network
+
+    torch.cuda.empty_cache()  # fault: cuda_call
+    model = Network().to("hpu")
+    optimizer = torch.optim.SGD(model.parameters(), 0.1)
+    for step in range(1000):
+        ids = torch.ones(2, 8 + step, dtype=torch.long)
+        mask = (torch.arange(8 + step) < 3).expand(2, -1)
+        with torch.autocast("cuda"):  # fault: cuda_call
+            loss = model(ids.to("hpu"), mask.to("hpu"))  # fault: padding
+        loss.backward()  # fault: dynamic_shape
+        optimizer.step()
+        print(loss.item())  # fault: host_read
+        loss.cpu()  # fault: host_read
+        torch.hpu.synchronize()  # fault: host_read
+        if step % 5 == 0:
+            loss.nonzero().tolist()
+"""
+
+
+@pytest.mark.parametrize("env", [LAZY, pytest.param({}, marks=pytest.mark.long)])
+def test_faults_in_a_plain_loop_are_found_on_their_lines(env):
+    files = script(FAULTY_LOOP), script(NETWORK, "network.py")
+    report, result = rehearse("--steps", 12, files[0], env=env)
+    assert found(report) == planted(*files)
+    (rank,) = report["ranks"]
+    assert (rank["ending"], rank["steps"], rank["graphs_keep_growing"]) == ("stopped", 12, True)
+    assert rank["padding_share"] == pytest.approx(1 - 3 * 12 / sum(range(8, 20)))
+    assert rank["host_reads_per_step"] == pytest.approx(6 + 2 * 3 / 11)
+    assert len(result.stdout.split()) == 11
+    assert "script.py:15: host_read: A value is read" in result.stderr
+    assert "    print(loss.item())" in result.stderr
+
+
+CLEAN_LOOP = """
+    import torch
+
+    model = torch.nn.Sequential(torch.nn.Embedding(9, 4, padding_idx=0), torch.nn.Linear(4, 1))
+    model.to("hpu")
+    optimizers = [torch.optim.AdamW(layer.parameters()) for layer in model]
+    total = torch.zeros((), device="hpu")
+    for step in range(12):
+        with torch.autocast("hpu", torch.bfloat16):
+            loss = model.train()(torch.tensor([[1, 2, 3, 0]]).to("hpu")).mean()
+        loss.backward()
+        for optimizer in optimizers:
+            optimizer.step()  # fault: uncut_graph
+            optimizer.zero_grad()
+        total += loss.detach()
+        if step % 5 == 0:
+            print(total.item())
+        EVERY_STEP
+"""
+EVALUATE_AND_SAVE = (
+    "torch.save(model.state_dict(), 'model.pt'); model.eval(); "
+    "torch.no_grad()(model)(torch.ones(1, 1 + step, dtype=torch.long).to('hpu')).sum().item()"
+)
+
+
+def test_a_clean_loop_may_log_evaluate_and_save():
+    report, result = rehearse(script(CLEAN_LOOP.replace("EVERY_STEP", EVALUATE_AND_SAVE)))
+    assert report["findings"] == []
+    (rank,) = report["ranks"]
+    assert (rank["ending"], rank["steps"], rank["padding_share"]) == ("finished", 12, 0.25)
+    assert rank["graphs_keep_growing"] is False
+    assert result.stderr.endswith("No findings.\n")
+
+
+def test_a_lazy_loop_that_never_cuts_its_graph():
+    report, _ = rehearse(script(CLEAN_LOOP.replace("EVERY_STEP", "")), env=LAZY)
+    assert found(report) == planted("script.py")
+
+
+def test_a_cuda_script_gets_findings_after_its_traceback():
+    code = """
+        import torch
+        device = "cuda" if torch.cuda.is_available() else "cpu"  # fault: cuda_call
+        scaler = torch.cuda.amp.GradScaler()  # fault: cuda_call
+        model = torch.nn.Linear(1, 1).to(device)
+        model(torch.ones(1)).backward()
+        torch.optim.SGD(model.parameters()).step()  # fault: not_on_device
+        model.cuda()  # fault: cuda_call
+    """
+    report, result = rehearse(script(code), status=1, env={"PT_HPU_AUTOLOAD": "1"})
+    assert found(report) == planted("script.py")
+    assert report["ranks"][0]["ending"] == "failed"
+    traceback = result.stderr.index('(most recent call last):\n  File "script.py", line 8')
+    assert traceback < result.stderr.index("script.py:8: cuda_call: This asks for the device")
+
+
+TRAINER = """
+    import sys
+    from tests.support import tiny
+    from optimum_gaudi_ext import GaudiTrainer
+
+    flags = {"logging_steps": 1, "eval_strategy": "steps", "eval_steps": 1, "max_steps": 12}
+    flags |= {"save_strategy": "steps", "save_steps": 1, "save_total_limit": 1}
+    flags |= {"gradient_accumulation_steps": 2, "gradient_checkpointing": True}
+    tiny.trainer(tiny.model("llama"), **flags, **eval(sys.argv[1])).train()
+"""
+
+
+@pytest.mark.parametrize(
+    "flags",
+    [
+        {"use_lazy_mode": True},
+        pytest.param({"bf16": True}, marks=pytest.mark.long),
+        pytest.param({"torch_compile": True}, marks=pytest.mark.long),
+    ],
+    ids=str,
+)
+def test_a_trainer_that_logs_evaluates_and_saves_at_every_step_is_clean(flags):
+    from tests.support import tiny
+
+    report, result = rehearse(script(TRAINER), flags)
+    assert report["findings"] == []
+    (rank,) = report["ranks"]
+    assert (rank["steps"], rank["graphs_keep_growing"]) == (12, False)
+    real = sum(int(row["attention_mask"].sum()) for row in tiny.rows())
+    assert rank["padding_share"] == pytest.approx(1 - real / (32 * 12))
+    assert "global hooks" not in result.stderr
+
+
+FAULTY_TRAINER = """
+    import os
+    from tests.support import tiny
+    from optimum_gaudi_ext import GaudiTrainer
+
+    class Own(GaudiTrainer):
+        def compute_loss(self, model, inputs, **options):
+            loss = model(**inputs).loss
+            if os.environ["RANK"] == "1":
+                float(loss.detach())  # fault: host_read
+            return loss
+
+    options = {**tiny.causal_options(), "train_dataset": tiny.uneven_rows(99, longest=60)}
+    flags = {"max_steps": 99, "per_device_train_batch_size": 1, "use_lazy_mode": True}
+    tiny.trainer(None, Own, options, **flags).train()  # fault: new_graphs
+"""
+
+
+@pytest.mark.long
+def test_each_card_is_judged():
+    report, _ = rehearse("--cards", 2, "--steps", 14, script(FAULTY_TRAINER))
+    assert [(rank["rank"], rank["steps"]) for rank in report["ranks"]] == [(0, 14), (1, 14)]
+    assert [(one["kind"], one["ranks"]) for one in report["findings"]] == [
+        ("new_graphs", [0, 1]),
+        ("host_read", [1]),
+    ]
+    assert found(report) == planted("script.py")
+
+
+def test_an_accelerate_loop_on_two_cards():
+    code = """
+        import torch
+        from accelerate import Accelerator
+
+        accelerator = Accelerator()
+        model = torch.nn.Linear(2, 1)
+        model, optimizer = accelerator.prepare(model, torch.optim.SGD(model.parameters()))
+        while True:
+            with accelerator.accumulate(model):
+                loss = model(torch.ones(2, device=accelerator.device)).sum()
+                accelerator.backward(loss)
+                optimizer.step()
+            if accelerator.process_index == 1:
+                loss.item()  # fault: host_read
+    """
+    report, _ = rehearse("--cards=2", "--steps=4", script(code))
+    assert found(report) == planted("script.py")
+    assert report["findings"][0]["ranks"] == [1]
+    first, second = (rank["host_reads_per_step"] for rank in report["ranks"])
+    assert second - first == pytest.approx(1)
+
+
+@pytest.mark.long
+def test_the_stock_trainers_reads_are_blamed_on_the_line_that_starts_it():
+    code = "from tests.support import tiny\ntiny.stock_trainer(logging_steps=9).train()"
+    report, _ = rehearse(script(code), env={"PT_HPU_AUTOLOAD": "1"})
+    assert {(one["file"], one["line"], one["kind"]) for one in report["findings"]} == {
+        ("script.py", 2, "host_read")
+    }
+    assert any(one["inside"].startswith("transformers.trainer.") for one in report["findings"])
+    assert all("GaudiTrainer" in one["fix"] for one in report["findings"])
+
+
+@pytest.mark.long
+def test_train_is_clean():
+    from tests.support import tiny
+
+    Path("data.txt").write_text("".join(f"some text {n}\n" * (n % 7) for n in range(400)))
+    job = ["train", "--model", tiny.save_language_model("tiny"), "--data", "data.txt"]
+    report, _ = rehearse("--steps", 24, *job, "--max_length", 32, "--use_lazy_mode")
+    assert report["findings"] == []
+    assert report["ranks"][0]["steps"] == 24
+
+
+@pytest.mark.parametrize(
+    ("steps", "compiling", "growing", "reported"),
+    [
+        (6, range(7), None, False),
+        (8, range(9), True, True),
+        (20, [1, 2, 3, 5, 11, 12, 17], False, False),  # Buckets, a log and a short batch.
+        (40, range(0, 41, 3), True, True),
+        (200, range(20), False, False),
+        (200, range(60), False, True),
+    ],
+)
+def test_when_graphs_count_as_growing(steps, compiling, growing, reported):
+    place, counts = Place("a.py", 1), Counts(operators=1)
+    history = [Step(place, counts, place if n in compiling else None) for n in range(1, steps + 1)]
+    assert graphs_keep_growing(Record(steps=history)) is growing
+    assert [one.kind for one in find(Record(steps=history))] == ["new_graphs"] * reported
+
+
+@pytest.mark.parametrize(
+    ("helper", "flags", "expected"),
+    [
+        ("device = 'hpu'", [], True),
+        ("", ["--device", "hpu"], True),
+        ("from trl import SFTTrainer", [], True),
+        ("from installed_wrapper import GaudiTrainer", [], False),
+        ("from . import more; device = 'hpu'", [], False),
+        ("import habana_frameworks.torch.hpu", [], False),
+    ],
+)
+def test_only_a_script_with_nothing_else_to_load_the_sdk_gets_autoload(helper, flags, expected):
+    Path("own").mkdir()
+    script(helper, "own/helper.py")
+    script("from optimum_gaudi_ext import GaudiTrainer", "own/more.py")
+    assert counts_on_autoload(script("from own import helper"), flags) is expected
+
+
+@pytest.mark.parametrize(
+    ("words", "message"),
+    [
+        ("--steps 0", "--steps must be 1 or more"),
+        ("--cards -1", "--cards must be 1 or more"),
+        ("--cards 9", "more than the 8"),
+        ("--report nowhere/report.json", "no file that can be written"),
+        ("--report .", "no file that can be written"),
+        ("--report script.py", "would overwrite a script"),
+    ],
+)
+def test_bad_options_are_refused_before_the_job_starts(words, message, capsys):
+    assert main(["rehearse", *words.split(), script("open('ran', 'w')")]) == 2
+    assert message in capsys.readouterr().err
+    assert not Path("ran").exists()
+
+
+def test_the_jobs_flags_and_status_are_its_own():
+    job = script("import sys; print(sys.argv[1:]); sys.exit(7)")
+    report, result = rehearse(job, "--steps", 3, status=7, env={"PT_HPU_AUTOLOAD": "1"})
+    assert result.stdout == "['--steps', '3']\n"
+    assert "--steps goes to the job" in result.stderr
+    assert report["ranks"][0]["ending"] == "failed"
