@@ -1,0 +1,107 @@
+"""`gaudi-ext doctor [--json] [training flags]`. This process imports neither torch nor the SDK."""
+
+import argparse
+import json
+import math
+import sys
+import textwrap
+from dataclasses import asdict
+from typing import Any
+
+from optimum_gaudi_ext.cli.doctor import checks
+from optimum_gaudi_ext.cli.doctor.machine import Machine, read_machine
+from optimum_gaudi_ext.cli.doctor.secrets import Redactor
+from optimum_gaudi_ext.cli.doctor.trial import Trial, run_trial
+from optimum_gaudi_ext.planning.messages import GaudiError
+from optimum_gaudi_ext.planning.plan import plan_from_data
+
+
+def main(argv: list[str]) -> None:
+    parser = argparse.ArgumentParser(
+        prog="gaudi-ext doctor",
+        usage="%(prog)s [--json] [--timeout SECONDS] [training flags]",
+        description="Print this host's facts, the plan that the flags would give, and each problem "
+        "with its fix. It takes no card. The exit status is 1 if it finds a problem.",
+        allow_abbrev=False,
+    )
+    parser.add_argument("--json", action="store_true", help="print JSON instead of text")
+    parser.add_argument(
+        "--timeout",
+        type=float,
+        default=120,
+        metavar="SECONDS",
+        help="how long to wait for the imports, and for hl-smi (default: 120)",
+    )
+    options, flags = parser.parse_known_args(argv)
+    if not 0 < options.timeout < math.inf:
+        raise GaudiError(f"--timeout must be above 0 seconds, not {options.timeout}.")
+
+    redact = Redactor(flags)
+    trial = run_trial(flags, options.timeout)
+    if trial.bad_flag:
+        raise GaudiError(redact(f"{trial.bad_flag}."))
+    report = redact(_report(read_machine(options.timeout), trial))
+    text = json.dumps(report, indent=2) if options.json else _as_text(report, redact(trial.plan))
+    # A variable may hold bytes that are no text.
+    encoding = sys.stdout.encoding or "utf-8"
+    print(text.encode(encoding, "backslashreplace").decode(encoding))
+    if report["problems"]:
+        sys.exit(1)
+
+
+def _report(machine: Machine, trial: Trial) -> dict[str, Any]:
+    return {
+        "host": {**asdict(machine), "sdk_cards": trial.cards},
+        "plan": trial.plan
+        and {
+            name: {"value": trial.plan[name], "reason": reason}
+            for name, reason in trial.plan["reasons"]
+        },
+        "problems": [asdict(problem) for problem in checks.problems(machine, trial)],
+        "notes": list(checks.notes(machine, trial)),
+    }
+
+
+def _as_text(report: dict[str, Any], plan: dict[str, Any] | None) -> str:
+    host, problems = report["host"], report["problems"]
+    parts = [
+        _table("Host", _host_rows(host)),
+        _table("Versions", {name: version or "-" for name, version in host["versions"].items()}),
+        _table("Variables", host["variables"] or {"none of the SDK's is set": ""}),
+        str(plan_from_data(plan)) if plan else "Gaudi plan\n  none, for the problems below",
+        *(f"Note: {note}" for note in report["notes"]),
+    ]
+    for problem in problems:
+        message = textwrap.indent(problem["message"], "  ").lstrip()
+        parts.append(f"Problem ({problem['kind']}): {message}\n  Fix: {problem['fix']}")
+    count = len(problems)
+    return "\n\n".join([*parts, f"{count or 'No'} problem{'' if count == 1 else 's'} found."])
+
+
+def _host_rows(host: dict[str, Any]) -> dict[str, str]:
+    sdk = host["sdk_version"] or ("installed" if host["sdk_installed"] else "not installed")
+    if host["sdk_needs_torch"]:
+        sdk += f", built for torch {host['sdk_needs_torch']}"
+    counts = {
+        "on the PCI bus": host["pci_cards"],
+        "listed by hl-smi": None if host["cards"] is None else len(host["cards"]),
+        "seen by the SDK": host["sdk_cards"],
+    }
+    rows = {
+        "system": host["system"] + (", in a container" if host["in_container"] else ""),
+        "python": f"{host['python']} ({host['executable']})",
+        "SDK": sdk,
+        "driver": host["driver_version"] or "none found",
+        "device files": " ".join(host["device_files"]) or "none",
+        "cards": ", ".join(f"{n} {where}" for where, n in counts.items() if n is not None),
+    }
+    for card in host["cards"] or ():
+        rows[f"card {card['index']}"] = "{name}, module {module_id}, {memory_used} in use".format(
+            **card
+        )
+    return rows
+
+
+def _table(title: str, rows: dict[str, str]) -> str:
+    width = max(map(len, rows))
+    return "\n".join([title, *(f"  {k:{width}}  {value}".rstrip() for k, value in rows.items())])

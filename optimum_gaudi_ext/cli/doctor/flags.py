@@ -1,0 +1,104 @@
+"""Plans for a command line as the arguments would, but stops short of taking a card."""
+
+from optimum_gaudi_ext.training.arguments import GaudiSeq2SeqTrainingArguments  # isort: skip
+
+import difflib
+from dataclasses import dataclass, fields
+from typing import Any, NoReturn
+
+from transformers.hf_argparser import HfArgumentParser
+
+from optimum_gaudi_ext.cli.doctor.trial import Trial
+from optimum_gaudi_ext.planning.config import GaudiConfig
+from optimum_gaudi_ext.planning.inputs import Host, Options
+from optimum_gaudi_ext.planning.messages import GaudiError
+from optimum_gaudi_ext.planning.plan import Plan, make_plan, plan_to_data
+from optimum_gaudi_ext.planning.speed import Run, Speed, settle_speed
+from optimum_gaudi_ext.training.fields import check_values
+from optimum_gaudi_ext.training.filled import Filler
+from optimum_gaudi_ext.training.options import read_options
+from optimum_gaudi_ext.training.removed_flags import translate_removed_flags
+from optimum_gaudi_ext.training.startup import _named_config
+
+_LIKENESS = 0.9
+
+
+class _Fields(GaudiSeq2SeqTrainingArguments):
+    def __post_init__(self) -> None:
+        """The real one sets up the device."""
+
+
+class _Parser(HfArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        raise GaudiError(message)
+
+
+@dataclass(frozen=True)
+class Request:
+    arguments: Any
+    options: Options
+    config: GaudiConfig | None
+    notices: list[str]
+
+    def plan(self, host: Host, trial: Trial) -> Plan:
+        trial.plan = None
+        plan = make_plan(self.options, self.config, host)
+        trial.plan = plan_to_data(plan)
+        trial.notices = [*self.notices, *plan.notices, *self._unused_speed_flags(plan)]
+        return plan
+
+    def _unused_speed_flags(self, plan: Plan) -> list[str]:
+        """The model and the launcher are unknown, so they are taken to suit the flags."""
+        given = {field.name: getattr(self.arguments, field.name) for field in fields(Speed)}
+        given["use_hpu_graphs_for_inference"] |= self.arguments.use_hpu_graphs
+        asked = Speed(**{name: value for name, value in given.items() if value is not None})
+        run = Run(
+            processes=1 if asked.use_compiled_autograd else 2,
+            generates=self.arguments.predict_with_generate,
+            splits_sequences=self.arguments.context_parallel_size > 1,
+            zero3=self.options.deepspeed,
+        )
+        return settle_speed(asked, plan, self.options, run)[1]
+
+
+def read_request(flags: list[str], host: Host, trial: Trial) -> Request | None:
+    try:
+        arguments = _parse(flags, trial)
+        check_values(arguments)
+    except GaudiError as error:
+        trial.bad_flag = str(error).rstrip(".")
+        return None
+    notices = translate_removed_flags(arguments, Filler(arguments))
+    options = read_options(arguments)
+    config, config_notices = _named_config(options, host)
+    return Request(arguments, options, config, [*notices, *config_notices])
+
+
+def _parse(flags: list[str], trial: Trial) -> Any:
+    """A whole command line may be pasted, with the script's own flags."""
+    classes: Any = _Fields
+    parser = _Parser(classes, allow_abbrev=False)
+    known = [f"--{field.name}" for field in fields(_Fields)]
+    arguments, rest = parser.parse_args_into_dataclasses(
+        [_spelt_out(word, known) for word in flags],
+        return_remaining_strings=True,
+        look_for_args_file=False,
+    )
+    for before, word in zip(["", *rest], rest, strict=False):
+        name = word.partition("=")[0]
+        if not word.startswith("--"):
+            # Only a file's name is repeated: any other word may be a secret.
+            if not before.startswith("-") and word.endswith((".py", ".json", ".yaml", ".yml")):
+                trial.other_flags.append(word)
+        elif close := difflib.get_close_matches(name, known, n=1, cutoff=_LIKENESS):
+            trial.misspelt_flags[name] = close[0]
+        else:
+            trial.other_flags.append(name)
+    return arguments
+
+
+def _spelt_out(word: str, known: list[str]) -> str:
+    """As argparse does, except that a start that several flags share is no error."""
+    name, equals, value = word.partition("=")
+    matches = [flag for flag in known if flag.startswith(f"--{name[2:].replace('-', '_')}")]
+    return f"{matches[0]}{equals}{value}" if name.startswith("--") and len(matches) == 1 else word

@@ -1,0 +1,68 @@
+"""The child process of `doctor`. It notes each stage before it starts, as any may be its last."""
+
+import importlib
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+from optimum_gaudi_ext.cli.doctor.trial import Trial
+from optimum_gaudi_ext.planning.inputs import Host, OpLists, SdkMode
+from optimum_gaudi_ext.planning.messages import GaudiError
+from optimum_gaudi_ext.planning.mode import decide_sdk_mode
+from optimum_gaudi_ext.runtime import sdk
+from optimum_gaudi_ext.runtime.host import read_host, with_devices
+from optimum_gaudi_ext.runtime.imports import sdk_held_back
+
+
+def main(flags: list[str], answer: str) -> None:
+    trial = Trial()
+
+    @contextmanager
+    def stage(name: str) -> Iterator[None]:
+        trial.stage = name
+        trial.save(Path(answer))
+        try:
+            yield
+        except GaudiError as error:
+            cause = error.__cause__ if name == "sdk" else None
+            trial.failures[name] = _described(cause) if cause else str(error)
+        except Exception as error:
+            trial.failures[name] = _described(error)
+
+    with stage("torch"), sdk_held_back():
+        importlib.import_module("torch")
+    if not trial.failures:
+        # In the order of the arguments: plan, load the SDK as planned, and plan with its cards.
+        host, request, plan = read_host(), None, None
+        with stage("transformers"):
+            from optimum_gaudi_ext.cli.doctor.flags import read_request
+        if not trial.failures:
+            with stage("plan"):
+                request = read_request(flags, host, trial)
+                plan = request and request.plan(host, trial)
+        if host.sdk_installed and not trial.bad_flag:
+            with stage("sdk"):
+                mode = (plan and plan.sdk_mode) or _default_mode(host)
+                sdk.load(mode, plan.autocast_ops if plan else OpLists())
+                host = with_devices(host)
+                trial.cards = host.cards
+            if request and plan and "sdk" not in trial.failures:
+                with stage("plan"):
+                    request.plan(host, trial)
+    trial.stage = None
+    trial.save(Path(answer))
+
+
+def _default_mode(host: Host) -> SdkMode:
+    try:
+        return decide_sdk_mode(None, host).value
+    except GaudiError:  # The check of the variables reports it.
+        return "eager"
+
+
+def _described(error: BaseException) -> str:
+    """With its first cause, since Transformers wraps a failed import in an error of its own."""
+    first = error
+    while first.__cause__:
+        first = first.__cause__
+    return "\n".join(f"{type(one).__name__}: {one}" for one in dict.fromkeys((error, first)))
