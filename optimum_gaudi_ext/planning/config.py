@@ -81,6 +81,15 @@ class GaudiConfig:
         del settings["_notices"]
         return copy.deepcopy(settings)
 
+    def declare_autocast_bf16_fp32_ops(self) -> None:
+        """optimum-habana's trainer calls this. By then the SDK has read its lists."""
+        has_lists = self.autocast_bf16_ops is not None or self.autocast_fp32_ops
+        if has_lists and "PT_HPU_AUTOCAST_LOWER_PRECISION_OPS_LIST" not in os.environ:
+            raise GaudiError(
+                "The Gaudi config's autocast lists come too late: the SDK reads them once, at "
+                "load. Name the config with --gaudi_config_name, which declares them in time."
+            )
+
     def __eq__(self, other: object) -> bool:
         return isinstance(other, GaudiConfig) and self.to_dict() == other.to_dict()
 

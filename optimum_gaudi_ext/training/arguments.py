@@ -3,7 +3,7 @@
 Saved `training_args.bin` files name these classes by this module's path, so they stay here.
 """
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from enum import Enum
 from functools import cached_property
 from typing import TYPE_CHECKING, Any
@@ -12,6 +12,7 @@ import torch
 from transformers.training_args import TrainingArguments
 from transformers.training_args_seq2seq import Seq2SeqTrainingArguments
 
+from optimum_gaudi_ext.integrations import optimum_habana
 from optimum_gaudi_ext.parallel.groups import ensure_groups
 from optimum_gaudi_ext.planning.messages import GaudiError, report
 from optimum_gaudi_ext.planning.plan import Plan, plan_from_data, plan_to_data
@@ -41,21 +42,40 @@ class GaudiArgumentsMixin(GaudiFields, RemovedFields, _StockArguments):  # type:
         notices = translate_removed_flags(self, filler)
         check_values(self)
         options = read_options(self)
+        chosen_optimizer = options.chosen_optimizer
+        if optimum_habana.is_available():  # In its trainer, the Gaudi config beats --optim.
+            options = replace(options, chosen_optimizer=None)
         # The parent looks for the HPU before it reaches `_setup_devices`, so the SDK loads here.
         plan, config = settle_plan(options, self.gaudi_strict, notices)
         # Kept as plain data, so that a saved object depends on none of our other classes.
         self._gaudi_plan = plan_to_data(plan)
         self._gaudi_config = config and config.to_dict()
         filler.fill(planned_values(self, options, plan))
+        adapted = self._adapt_to_optimum_habana(filler, chosen_optimizer)
 
         with isolated(self):
             super().__post_init__()  # type: ignore[no-untyped-call]
-        environment.hold(flag_variables(self))
+            if adapted:
+                optimum_habana.prepare_engines(self)
+        environment.hold(flag_variables(self) | (optimum_habana.variables(self) if adapted else {}))
         filler.record()
         if self.attn_implementation == FUSED_ATTENTION and TRANSFORMERS_RELEASE >= (5,):
             from optimum_gaudi_ext.training import attention
 
             attention.register()  # Scripts hand this name to `from_pretrained`.
+
+    def _adapt_to_optimum_habana(self, filler: Filler, chosen_optimizer: str | None) -> bool:
+        """Put its models in place of Transformers' own, if it is there. Returns whether it was."""
+        plan = self.gaudi_plan
+        if plan.device != "hpu" or not optimum_habana.is_available():
+            return False
+        if failure := optimum_habana.import_failure():
+            report([failure], self.gaudi_strict)
+            return False
+        report(optimum_habana.check_flags(self, plan, chosen_optimizer), self.gaudi_strict)
+        optimum_habana.adapt_models()
+        filler.fill(optimum_habana.field_values(self, plan))
+        return True
 
     @property
     def gaudi_plan(self) -> Plan:

@@ -1,5 +1,10 @@
 """From options to a final plan: plan, load the SDK as planned, then plan again with its cards."""
 
+import random
+
+import numpy
+import torch
+from transformers.trainer_utils import set_seed
 from transformers.utils import import_utils
 
 from optimum_gaudi_ext.planning import config_file
@@ -10,6 +15,8 @@ from optimum_gaudi_ext.planning.messages import refuse_if_strict, report
 from optimum_gaudi_ext.planning.plan import Plan, make_plan
 from optimum_gaudi_ext.runtime import sdk
 from optimum_gaudi_ext.runtime.host import read_host, with_devices
+
+_seeds_for_the_card: list[int] = []  # The last one that was set before the SDK loaded.
 
 
 def settle_plan(
@@ -29,7 +36,21 @@ def settle_plan(
     if plan.device == "hpu":
         sdk.require_working_backward()
         _forget_early_probes()
+        if _seeds_for_the_card:
+            torch.get_device_module("hpu").manual_seed_all(_seeds_for_the_card.pop())
     return plan, config
+
+
+def seed_without_loading(seed: int) -> None:
+    """The stock `set_seed` looks for the HPU, which loads the SDK before the flags are read."""
+    _seeds_for_the_card.clear()
+    if sdk.is_loaded() or not sdk.is_installed():
+        set_seed(seed)
+        return
+    random.seed(seed)
+    numpy.random.seed(seed)
+    torch.manual_seed(seed)
+    _seeds_for_the_card.append(seed)
 
 
 def load_sdk(plan: Plan) -> None:
