@@ -7,19 +7,31 @@ TRAINER_TESTS := tests/test_contracts.py tests/parallel/test_context_parallel.py
 	tests/parallel/test_data_parallel.py tests/training/test_trainer.py \
 	$(addprefix tests/training/test_,trainer_on_hpu.py attention.py buckets.py figures.py \
 	host_reads.py lazy_mode.py optimizer.py seq2seq.py)
+PEER_TESTS := tests/integrations/test_optimum_habana.py
+TEST_ENVIRONMENTS := .venv/.dev .venv-4.55/.ready .venv-5.3/.ready .venv-peer/.ready
 
-.PHONY: demo test test-long bench bench-architectures bench-memory lint format
+.PHONY: demo environments docs test test-long bench bench-architectures bench-memory lint format
 
 demo: .venv/.base
 	$(BIN)/gaudi-ext train --max_steps 70 --save_strategy no
 
-test: lint .venv-4.55/.ready .venv-5.3/.ready
+# Side by side: an install keeps one core busy.
+environments:
+	$(MAKE) --no-print-directory --jobs 4 $(TEST_ENVIRONMENTS)
+
+test: environments
+	$(MAKE) --no-print-directory lint
+	.venv-peer/bin/python $(PYTEST) $(PEER_TESTS)
 	.venv-4.55/bin/python $(PYTEST) $(ARGUMENT_TESTS)
 	.venv-5.3/bin/python $(PYTEST) $(TRAINER_TESTS)
 	$(BIN)/python $(PYTEST)
 
-test-long: .venv/.dev
+test-long: .venv/.dev .venv-peer/.ready
 	$(BIN)/python -m pytest -q -m 'long and not gaudi'
+	.venv-peer/bin/python -m pytest -q -m 'long and not gaudi' $(PEER_TESTS)
+
+docs: .venv/.base
+	$(BIN)/python -m scripts.flag_reference
 
 bench: .venv/.dev .venv-peer/.ready
 	$(BIN)/python benchmarks/peers.py .venv-peer/bin/python
@@ -49,12 +61,13 @@ format: .venv/.dev
 	scripts/make-venv .venv --editable '.[dev]'
 	touch $@
 
-# Naming its pins spares pip ten minutes of search.
-.venv-peer/.ready:
-	scripts/make-venv .venv-peer transformers==4.55.4 'huggingface-hub<1' optimum-habana==1.21.2
+# Naming its pins spares pip ten minutes of search. PEFT 1 drops Transformers 4.
+.venv-peer/.ready: pyproject.toml
+	scripts/make-venv .venv-peer --editable '.[habana]' deepspeed 'peft<1' pytest pytest-xdist \
+		transformers==4.55.4 'huggingface-hub<1' optimum-habana==1.21.2
 	touch $@
 
 # The oldest Transformers that the arguments (4.55) and the trainers (5.3) support.
 .venv-%/.ready: pyproject.toml
-	scripts/make-venv .venv-$* --editable '.[peft,tensorboard,test]' 'transformers==$*.*'
+	scripts/make-venv .venv-$* --editable '.[peft,tensorboard,test]' 'transformers==$*.*' 'peft<1'
 	touch $@

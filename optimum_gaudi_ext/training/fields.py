@@ -4,11 +4,9 @@ import argparse
 from dataclasses import dataclass, field, fields
 from typing import Any
 
-from transformers.training_args import OptimizerNames, TrainingArguments
+from transformers.training_args import OptimizerNames
 
 from optimum_gaudi_ext.planning.messages import GaudiError
-
-_STOCK_HELP = {stock.name: stock.metadata.get("help", "") for stock in fields(TrainingArguments)}
 
 
 class _SwitchAction(argparse.Action):
@@ -56,7 +54,7 @@ class GaudiFields:
         choices=["auto", "hpu_amp", "cpu_amp", "apex"],
     )
     fp8: bool = flag(False, "Train in fp8 with Intel's Transformer Engine.")
-    minimize_memory: bool = flag(False, "With --fp8, set PT_HPU_FP8_MINIMIZE_MEMORY.")
+    minimize_memory: bool = flag(False, "Save fp8 memory, in optimum-habana's trainer only.")
 
     cache_size_limit: int | None = flag(None, "How often Dynamo may recompile one function.")
     inline_inbuilt_nn_modules: bool | None = _switch(
@@ -85,7 +83,7 @@ class GaudiFields:
     flash_attention_recompute: bool = flag(False, "Recompute fused attention in backward.")
     flash_attention_fast_softmax: bool = flag(False, "Use fused attention's fast bf16 softmax.")
     flash_attention_causal_mask: bool = flag(False, "Let fused attention apply the causal mask.")
-    flash_attention_fp8: bool = flag(False, "Run fused attention in fp8.")
+    flash_attention_fp8: bool = flag(False, "No effect, and a warning: that kernel can't train.")
     ignore_eos: bool = _switch("ignore_eos", "Generate on past the end token.", default=False)
 
     distribution_strategy: str = flag(
@@ -95,19 +93,17 @@ class GaudiFields:
     use_zero3_leaf_promotion: bool = flag(False, "Make decoder layers leaves under ZeRO-3.")
 
     throughput_warmup_steps: int = flag(0, "Leave this many first steps out of reported speeds.")
-    adjust_throughput: bool = flag(False, "Leave logging, evaluation and saving out of them too.")
+    adjust_throughput: bool = flag(False, "Leave logs, evaluation and saves out of speeds.")
     profiling_steps: int = flag(0, "Trace this many training steps.")
-    profiling_warmup_steps: int = flag(0, "Training steps to run before that trace.")
+    profiling_warmup_steps: int = flag(0, "Training steps to run before the trace.")
     profiling_steps_eval: int = flag(0, "Trace this many evaluation steps.")
-    profiling_warmup_steps_eval: int = flag(0, "Evaluation steps to run before that trace.")
+    profiling_warmup_steps_eval: int = flag(0, "Evaluation steps to run before the trace.")
     profiling_record_shapes: bool = flag(True, "Record tensor shapes in traces.")
     profiling_with_stack: bool = flag(False, "Record source locations in traces.")
 
     # Stock fields whose default depends on the device, so "not given" must be visible.
-    optim: OptimizerNames | str = flag(
-        None, f"{_STOCK_HELP['optim']} Unset, a Gaudi gets the SDK's fused AdamW."
-    )
-    adam_epsilon: float = flag(None, f"{_STOCK_HELP['adam_epsilon']} Unset, a Gaudi gets 1e-6.")
+    optim: OptimizerNames | str = flag(None, "The optimizer. Unset, a Gaudi gets its fused AdamW.")
+    adam_epsilon: float = flag(None, "AdamW's epsilon. Unset, 1e-6 on a Gaudi, else 1e-8.")
     logging_nan_inf_filter: bool = _switch(
         "logging_nan_inf_filter",
         "Log the mean of earlier losses in place of a NaN or infinite one. Unset, it is off.",

@@ -94,7 +94,9 @@ def _wrap_by_class(arguments: Any, name: str) -> dict[str, Any]:
 
 REMOVED = {
     "overwrite_output_dir": Removed(bool, False, "For scripts: reuse a non-empty output folder."),
-    "warmup_ratio": Removed(float, 0.0, "Old form of a --warmup_steps below 1.", _warmup),
+    "warmup_ratio": Removed(
+        float, 0.0, "Old form of a --warmup_steps below 1, which wins.", _warmup
+    ),
     "logging_dir": Removed(
         str | None, None, "TensorBoard's folder.", variable="TENSORBOARD_LOGGING_DIR"
     ),
@@ -109,7 +111,7 @@ REMOVED = {
     "fp16_backend": _renamed(str, "auto", "half_precision_backend"),
     "push_to_hub_token": _renamed(str | None, None, "hub_token"),
     "push_to_hub_model_id": Removed(str | None, None, "Name part of --hub_model_id.", _hub_name),
-    "push_to_hub_organization": Removed(str | None, None, "Its owner part.", _hub_name),
+    "push_to_hub_organization": Removed(str | None, None, "Owner of --hub_model_id.", _hub_name),
     "include_inputs_for_metrics": Removed(
         bool, False, "Old form of --include_for_metrics inputs.", _metric_inputs
     ),

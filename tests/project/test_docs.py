@@ -1,27 +1,83 @@
-import dataclasses
 import re
+import subprocess
 from pathlib import Path
 
 import pytest
 
 import optimum_gaudi_ext
-from optimum_gaudi_ext import simulator, trl
-from optimum_gaudi_ext.training.fields import GaudiFields
-from optimum_gaudi_ext.training.removed_flags import REMOVED
+from optimum_gaudi_ext import simulator, trl, utils
+from scripts import flag_reference
+from tests.support.cases import config_file
 from tests.support.processes import ROOT, gaudi_ext, python, script
+from tests.training.test_removed_flags import OPTIMUM_HABANA_FIELDS
 
 MANUAL = "\n".join(page.read_text() for page in sorted((ROOT / "docs").glob("*.md")))
 
 
-def test_every_public_name_and_flag_is_in_the_manual():
-    names = [*optimum_gaudi_ext.__all__, *simulator.__all__, *trl.__all__, *REMOVED]
-    names += [field.name.removesuffix("_eval") for field in dataclasses.fields(GaudiFields)]
+def test_every_public_name_is_in_the_manual():
+    names = [*optimum_gaudi_ext.__all__, *simulator.__all__, *trl.__all__, *utils.__all__]
     assert [name for name in names if not re.search(rf"\b{name}\b", MANUAL)] == []
+
+
+@pytest.mark.parametrize("page", flag_reference.TABLES)
+def test_the_flag_reference_is_current(page):
+    expected = f"<!-- flags -->\n{flag_reference.TABLES[page]()}\n<!-- /flags -->"
+    assert expected in (ROOT / "docs" / page).read_text(), "run `make docs`"
+
+
+def test_the_migration_page_has_every_flag_of_optimum_habana():
+    page = (ROOT / "docs/migrating.md").read_text()
+    assert [name for name in OPTIMUM_HABANA_FIELDS.split() if f"`--{name}`" not in page] == []
+
+
+OLD_SCRIPT = """
+    import torch
+    from transformers import HfArgumentParser
+
+    from optimum.habana import GaudiConfig, GaudiTrainer, GaudiTrainingArguments
+    from optimum.habana.transformers.modeling_utils import adapt_transformers_to_gaudi
+    from optimum.habana.utils import check_optimum_habana_min_version, set_seed
+    from tests.support import tiny
+
+    check_optimum_habana_min_version("1.21.0.dev0")
+    adapt_transformers_to_gaudi()
+    set_seed(1)
+    (args,) = HfArgumentParser(GaudiTrainingArguments).parse_args_into_dataclasses()
+    config = GaudiConfig.from_pretrained(args.gaudi_config_name, token=None)
+    trainer = GaudiTrainer(tiny.model(), config, args, train_dataset=tiny.rows())
+    trainer.train()
+    print(trainer.model.device, args.gaudi_plan.mode, args.overwrite_output_dir)
+"""
+
+
+def test_an_old_script_runs_after_the_migration_pages_command():
+    name, page = script(OLD_SCRIPT), (ROOT / "docs/migrating.md").read_text()
+    subprocess.run(re.findall(r"```bash\n(.*?)```", page, re.DOTALL)[0], shell=True, check=True)
+    config = config_file(use_torch_autocast=True, autocast_fp32_ops=["mul"])
+    flags = "--use_habana --use_lazy_mode --overwrite_output_dir --warmup_ratio 0.1 --gaudi_strict"
+    result = gaudi_ext("run", name, *flags.split(), "--gaudi_config_name", config, simulated=True)
+    assert result.stdout.endswith("hpu:0 lazy True\n")
+
+
+def test_every_link_between_pages_leads_to_a_page_and_a_heading():
+    broken = []
+    for page in [ROOT / "README.md", *(ROOT / "docs").glob("*.md")]:
+        for file, anchor in re.findall(r"\]\(([\w./-]*)(?:#([\w-]+))?\)", page.read_text()):
+            target = page.parent / file if file else page
+            if not target.exists() or (anchor and anchor not in anchors(target)):
+                broken.append(f"{page.name}: {file}#{anchor}")
+    assert broken == []
+
+
+def anchors(page):
+    headings = re.findall(r"^#+ (.+)$", page.read_text(), re.MULTILINE)
+    return [re.sub(r"[^\w -]", "", heading).lower().replace(" ", "-") for heading in headings]
 
 
 @pytest.mark.long
 def test_the_example_of_the_api_page_runs():
-    (example,) = re.findall(r"```python\n(.*?)```", MANUAL, re.DOTALL)
+    page = (ROOT / "docs/api.md").read_text()
+    example = re.findall(r"```python\n(.*?)```", page, re.DOTALL)[0]
     assert "train_loss" in gaudi_ext("rehearse", script(example)).stdout
 
 

@@ -48,6 +48,7 @@ def torch_version(python):
 def test_requirements_are_lower_bounds_and_leave_torch_alone():
     base = [line for line in requires("optimum-gaudi-ext") if "extra ==" not in line]
     assert "torch" in base
+    assert not [line for line in base if line.startswith(("trl", "diffusers", "sentence"))]
     assert all(re.fullmatch(r"[\w-]+(>=[\d.]+)?", line) for line in base)
 
 
