@@ -1,0 +1,75 @@
+"""What each trial runs: a script or `train`, with the user's flags and the sampled ones."""
+
+import os
+import re
+import shlex
+import sys
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from optimum_gaudi_ext.runtime import sdk
+
+_SECRET_FLAG = r"--((hf.|hub.|push.to.hub.|use.auth.)?token|[\w-]*(api.key|password|secret))"
+
+
+def without_passwords(text: str) -> str:
+    text = re.sub(r"(://[^/:\s]*):\S*@", r"\1:***@", text)
+    return re.sub(r"([?&;]\w*(password|passwd|pwd)=)[^&;\s]*", r"\1***", text, flags=re.IGNORECASE)
+
+
+@dataclass(frozen=True)
+class Job:
+    name: str
+    flags: list[str]
+    # A name in the space -> the job's flag, where that has dashes.
+    spellings: Mapping[str, str] = field(default_factory=dict)
+
+    def given(self) -> dict[str, str | None]:
+        """The user's flags, named as in a space, each with the word after it."""
+        words = [part for word in self.flags for part in _split(word)]
+        return {
+            word[2:].replace("-", "_"): None if after.startswith("--") else after
+            for word, after in zip(words, [*words[1:], "--"], strict=False)
+            if re.match(r"--[A-Za-z]", word)
+        }
+
+    def command(self, values: Iterable[tuple[str, Any]], output_dir: Path) -> list[str]:
+        if self.name == "train":
+            start = ["-m", "optimum_gaudi_ext", "train"]
+        else:  # `run` imports torch and Transformers, which only the SDK's load order calls for.
+            start = [*(["-m", "optimum_gaudi_ext", "run"] if sdk.is_installed() else []), self.name]
+        return [sys.executable, *start, *self.flags, *self._as_flags(values, output_dir)]
+
+    def to_repeat(self, values: Mapping[str, Any], output_dir: Path) -> str:
+        """The trial as a line for a shell."""
+        start = ["gaudi-ext"] if self.name == "train" else ["gaudi-ext", "run"]
+        line = shlex.join([*start, *self.shown(), *self._as_flags(values.items(), output_dir)])
+        for flag in filter(re.compile(_SECRET_FLAG).fullmatch, self.shown()):
+            line = line.replace(f"'{_variable_for(flag)}'", f'"{_variable_for(flag)}"')
+        return line
+
+    def shown(self) -> list[str]:
+        """The job and its flags as they may be stored and printed."""
+        words = [self.name if self.name == "train" else os.path.normpath(self.name)]
+        for word in self.flags:
+            for part in _split(word) if re.match(f"{_SECRET_FLAG}=", word) else [word]:
+                secret = re.fullmatch(_SECRET_FLAG, words[-1]) and not re.match("--|True$", part)
+                words.append(_variable_for(words[-1]) if secret else without_passwords(part))
+        return words
+
+    def _as_flags(self, values: Iterable[tuple[str, Any]], output_dir: Path) -> list[str]:
+        words = []
+        for name, value in [*values, ("output_dir", output_dir)]:
+            flag, text = self.spellings.get(name, f"--{name}"), str(value)
+            words += [f"{flag}={text}"] if text.startswith("-") else [flag, text]
+        return words
+
+
+def _variable_for(flag: str) -> str:
+    return "$HF_TOKEN" if flag.endswith("token") else f"${flag[2:].replace('-', '_').upper()}"
+
+
+def _split(word: str) -> list[str]:
+    return word.split("=", 1) if word.startswith("--") else [word]

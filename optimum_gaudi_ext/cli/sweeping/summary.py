@@ -1,0 +1,75 @@
+"""What a sweep leaves: the table, `best.json` and the command that repeats the best."""
+
+from collections import Counter
+from typing import Any
+
+from optuna.trial import FrozenTrial, TrialState
+
+from optimum_gaudi_ext.cli.sweeping.folder import SweepFolder
+from optimum_gaudi_ext.cli.sweeping.job import Job
+from optimum_gaudi_ext.integrations.optuna import SweepStudy
+
+BEST_FORMAT = 1
+TABLE_ROWS = 5
+STATE_NAMES = {
+    TrialState.COMPLETE: "complete",
+    TrialState.PRUNED: "pruned",
+    TrialState.FAIL: "failed",
+}
+
+
+def number_text(value: Any) -> str:
+    return f"{value:.5g}" if isinstance(value, float) else str(value)
+
+
+def save_best(study: SweepStudy, job: Job, folder: SweepFolder) -> dict[str, Any]:
+    best = study.ranked()[0]
+    values = {name: best.params[name] for name in study.space}
+    contents = {
+        "format": BEST_FORMAT,
+        "trial": best.number,
+        "metric": study.metric,
+        "direction": study.direction,
+        "value": best.value,
+        "params": values,
+        "output_dir": study.output_of(best, folder.trial(best.number)),
+        "command": job.to_repeat(values, folder.path / f"repeat-{best.number}"),
+    }
+    folder.write_best(contents)
+    return contents
+
+
+def print_summary(study: SweepStudy, job: Job, folder: SweepFolder, prunes: bool) -> None:
+    from optimum_gaudi_ext.cli.sweeping.plot import save_plot  # Matplotlib is slow to import.
+
+    best = save_best(study, job, folder)
+    finished = study.finished()
+    rows = [
+        [trial.number, trial.value, *(trial.params[name] for name in study.space)]
+        for trial in study.ranked()[:TABLE_ROWS]
+    ]
+    cells = [["trial", study.metric, *study.space], *([*map(number_text, row)] for row in rows)]
+    widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
+    print()
+    for row in cells:
+        print("  ".join(map(str.rjust, row, widths)))
+    counts = Counter(trial.state for trial in finished)
+    states = ", ".join(f"{counts[state]} {name}" for state, name in STATE_NAMES.items())
+    print(f"\n{len(finished)} trials: {states}.{_about_pruning(finished) if prunes else ''}")
+    print(
+        f"The best one's output is in {best['output_dir']}. To repeat it:\n\n  {best['command']}\n"
+    )
+    save_plot(study, folder.plot)
+    print(f"Saved {folder.best} and {folder.plot}")
+
+
+def _about_pruning(trials: list[FrozenTrial]) -> str:
+    complete = [trial for trial in trials if trial.state == TrialState.COMPLETE]
+    pruned = [trial.last_step or 0 for trial in trials if trial.state == TrialState.PRUNED]
+    if all(len(trial.intermediate_values.keys() - {0}) < 2 for trial in complete):
+        return " Pruning needs evaluations on the way, as with --eval_strategy steps."
+    full, *other_lengths = {trial.last_step or 0 for trial in complete}
+    if not pruned or other_lengths:  # Then nobody knows how long a pruned one would have run.
+        return ""
+    saved = sum(max(full - step, 0) for step in pruned)
+    return f" Pruning saved {saved:,} of {full * (len(complete) + len(pruned)):,} steps."

@@ -1,0 +1,194 @@
+"""The stored study: old ones, shared ones, the dashboard, and passwords."""
+
+import json
+import os
+import shutil
+import signal
+import socket
+import sqlite3
+import subprocess
+import sys
+import tempfile
+import urllib.request
+from contextlib import closing, suppress
+from pathlib import Path
+
+import optuna
+import pytest
+
+from optimum_gaudi_ext.cli.main import main
+from optimum_gaudi_ext.integrations import optuna as study_module
+from tests.support.processes import ROOT
+from tests.support.sweeps import (
+    best,
+    command,
+    held,
+    seen,
+    started,
+    states,
+    sweep,
+    trials,
+    wait_until,
+)
+
+SPACE = "x: {low: 1.0, high: 2.0}"
+STORED_SPACE = "x: {low: 0.1, high: 9.0, log: true}\nkind: [fine, nan, other]"
+SHARED = "sqlite:///shared.db"
+
+
+@pytest.fixture(
+    params=sorted((ROOT / "tests/stored").glob("*/study.sql")), ids=lambda p: p.parent.name
+)
+def stored(request):
+    """A study whose sweep was killed in its last trial."""
+    Path("out").mkdir()
+    with closing(sqlite3.connect("out/study.db")) as database:
+        database.executescript(request.param.read_text())
+    return trials()
+
+
+def test_a_study_of_a_past_release_goes_on(stored):
+    assert {one.state.name for one in stored} == {"COMPLETE", "PRUNED", "FAIL", "RUNNING"}
+    assert sweep(STORED_SPACE, len(stored) + 1) == 0
+    assert trials()[: len(stored) - 1] == stored[:-1]
+    assert [one.state.is_finished() for one in trials()] == [True] * (len(stored) + 1)
+    assert best()["value"] == min(one.value for one in trials() if one.state.name == "COMPLETE")
+
+
+def test_a_study_of_a_later_release_or_another_program_is_left_alone(stored, capsys):
+    study = optuna.load_study(study_name="sweep", storage="sqlite:///out/study.db")
+    study.set_user_attr("gaudi_sweep", {**study.user_attrs["gaudi_sweep"], "format": 2})
+    assert sweep(STORED_SPACE, 9) == 2
+    assert "later release" in capsys.readouterr().err
+    optuna.create_study(study_name="sweep", storage=SHARED).optimize(lambda _: 1, n_trials=1)
+    assert sweep(SPACE, 9, "--storage", SHARED, out="other") == 2
+    assert "not from a sweep" in capsys.readouterr().err
+
+
+def test_the_dashboard_opens_the_study():
+    assert sweep("kind: [fine, nan]", 2) == 0
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        port = probe.getsockname()[1]
+    program = Path(sys.executable).with_name("optuna-dashboard")
+    direct = urllib.request.build_opener(urllib.request.ProxyHandler({}))
+
+    def read_study():
+        with suppress(OSError), direct.open(f"http://127.0.0.1:{port}/api/studies/1") as page:
+            return json.load(page)
+
+    with subprocess.Popen([program, "sqlite:///out/study.db", "--port", str(port)]) as server:
+        try:
+            wait_until(read_study)
+            shown = read_study()
+        finally:
+            server.kill()
+    assert [one["state"] for one in shown["trials"]] == ["Complete", "Fail"]
+    assert shown["best_trials"][0]["values"] == [0.25]
+
+
+def test_a_silent_workers_trial_is_taken_over_and_recorded_once(monkeypatch):
+    monkeypatch.setattr(study_module, "SECONDS_OF_SILENCE", 0)
+    Path("hold-trial-0").touch()
+    with started(command(SPACE, 1, "--storage", SHARED, out="first")) as first:
+        running = held(0, "first")
+        Path("hold-trial-0").unlink()
+        with closing(sqlite3.connect("shared.db", timeout=60)) as database:
+            database.execute("BEGIN EXCLUSIVE")  # So that it isn't stopped within a write.
+            first.send_signal(signal.SIGSTOP)
+        assert sweep(SPACE, 1, "--storage", SHARED, out="second") == 0
+        first.send_signal(signal.SIGCONT)
+        assert first.wait(60) == 0
+        assert "taken over" in first.stdout.read()
+    assert not running[0].is_running()
+    assert states(SHARED) == ["COMPLETE"]
+    assert best("first")["output_dir"].endswith("/second/trial-0")
+
+
+@pytest.mark.parametrize(
+    ("options", "flags"),
+    [
+        ("--storage postgresql://me:hunter2@/db?host=FOLDER", ""),
+        ("--storage postgresql://me@/db?host=FOLDER&password=hunter2", ""),
+        ("--storage nodriver://me:a@hunter2@localhost/db", ""),
+        ("--storage nodriver://me:hunter2@localhost/db", ""),
+        ("--storage me:hunter2@localhost/db", ""),
+        ("--storge nodriver://me:hunter2@localhost/db", ""),
+        ("--storge=nodriver://me:hunter2@localhost/db", ""),
+        ("", "--storage nodriver://me:hunter2@localhost/db"),
+    ],
+)
+def test_no_message_has_the_password(options, flags, capsys):
+    options = options.replace("FOLDER", os.getcwd()).split()  # No server has its socket there.
+    assert sweep(SPACE, 1, *options, flags=flags.split()) == 2
+    output = capsys.readouterr()
+    assert "hunter2" not in output.out + output.err
+
+
+def files_with(text):
+    return [path for path in Path().rglob("*") if path.is_file() and text in path.read_bytes()]
+
+
+def test_a_secret_flag_reaches_only_the_trial(capsys):
+    assert sweep(SPACE, 1, flags=["--hub_token=hunter2", "--api-key", "hunter2"]) == 0
+    assert files_with(b"hunter2") == [Path("out/trial-0/seen.json")]
+    assert '--hub_token "$HF_TOKEN" --api-key "$API_KEY"' in capsys.readouterr().out
+
+
+@pytest.fixture
+def postgresql():
+    """The URL of a new server, which listens only on a Unix socket."""
+    programs = sorted(Path("/usr/lib/postgresql").glob("*/bin"))
+    assert programs, "This test needs `apt-get install postgresql`."
+    with tempfile.TemporaryDirectory() as folder:
+        user = "postgres" if os.geteuid() == 0 else None  # It refuses to run as root.
+        Path(folder, "password").write_text("hunter2@%")
+        if user:
+            shutil.chown(folder, user)
+
+        def run(program, *words):
+            subprocess.run(
+                [programs[-1] / program, "-D", "data", *words], check=True, cwd=folder, user=user
+            )
+
+        run("initdb", "--username=me", "--pwfile=password", "--auth=scram-sha-256", "--no-sync")
+        run("pg_ctl", "start", "--log=log", "-o", f"-c listen_addresses='' -k {folder}")
+        try:
+            yield f"postgresql+psycopg://me:hunter2%40%25@/postgres?host={folder}"
+        finally:
+            run("pg_ctl", "stop", "--mode=immediate")
+
+
+@pytest.mark.long
+@pytest.mark.parametrize("folders", [("a", "b"), ("a", "a")])
+def test_two_workers_share_a_study_on_postgresql_and_one_is_killed(postgresql, folders):
+    url = postgresql.replace("+psycopg", "")
+    words = [command(SPACE, 8, "--storage", url, out=folder) for folder in folders]
+    holds = [Path("hold-trial-0"), Path("hold-trial-1")]
+    for hold in holds:
+        hold.touch()
+    with started(words[0]) as first, started(words[1]) as second:
+        wait_until(lambda: len(list(Path().glob("*/trial-*/pids"))) == 2)  # One each.
+        for hold in holds:
+            hold.unlink()
+        first.kill()
+        first.wait()
+        second.terminate()
+        assert second.wait() == 143
+        output = first.stdout.read() + second.stdout.read()
+    with started(words[0]) as first, started(words[1]) as second:
+        outputs = [worker.communicate(timeout=300)[0] for worker in (first, second)]
+        assert (first.returncode, second.returncode) == (0, 0), outputs
+
+    done = trials(postgresql)
+    assert [one.state.name in ("COMPLETE", "PRUNED") for one in done] == [True] * 8
+    assert len({one.params["x"] for one in done}) == 8
+    assert len({one.system_attrs["gaudi_worker"]["id"] for one in done}) == 2
+    assert sum(text.count("Trial ") for text in outputs) == 8
+    for one in done:
+        folder = Path(one.user_attrs["output_dir"]).parent
+        assert seen(one.number, folder)["argv"][1] == str(one.params["x"])
+    assert best(folders[0])["value"] == best(folders[1])["value"] == min(one.value for one in done)
+    study = optuna.load_study(study_name="sweep", storage=postgresql)
+    assert "hunter2" not in f"{output}{outputs}{done}{study.user_attrs}"
+    assert files_with(b"hunter2") == []
+    assert main(command(SPACE, 8, "--storage", url.replace("hunter2", "wrong"), out="c")) == 2
