@@ -82,9 +82,9 @@ def make_trainer(
     tokenizer = load_tokenizer(job.model, job.length)
     rows, held_out = read_rows(job, tokenizer, quiet=arguments.process_index > 0)
     check_data(rows.digest)
-    say(job.data.tally.summary("Data"))
+    say(job.data.summary("Data"))
     if job.eval_data:
-        say(job.eval_data.tally.summary("Evaluation data"))
+        say(job.eval_data.summary("Evaluation data"))
 
     set_seed(arguments.seed)  # For the weights that are new: LoRA's.
     model = load_model(job.model)
@@ -101,7 +101,6 @@ def make_trainer(
         keep_records_apart(model)
     collator = Collator(
         length=None if obstacle else job.length,
-        pad_token=tokenizer.pad_token_id or tokenizer.eos_token_id or 0,
         positions=packed,
         mask=not (packed and sliced),
     )

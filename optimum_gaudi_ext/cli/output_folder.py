@@ -48,7 +48,7 @@ class OutputFolder:
         self._path = folder = Path(str(arguments.output_dir)).absolute()
         self._run = {
             "flags": _decisive(given),
-            "processes": arguments.world_size,
+            "devices": f"{arguments.world_size} x {arguments.device.type}",
             "names": given.get("data"),
         }
         existing = next(path for path in (folder, *folder.parents) if os.path.lexists(path))
@@ -136,8 +136,8 @@ def _changes(before: dict[str, Any], now: dict[str, Any]) -> str:
         for name in sorted({*old, *new})
         if old.get(name) != new.get(name)
     ]
-    if before.get("processes") != now["processes"]:
-        changes.append(f"{before.get('processes')} processes (now {now['processes']})")
+    if before.get("devices") != now["devices"]:
+        changes.append(f"{before.get('devices')} (now {now['devices']})")
     if not changes and "data" in now and before.get("data") != now["data"]:
         changes.append("other data, or another tokenizer")
     return ", ".join(changes)

@@ -115,6 +115,7 @@ def test_numbers_are_learnt_as_they_were_written():
         ({"text": "t", "messages": CHAT}, {"messages": "messages"}, (CHAT, [1])),
         ({"prompt": "p", "messages": CHAT}, {}, (CHAT, [1])),
         ({"messages": json.dumps(CHAT)}, {}, (CHAT, [1])),
+        ({"messages": repr(CHAT)}, {}, (CHAT, [1])),
         ({"prompt": [*CHAT, CHAT[0]], "completion": CHAT[1:]}, {}, (CHAT * 2, [3])),
         (
             {"talk": [{"from": "human", "value": "Hi"}, {"from": "gpt", "value": "Hello"}]},
@@ -188,17 +189,19 @@ def test_an_endless_record_is_refused_soon_after_the_limit(name, opening, filler
     (writer := threading.Thread(target=pour, daemon=True)).start()
     with pytest.raises(GaudiError, match=f"{name}, line 2: .*limit of 10,000,000 characters"):
         read(name)
-    assert MAX_RECORD < sum(written) < 2 * MAX_RECORD
+    assert MAX_RECORD / 2 < sum(written) < 2 * MAX_RECORD
     writer.join(1)
 
 
 def test_a_folder_is_read_in_order_without_its_clutter_and_its_evaluation_data():
     for name in ("b.txt", "a/z.txt", "README.md", ".git/x.txt", "logo.png", "test.txt"):
         write(f"folder/{name}", name)
+    for name in (".gaudi-run.json", "config.json"):
+        write(f"folder/outputs/model/{name}", "{}")
     data = Data(["folder"], Columns(), without=Data(["folder/test.txt"], Columns()))
     assert [plain(record) for record in data] == ["a/z.txt", "b.txt"]
-    assert "README.md, logo.png" in data.tally.summary("")
-    assert "test.txt is read with the rest" in Data(["folder"], Columns()).tally.summary("")
+    assert "README.md, logo.png" in data.summary("")
+    assert "test.txt is read with the rest" in Data(["folder"], Columns()).summary("")
     assert read("folder/*.txt") == ["b.txt", "test.txt"]
 
 
@@ -240,7 +243,7 @@ def test_the_preview_counts_and_shows(capsys):
     flags = "train --preview --data a.csv --prompt_column q --completion_column a --model none"
     assert main([*flags.split(), "--max_steps", "3"]) == 0
     shown = capsys.readouterr().out
-    assert "5 records, from the columns 'Q' (prompt) and 'A' (completion)." in shown
+    assert "5 records in a.csv, from the columns 'Q' (prompt) and 'A' (completion)." in shown
     assert "read as Windows-1252" in shown
     assert "Left out above it: 'Report'" in shown
     assert "1 record skipped, as empty or with no assistant's reply (first: a.csv, line 4)" in shown

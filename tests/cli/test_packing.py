@@ -39,12 +39,12 @@ def build(kind):
     return AutoModelForCausalLM.from_config(AutoConfig.for_model(kind, **SMALL, **OTHERS[kind]))
 
 
-def make(kind, lora_rank=0, said=None, **flags):
+def make(model, lora_rank=0, said=None, **flags):
     arguments = tiny.arguments(**{**tiny.SGD, **flags})
     folder, name = "model", "pairs.json"
     rows = [{"prompt": prompt, "completion": completion} for prompt, completion in PAIRS]
     if arguments.process_index == 0:
-        build(kind).save_pretrained(folder)
+        model.save_pretrained(folder)
         tiny.byte_tokenizer().save_pretrained(folder)
         Path(name).write_text(json.dumps(rows))
     arguments.distributed_state.wait_for_everyone()
@@ -65,7 +65,7 @@ def loss_of_each_alone(model):
 def check(kind, packed=True, **flags):
     """One step of SGD on all the data."""
     sizes = dict.fromkeys(("per_device_train_batch_size", "per_device_eval_batch_size"), 32)
-    trainer = make(kind, said=(said := []), max_steps=1, **{**sizes, **flags})
+    trainer = make(build(kind), said=(said := []), max_steps=1, **{**sizes, **flags})
     assert (len(trainer.train_dataset) < len(PAIRS) / 2) == packed
     assert any("not packed" in str(line) for line in said) != packed
     found = tiny.outcome(trainer)
@@ -118,6 +118,20 @@ def test_on_two_ranks(flags):
     check("llama", **flags)
 
 
+@pytest.mark.long
+@pytest.mark.without_sdk(ranks=2, env={"DS_ACCELERATOR": "cpu"})
+def test_under_zero3_where_no_rank_has_the_weights_for_a_trial():
+    import deepspeed
+
+    deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False  # It would compile C++.
+    expected = loss_of_each_alone(model := build("llama")).item()
+    config = {"zero_optimization": {"stage": 3}, "train_micro_batch_size_per_gpu": "auto"}
+    flags = {"optim": "adamw_torch", "per_device_train_batch_size": 32, "max_steps": 1}
+    trainer = make(model, use_cpu=True, deepspeed=config, **flags)
+    assert len(trainer.train_dataset) < len(PAIRS) / 2
+    assert trainer.train().training_loss == pytest.approx(expected, abs=1e-4)
+
+
 @pytest.mark.parametrize("kind", OTHERS)
 def test_a_model_that_cannot_keep_records_apart_gets_buckets(kind):
     assert check(kind, packed=False)[0].args.shape_buckets == 4
@@ -134,7 +148,7 @@ def test_a_model_that_drops_the_mask_fails_the_trial():
 
 
 def test_under_lora():
-    trainer = make("llama", lora_rank=2, per_device_eval_batch_size=32)
+    trainer = make(build("llama"), lora_rank=2, per_device_eval_batch_size=32)
     expected = loss_of_each_alone(build("llama")).item()
     assert trainer.evaluate()["eval_loss"] == pytest.approx(expected, abs=1e-4)
 
@@ -148,7 +162,7 @@ def test_steps_read_nothing_and_soon_meet_no_new_graph(kind):
         def on_step_begin(self, *_, **__):
             counts.append(read_counts())
 
-    trainer = make(kind, max_steps=12, logging_steps=99, **LAZY)
+    trainer = make(build(kind), max_steps=12, logging_steps=99, **LAZY)
     trainer.add_callback(Watch())
     trainer.train()
     assert len({count.host_reads for count in counts}) == 1

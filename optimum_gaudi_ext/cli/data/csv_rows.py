@@ -83,7 +83,8 @@ def _find_header(path: Path, top: list[str], columns: Columns) -> _Header:
             if columns.fit(names) and not _is_data(names, top[: number - 1], separator):
                 columns.choose(f"{path}, line {number}", names)  # Refuses a doubled name.
                 if separator not in line:
-                    return _Header(number, names, _NO_SEPARATOR, spaced=False)
+                    lone = _NO_SEPARATOR if path.suffix.lower() == ".csv" else "\t"
+                    return _Header(number, names, lone, spaced=False)
                 spaced = separator != "\t" and line.count(f"{separator} ") >= max(len(names) - 1, 1)
                 return _Header(number, names, separator, spaced)
     found = ((number, _names(line, s)) for number, line in enumerate(top, 1) for s in _SEPARATORS)

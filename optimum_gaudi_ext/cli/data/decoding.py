@@ -75,26 +75,21 @@ class _CodePage:
 
     def decoded(self, fragment: str, line: int) -> str:
         is_utf8 = not _NOT_UTF8.search(fragment)
-        if not is_utf8 and not self._is_utf8:
-            western = self._western(fragment, line)
         if self._is_utf8 is None:
-            self._is_utf8, self._decided_at = is_utf8 or bool(_BEYOND_ASCII.search(fragment)), line
+            self._is_utf8, self._decided_at = bool(_BEYOND_ASCII.search(fragment)), line
             if not self._is_utf8:
                 self._note(f"{self._path} is not UTF-8 (line {line}): read as Windows-1252.")
         if is_utf8 != self._is_utf8:
-            other = "the rest of it" if line == self._decided_at else f"line {self._decided_at}"
-            raise GaudiError(
-                f"{self._path}, line {line}: this has another encoding than {other}, and only one "
-                "of them is UTF-8. Save the whole file as UTF-8."
-            )
-        return fragment if is_utf8 else western
+            cause = f"has another encoding than line {self._decided_at}"
+            raise self._refusal(line, "is not UTF-8 text" if line == self._decided_at else cause)
+        return fragment if is_utf8 else self._western(fragment, line)
 
     def _western(self, fragment: str, line: int) -> str:
         content = fragment.encode(errors="surrogateescape")
         text = content.decode("cp1252", "replace")
         if "\ufffd" in text or _OTHER_CODE_PAGE.search(content):
-            raise GaudiError(
-                f"{self._path}, line {line}: this is not UTF-8 text, nor does it look like "
-                "Windows-1252. Save the file as UTF-8."
-            )
+            raise self._refusal(line, "is not UTF-8 text, nor does it look like Windows-1252")
         return text
+
+    def _refusal(self, line: int, cause: str) -> GaudiError:
+        return GaudiError(f"{self._path}, line {line}: this {cause}. Save the whole file as UTF-8.")

@@ -17,7 +17,7 @@ def preview(title: str, data: Data) -> str:
             lines.append(f"\nRecord {number} ({record.where})")
             lines += [f"  {label}: {_shortened(text)}" for label, text in fields[:_MESSAGES]]
             lines += [f"  and {len(fields) - _MESSAGES} more"] * (len(fields) > _MESSAGES)
-    return "\n".join([data.tally.summary(title), *lines])
+    return "\n".join([data.summary(title), *lines])
 
 
 def _fields(record: Record) -> list[tuple[str, str]]:

@@ -13,7 +13,7 @@ from optimum_gaudi_ext.cli.data.csv_rows import csv_rows
 from optimum_gaudi_ext.cli.data.json_rows import json_rows
 from optimum_gaudi_ext.cli.data.records import Chat, Record, Text, make_record
 from optimum_gaudi_ext.cli.data.sources import FORMATS, Source, find_sources
-from optimum_gaudi_ext.cli.data.tally import Tally
+from optimum_gaudi_ext.cli.data.tally import Tally, counted
 from optimum_gaudi_ext.planning.messages import GaudiError
 
 _OPENS_LIKE_JSON = re.compile(r'\s*(\[\s*)?\{\s*"')
@@ -27,7 +27,7 @@ class Data:
         self, names: Sequence[str] | None, columns: Columns, without: "Data | None" = None
     ) -> None:
         self.tally, self._columns = Tally(), columns
-        self.name = ", ".join(names or ["The Python manual"])
+        self.name = ", ".join(names or ["the Python manual"])
         self.sources: list[Source] | None = None
         if names is not None:
             taken = without.sources if without else None
@@ -35,7 +35,7 @@ class Data:
 
     def __iter__(self) -> Iterator[Record]:
         if self.sources is None:
-            self.tally.columns["the Python manual"] = None
+            self.tally.columns["plain text"] = None
             records: Iterator[Record] = (Text("the manual", [topic]) for topic in python_manual())
         else:
             records = itertools.chain.from_iterable(map(self._records, self.sources))
@@ -44,6 +44,13 @@ class Data:
             yield record
         if not self.tally.records:
             raise GaudiError(" ".join([f"{self.name} holds no text.", *self.tally.remarks()]))
+
+    def summary(self, title: str) -> str:
+        """Of what has been read."""
+        files = len(self.sources or ())
+        place = f"{files:,} files" if files > 1 else self.name
+        count, columns = counted(self.tally.records, "record"), "; ".join(self.tally.columns)
+        return "\n  ".join([f"{title}: {count} in {place}, from {columns}.", *self.tally.remarks()])
 
     def _records(self, source: Source) -> Iterator[Record]:
         before = self.tally.records

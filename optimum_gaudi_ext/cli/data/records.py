@@ -1,8 +1,10 @@
 """The three kinds of record, made from the rows of any format."""
 
+import ast
 import json
 import math
 from collections.abc import Iterable, Mapping
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
@@ -68,7 +70,8 @@ def _text(where: str, column: str, value: Any) -> str:
     if isinstance(value, int | float):
         return json.dumps(value) if isinstance(value, bool) else str(value)
     if not isinstance(value, str):
-        raise GaudiError(f"{where}: {column!r} must hold text, not {repr(value)[:60]}.")
+        hint = " From pandas, save with orient='records'." * isinstance(value, dict)
+        raise GaudiError(f"{where}: {column!r} must hold text, not {repr(value)[:60]}.{hint}")
     if len(value) > MAX_RECORD:
         raise too_large(where)
     try:
@@ -79,15 +82,15 @@ def _text(where: str, column: str, value: Any) -> str:
 
 
 def _parsed(where: str, column: str, value: Any) -> Any:
-    """A table's cell holds a list as JSON."""
+    """A table's cell holds a list as JSON, or as Python prints it if pandas wrote the file."""
     if not isinstance(value, str):
         return value
-    try:
-        return json.loads(value) if value.strip() else None
-    except (ValueError, RecursionError) as error:
-        raise GaudiError(
-            f"{where}: {column!r} must hold a list, or one written as JSON, not {value[:60]!r}."
-        ) from error
+    for parse in (json.loads, ast.literal_eval):
+        with suppress(ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
+            return parse(value) if value.strip() else None
+    raise GaudiError(
+        f"{where}: {column!r} must hold a list, or one written as JSON, not {value[:60]!r}."
+    )
 
 
 def _messages(where: str, column: str, value: Any) -> list[dict[str, Any]]:
@@ -99,7 +102,7 @@ def _messages(where: str, column: str, value: Any) -> list[dict[str, Any]]:
 
 def _message(where: str, column: str, given: Any) -> dict[str, Any]:
     items = given.items() if isinstance(given, dict) else ()
-    fields = {key.strip().lower(): value for key, value in items}
+    fields = {str(key).strip().lower(): value for key, value in items}
     role = fields.pop("role", None) or fields.pop("from", None)
     if not isinstance(role, str) or not fields.keys() & {"content", "value", "tool_calls"}:
         raise GaudiError(

@@ -118,7 +118,6 @@ class Collator:
     """Pads on the right, to `length` or else to the batch's longest row."""
 
     length: int | None
-    pad_token: int
     positions: bool
     # Transformers and context parallelism only look for packed sequences where there is no mask.
     mask: bool = True
@@ -126,7 +125,7 @@ class Collator:
     def __call__(self, rows: list[Row]) -> Row:
         sizes = torch.tensor([len(row["input_ids"]) for row in rows])
         length = self.length or int(sizes.max())
-        fillers = {"input_ids": self.pad_token, "labels": IGNORED_LABEL}
+        fillers = {"input_ids": 0, "labels": IGNORED_LABEL}
         if self.positions:
             fillers["position_ids"] = 0  # So each padding token is a sequence of its own.
         batch = {

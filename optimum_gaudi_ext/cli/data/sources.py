@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from optimum_gaudi_ext.cli.data.decoding import Note
+from optimum_gaudi_ext.cli.output_folder import RUN_FILE
 from optimum_gaudi_ext.planning.messages import GaudiError
 
 FORMATS = {
@@ -95,5 +96,6 @@ def _walk(folder: Path) -> Iterator[Path]:
     except OSError as error:
         raise GaudiError(f"{folder} can't be read: {error.strerror}.") from error
     for path in paths:
-        if not path.name.startswith((".", "__", "~$")):  # What systems and editors leave behind.
+        # What systems, editors and earlier runs leave behind.
+        if not path.name.startswith((".", "__", "~$")) and not os.path.exists(path / RUN_FILE):
             yield from _walk(path) if path.is_dir() else [path]

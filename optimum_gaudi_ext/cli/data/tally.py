@@ -34,11 +34,6 @@ class Tally:
             lines.append(f"To keep them whole, --max_length must be {self.longest} or more.")
         return lines
 
-    def summary(self, title: str) -> str:
-        columns = "; ".join(self.columns)
-        opening = f"{title}: {counted(self.records, 'record')}, from {columns}."
-        return "\n  ".join([opening, *self.remarks()])
-
 
 def counted(count: int, noun: str) -> str:
     return f"{count:,} {noun}{'s' * (count != 1)}"
