@@ -310,7 +310,7 @@ def test_no_secret_is_printed(gaudi_host, form):
         "PYTHONPATH": os.pathsep.join(sys.path),
     }
     flags = ["--hub_token", "s3cret-in-a-flag", "--wandb-api-key=s3cret-after-equals"]
-    leak = f"{flags} https://me:s3cret@proxy.invalid"
+    leak = f"{flags} http://:s3cret@a.invalid https:/s3cret@b.invalid me:s3cret@c.invalid"
     write("site/torch.py", f"import os; raise OSError(os.environ['HF_TOKEN'], {leak!r})")
     result = gaudi_ext("doctor", *form, *flags, env=env, status=1)
     assert "s3c" not in result.stdout + result.stderr

@@ -58,7 +58,7 @@ NETWORK = """
             return hidden[attention_mask.bool()].mean()  # fault: dynamic_shape
 """
 FAULTY_LOOP = """
-    import torch
+    import os, torch
     from network import Network
 
     torch.cuda.empty_cache()  # fault: cuda_call
@@ -73,6 +73,7 @@ FAULTY_LOOP = """
         optimizer.step()
         print(loss.item())  # fault: host_read
         loss.cpu()  # fault: host_read
+        os.chdir("/")
         torch.hpu.synchronize()  # fault: host_read
         if step % 5 == 0:
             loss.nonzero().tolist()
@@ -99,7 +100,7 @@ CLEAN_LOOP = """
     model = torch.nn.Sequential(torch.nn.Embedding(9, 4, padding_idx=0), torch.nn.Linear(4, 1))
     model.to("hpu")
     optimizers = [torch.optim.AdamW(layer.parameters()) for layer in model]
-    total = torch.zeros((), device="hpu")
+    total, scripted = torch.zeros((), device="hpu"), torch.jit.script(torch.nn.Identity())
     for step in range(12):
         with torch.autocast("hpu", torch.bfloat16):
             loss = model.train()(torch.tensor([[1, 2, 3, 0]]).to("hpu")).mean()
@@ -107,7 +108,7 @@ CLEAN_LOOP = """
         for optimizer in optimizers:
             optimizer.step()  # fault: uncut_graph
             optimizer.zero_grad()
-        total += loss.detach()
+        total += scripted(loss.detach())
         if step % 5 == 0:
             print(total.item())
         EVERY_STEP
@@ -225,13 +226,13 @@ def test_an_accelerate_loop_on_two_cards():
                 accelerator.backward(loss)
                 optimizer.step()
             if accelerator.process_index == 1:
-                loss.item()  # fault: host_read
+                print(loss)  # fault: host_read
     """
     report, _ = rehearse("--cards=2", "--steps=4", script(code))
     assert found(report) == planted("script.py")
     assert report["findings"][0]["ranks"] == [1]
     first, second = (rank["host_reads_per_step"] for rank in report["ranks"])
-    assert second - first == pytest.approx(1)
+    assert second >= first + 1
 
 
 @pytest.mark.long
@@ -315,3 +316,26 @@ def test_the_jobs_flags_and_status_are_its_own():
     assert result.stdout == "['--steps', '3']\n"
     assert "--steps goes to the job" in result.stderr
     assert report["ranks"][0]["ending"] == "failed"
+
+
+@pytest.mark.long
+def test_a_loop_whose_whole_step_is_compiled():
+    code = """
+        import torch
+        model = torch.nn.Linear(4, 1).to("hpu")
+        optimizer = torch.optim.AdamW(model.parameters())
+
+        @torch.compile(backend="hpu_backend")
+        def step(rows):
+            loss = model(rows).sum()
+            if loss > 1e9:  # fault: host_read
+                return
+            loss.backward()
+            optimizer.step()
+
+        for _ in range(9):
+            step(torch.ones(2, 4).to("hpu"))
+    """
+    report, _ = rehearse("--steps", 5, script(code))
+    assert report["ranks"][0]["steps"] == 5
+    assert found(report) == planted("script.py")

@@ -3,12 +3,13 @@
 from optimum_gaudi_ext.training.arguments import GaudiSeq2SeqTrainingArguments  # isort: skip
 
 import difflib
-from dataclasses import dataclass, fields
+from dataclasses import dataclass, fields, replace
 from typing import Any, NoReturn
 
 from transformers.hf_argparser import HfArgumentParser
 
 from optimum_gaudi_ext.cli.doctor.trial import Trial
+from optimum_gaudi_ext.integrations import optimum_habana
 from optimum_gaudi_ext.planning.config import GaudiConfig
 from optimum_gaudi_ext.planning.inputs import Host, Options
 from optimum_gaudi_ext.planning.messages import GaudiError
@@ -70,6 +71,8 @@ def read_request(flags: list[str], host: Host, trial: Trial) -> Request | None:
         return None
     notices = translate_removed_flags(arguments, Filler(arguments))
     options = read_options(arguments)
+    if optimum_habana.is_available():  # In its trainer, the Gaudi config beats --optim.
+        options = replace(options, chosen_optimizer=None)
     config, config_notices = _named_config(options, host)
     return Request(arguments, options, config, [*notices, *config_notices])
 

@@ -10,8 +10,8 @@ _WORDS = "token|secret|password|passwd|passphrase|pass|key|apikey|auth|authoriza
 _SECRET_NAME = re.compile(rf"(?:^|[_-])(?:{_WORDS})(?:$|[_-])|(?:token|password|secret)$", re.I)
 # The first group stays.
 _PATTERNS = (
-    r"(://)[^/\s]+(?=@)",
-    r"(://[^/\s:@]*:)[^\s@]+(?=@)",  # A password with a slash that nobody escaped.
+    r"(://?)[^/\s]+(?=@)",  # A URL that was taken for a path has lost one slash.
+    r"(\w:(?!/))\S+(?=@)",  # With no scheme, or a slash in the password.
     r"(\bhf_)[A-Za-z0-9]{16,}",
     r"(\bBearer )\S+",
     rf"((?<![a-z])(?:{_WORDS}|sig|signature)=)[^\s&,;'\"]+",

@@ -77,7 +77,7 @@ def _parse(argv: list[str]) -> argparse.Namespace:
 
 
 def _checked_report(name: str, job: str) -> Path:
-    file = Path(name).absolute()  # The job may change the working folder.
+    file = Path(name)
     writable = file if file.exists() else file.parent
     if file.is_dir() or not file.parent.is_dir() or not os.access(writable, os.W_OK):
         raise GaudiError(f"--report {name} is no file that can be written. Does its folder exist?")

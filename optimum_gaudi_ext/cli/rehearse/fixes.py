@@ -18,8 +18,9 @@ PADDING = (
 )
 
 _READS = {
-    "_local_scalar_dense": "A value is read (.item(), float(), `if tensor`, or printing it)",
-    "copy_": "A tensor is copied to the CPU (.cpu(), .tolist(), or printing it)",
+    "_local_scalar_dense": "A value is read (.item(), float() or `if tensor`)",
+    "copy_": "A tensor is copied to the CPU (.cpu() or .tolist())",
+    "print": "A tensor is read for printing",
     "synchronize": "synchronize() is called",
 }
 _STAY_ON_DEVICE = (

@@ -18,6 +18,7 @@ def run_job(job: str, flags: list[str], most_steps: int | None, record: Record) 
     recorder = Recorder(record, most_steps, job)
     events.listen(recorder)
     record.rank = int(os.environ.get("RANK", 0))
+    folder = os.getcwd()
     try:
         _start(job, flags)
         record.ending = "finished"
@@ -26,13 +27,14 @@ def run_job(job: str, flags: list[str], most_steps: int | None, record: Record) 
     except SystemExit as stop:
         record.ending, record.status = "failed" if stop.code else "finished", stop.code
     except GaudiError:
-        record.ending = "failed" if record.steps else "refused"
+        record.ending = "failed" if record.steps or record.cuda_calls else "refused"
         raise
     except Exception as error:
         traceback.print_exception(type(error), error, recorder.places.from_job(error))
         record.ending, record.status = "failed", 1
     finally:
         recorder.finish()
+        os.chdir(folder)  # The report's paths are relative to it.
 
 
 def _start(job: str, flags: list[str]) -> None:

@@ -2,6 +2,7 @@
 
 import warnings
 import weakref
+from contextlib import suppress
 from types import FrameType
 from typing import Any
 
@@ -67,11 +68,13 @@ class Recorder:
         # Torch leaves the keywords out when the forward pass has raised.
         if len(rest) == 2 and self._torch.is_grad_enabled():
             # Inner modules finish first, so the outermost mask wins, and else the first embedding.
-            self._batch = (
-                padding.masked(module, positional, rest[0])
-                or self._batch
-                or padding.embedded(module, positional)
-            )
+            # Some modules have no signature and some tensors no data. The job must not suffer.
+            with suppress(AttributeError, RuntimeError, TypeError, ValueError):
+                self._batch = (
+                    padding.masked(module, positional, rest[0])
+                    or self._batch
+                    or padding.embedded(module, positional)
+                )
         if module is self._outermost:
             self._outermost = None
             if self._batch:
@@ -80,8 +83,10 @@ class Recorder:
                 self._record.tokens[place] += self._batch[1]
 
     def _after_step(self, *_: object) -> None:
-        if self._torch.compiler.is_compiling():
-            return
+        # Not earlier: this imports the compiler, which by now the optimizer has done.
+        self._torch.compiler.disable(self._end_step)()
+
+    def _end_step(self) -> None:
         steps = self._record.steps
         # Several optimizers, or one inside another, may act on one backward pass.
         if self._forward_since_step or not self._trained:
@@ -102,10 +107,13 @@ class Recorder:
         if kind in ("new_operator", "new_graph"):
             self._first_new[kind] = self.places.of(frames)
             return
+        modules = set(map(module_of, frames))
+        if "torch._tensor_str" in modules:  # It reads in several ways.
+            kind, name = "host_read", "print"
         key = (kind, name.removeprefix("aten::"), self.places.of(frames))
         waits = self._record.waits.setdefault(key, Waits())
         waits.by_step[len(self._record.steps) + 1] += 1
-        waits.in_model |= self._outermost is not None or not on_main_thread()
+        waits.in_model |= self._outermost is not None or "torch.autograd" in modules
 
     def cuda_looked_up(self, name: str, caller: FrameType) -> None:
         if self._torch.compiler.is_dynamo_compiling():
