@@ -7,6 +7,7 @@ from pathlib import Path
 import pytest
 
 from optimum_gaudi_ext.cli.main import main
+from optimum_gaudi_ext.cli.rehearse import padding
 from optimum_gaudi_ext.cli.rehearse.findings import find, graphs_keep_growing
 from optimum_gaudi_ext.cli.rehearse.record import Place, Record, Step
 from optimum_gaudi_ext.cli.rehearse.sources import counts_on_autoload
@@ -255,6 +256,14 @@ def test_train_is_clean():
     report, _ = rehearse("--steps", 24, *job, "--max_length", 32, "--use_lazy_mode")
     assert report["findings"] == []
     assert report["ranks"][0]["steps"] == 24
+    assert report["ranks"][0]["padding_share"] < 0.2
+
+
+def test_padding_in_packed_rows():
+    import torch
+
+    positions = torch.tensor([[0, 1, 2, 0, 1, 2], [0, 1, 2, 0, 0, 0]])
+    assert padding.packed({"position_ids": positions}) == (3, 12)
 
 
 @pytest.mark.parametrize(

@@ -26,6 +26,16 @@ def masked(module: Any, positional: tuple[Any, ...], keywords: Any) -> tuple[int
     return None
 
 
+def packed(keywords: Any) -> tuple[int, int] | None:
+    """The same for packed rows, where each padding token is a sequence of its own."""
+    positions = keywords.get("position_ids")
+    if not hasattr(positions, "numel") or positions.ndim != 2:
+        return None
+    starts = uncounted(positions) == 0
+    alone = (starts[:, :-1] & starts[:, 1:]).sum() + starts[:, -1].sum()
+    return int(alone), positions.numel()
+
+
 def embedded(module: Any, positional: tuple[Any, ...]) -> tuple[int, int] | None:
     """The same, from the ids that an embedding with a padding index gets."""
     import torch

@@ -72,6 +72,7 @@ class Recorder:
             with suppress(AttributeError, RuntimeError, TypeError, ValueError):
                 self._batch = (
                     padding.masked(module, positional, rest[0])
+                    or (padding.packed(rest[0]) if module is self._outermost else None)
                     or self._batch
                     or padding.embedded(module, positional)
                 )
