@@ -14,7 +14,8 @@ from optimum_gaudi_ext.cli import doctor
 from optimum_gaudi_ext.cli.doctor import checks, machine, probe, variables
 from optimum_gaudi_ext.cli.doctor.trial import Trial
 from optimum_gaudi_ext.cli.main import main
-from optimum_gaudi_ext.planning.plan import plan_from_data
+from optimum_gaudi_ext.planning.inputs import Host, Options
+from optimum_gaudi_ext.planning.plan import make_plan, plan_from_data, plan_to_data
 from optimum_gaudi_ext.simulator.switch import SDK_FOLDER
 from tests.support.cases import config_file
 from tests.support.processes import gaudi_ext, python, script
@@ -328,3 +329,21 @@ def test_a_flag_that_cannot_be_read_is_a_mistake(gaudi_host, monkeypatch, capsys
 def test_it_imports_no_torch_itself():
     code = "import sys, optimum_gaudi_ext.cli.doctor; assert 'torch' not in sys.modules"
     python(script(code))
+
+
+def test_lazy_mode_on_stock_torch_as_text(gaudi_host, monkeypatch, capsys):
+    plan = plan_to_data(make_plan(Options(use_lazy_mode=True), None, Host(sdk_installed=True)))
+    without_the_child(monkeypatch, plan=plan, failures={"sdk": "AssertionError: stock torch"})
+    install("torch", "2.13.0+cpu")
+    with pytest.raises(SystemExit, match="1"):
+        main(["doctor"])
+    output = " ".join(capsys.readouterr().out.split())
+    for words in (
+        "SDK 1.24.1.482, built for torch 2.13.0 driver 1.24.1-3bf9e81",
+        "card 1 HL-225, module 5, 98304 MiB in use",
+        "mode lazy --use_lazy_mode",
+        "Problem (torch_replaced): Lazy mode needs Intel's build",
+        "Loading the Gaudi SDK failed: AssertionError: stock torch Fix:",
+        "2 problems found.",
+    ):
+        assert words in output
