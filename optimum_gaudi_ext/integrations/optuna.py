@@ -125,7 +125,7 @@ class SweepStudy:
 
     def keep(self, number: int) -> bool:
         """Show that this worker lives, unless another has taken the trial over."""
-        if ours := self._alone or self._is_ours(number):
+        if ours := self._is_ours(number):
             self._beat(number)
         return ours
 

@@ -33,7 +33,7 @@ class Runner:
     def run(self, slots: list[dict[str, str]]) -> int | None:
         """Return the number of the signal that interrupted the sweep, if one did."""
         done = min(len(self._study.finished()), self._trials)
-        bar = tqdm(total=self._trials, initial=done, unit="trial", smoothing=0)
+        bar = tqdm(total=self._trials, initial=done, unit="trial", smoothing=0, miniters=0)
         with _noting_signals() as signals, bar:
             try:
                 next_look = 0.0
@@ -65,7 +65,8 @@ class Runner:
         finished = sum(trial.number < self._trials for trial in self._study.finished())
         if best := self._study.ranked()[:1]:
             bar.set_postfix_str(f"best {self._study.metric} {number_text(best[0].value)}", False)
-        bar.update(finished - bar.n)
+        if finished != bar.n or sys.stderr.isatty():  # A log file needs no ticking clock.
+            bar.update(finished - bar.n)
         if self._looks_broken():
             if not self._running:  # Or one of those may yet work: crashes are quicker.
                 raise GaudiError(self._failure_message())
