@@ -3,6 +3,7 @@
 import importlib.util
 import json
 import shlex
+import sqlite3
 import time
 import uuid
 from collections.abc import Iterator
@@ -86,8 +87,9 @@ def _checked_url(text: str) -> URL:
 
 def _connect(url: URL, shown: str | None, attempts: int = 4) -> optuna.storages.RDBStorage:
     options: dict[str, Any] = {"pool_pre_ping": True}
-    if url.get_backend_name() == "sqlite":
-        options["connect_args"] = {"timeout": 60}  # The dashboard reads meanwhile.
+    if url.get_backend_name() == "sqlite" and not url.query:
+        # SQLAlchemy 2.0 cuts a path at a question mark. The timeout is for the dashboard's reads.
+        options["creator"] = lambda: sqlite3.connect(url.database or ":memory:", timeout=60)
     try:
         return optuna.storages.RDBStorage(url.render_as_string(hide_password=False), options)
     except ImportError as error:

@@ -84,6 +84,14 @@ def test_a_searched_optimizer_replaces_the_fused_one_and_ties_hold():
     assert best.objective == pytest.approx(plain_loss(optim="sgd", learning_rate=0.3), abs=1e-5)
 
 
+@pytest.mark.simulated
+def test_a_trial_that_turns_nan_fails_and_the_search_goes_on():
+    trainer = searcher(use_habana=True, use_lazy_mode=True)
+    best, trials = search(trainer, lambda t: {"learning_rate": 1e-2 if t.number else 1e30})
+    assert [trial.state.name for trial in trials] == ["FAIL", "PRUNED", "COMPLETE"]
+    assert best.objective == pytest.approx(plain_loss(GaudiTrainer, use_lazy_mode=True), abs=1e-6)
+
+
 def test_without_a_gaudi_it_equals_the_stock_search():
     ours, stock = (search(searcher(kind), rate_and_batch)[1] for kind in (GaudiTrainer, Trainer))
     assert [t.intermediate_values for t in ours] == [t.intermediate_values for t in stock]
