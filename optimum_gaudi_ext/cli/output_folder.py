@@ -5,6 +5,7 @@ import json
 import os
 import re
 import shutil
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -67,7 +68,12 @@ class OutputFolder:
                 f"--output_dir {folder} is not empty. Name another, or pass "
                 "--overwrite_output_dir, or --resume_from_checkpoint with one of its checkpoints."
             )
-        elif _checkpoints(folder):
+        elif checkpoints := _checkpoints(folder):
+            if _stamp(checkpoints[-1]) in _read_run(folder).get("abandoned", ()):
+                raise GaudiError(
+                    f"{checkpoints[-1]} is not from the run that was last started there. Pass "
+                    "--resume_from_checkpoint with the one to go on from."
+                )
             self.resume = True
             self.check_same_run()
 
@@ -88,20 +94,25 @@ class OutputFolder:
         )
 
     def begin(self) -> None:
-        if not self._arguments.should_save:
+        """A later start must not take an earlier run's checkpoints for this one's."""
+        if self._arguments.local_process_index:
             return
-        if not self.resume:  # Or a later start would take them for this run's.
+        if not self.resume:
             for checkpoint in _checkpoints(self._path):
-                shutil.rmtree(checkpoint)
+                with suppress(FileNotFoundError):  # Another server may share the disk.
+                    shutil.rmtree(checkpoint)
+        elif self.resume is not True:
+            others = (one for one in _checkpoints(self._path) if not one.samefile(self.resume))
+            self._run["abandoned"] = list(map(_stamp, others))
         self._write(finished=False)
 
     def finish(self) -> None:
-        if self._arguments.should_save:
+        if not self._arguments.local_process_index:
             self._write(finished=True)
 
     def _write(self, finished: bool) -> None:
         self._path.mkdir(parents=True, exist_ok=True)
-        draft = self._path / f"{RUN_FILE}.{os.getpid()}"
+        draft = self._path / f"{RUN_FILE}.{self._arguments.process_index}"
         draft.write_text(json.dumps({**self._run, "finished": finished}, indent=2))
         draft.replace(self._path / RUN_FILE)
 
@@ -149,6 +160,10 @@ def _read_run(folder: Path) -> dict[str, Any]:
     except (OSError, ValueError):
         return {}
     return run if isinstance(run, dict) and isinstance(run.get("flags"), dict) else {}
+
+
+def _stamp(checkpoint: Path) -> str:
+    return f"{checkpoint.name} {checkpoint.stat().st_mtime_ns}"
 
 
 def _checkpoints(folder: Path) -> list[Path]:

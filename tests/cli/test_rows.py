@@ -60,7 +60,7 @@ def test_a_long_text_is_split_with_nothing_lost_and_its_last_tenth_held_out(monk
 
 def test_packing_keeps_each_record_whole_and_fills_the_rows():
     tokenizer, generator = tiny.byte_tokenizer(), random.Random(0)
-    texts = [str(n).ljust(generator.randint(4, 40), "x") for n in range(800)]
+    texts = [str(n).ljust(generator.randint(4, 40), "x") for n in range(800)] + ["twice"] * 2
     rows = pack(Sequences(data(*({"text": text} for text in texts)), tokenizer, 64), 64)
     assert sorted(shown(rows, tokenizer)[1]) == sorted(text + "<end>" for text in texts)
     assert max(len(row["input_ids"]) for row in rows) == 64

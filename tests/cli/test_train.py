@@ -1,3 +1,5 @@
+import contextlib
+import io
 import os
 import re
 import sys
@@ -140,11 +142,29 @@ def test_a_run_that_overwrote_another_never_resumes_from_that_ones_checkpoint(jo
     assert "Resuming" not in capsys.readouterr().out
 
 
+def test_a_run_that_went_back_never_resumes_from_the_checkpoint_that_it_left(job, capsys):
+    job += ["--output_dir", "out", "--save_steps", "5", "--save_total_limit", "2"]
+    main(job)
+    interrupt([*job, "--resume_from_checkpoint", "out/checkpoint-5"], after_step=6)
+    assert main(job) == 2
+    assert "checkpoint-10 is not from the run" in capsys.readouterr().err
+
+
 def test_leftovers_do_not_stop_a_run_but_a_strangers_files_do(job):
     for name in ("out/.partial-4", "out/runs/today", "theirs/checkpoint-4"):
         os.makedirs(name)
     assert main([*job, "--output_dir", "out"]) == 0
     assert main([*job, "--output_dir", "theirs"]) == 2
+
+
+@pytest.mark.hpu(ranks=2)
+def test_two_ranks_resume_together(job):
+    job += ["--output_dir", "out", "--save_steps", "4", "--use_lazy_mode"]
+    interrupt(job, after_step=6)
+    torch.distributed.barrier()
+    with contextlib.redirect_stdout(printed := io.StringIO()):
+        assert main(job) == 0
+    assert ("Resuming after step 4" in printed.getvalue()) == (os.environ["RANK"] == "0")
 
 
 def test_the_help_lists_our_flags_and_the_stock_ones(capsys):

@@ -16,20 +16,20 @@ _SPEAKERS = {"human": "user", "gpt": "assistant"}  # ShareGPT's, under "from" an
 _CHAT_FORM = 'a list such as [{"role": "user", "content": "..."}, {"role": "assistant", ...}]'
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Text:
     where: str
     parts: Iterable[str]  # A file's are read as they are used, once.
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Pair:
     where: str
     prompt: str
     completion: str
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Chat:
     where: str
     messages: list[dict[str, Any]]

@@ -24,7 +24,7 @@ _LAST_WORD_BOUNDARY = re.compile(r".*\S(?= \S)|.*\S(?=\n)", re.DOTALL)
 
 @dataclass(frozen=True)
 class _Job:
-    """For a text, one piece, or none at its end. Else the whole, and what precedes each edge."""
+    """One piece of a text. Or else the whole record, then what precedes each edge of a prompt."""
 
     record: Record
     texts: list[str]
@@ -39,22 +39,23 @@ class Sequences:
         self._opening = opening if opening == [tokenizer.bos_token_id] else []
 
     def __iter__(self) -> Iterator[Tokens]:
-        held, split = list(self._opening), False
-        for record, tokens in self._tokenised():
-            if not isinstance(record, Text):
+        for record, jobs in itertools.groupby(self._tokenised(), key=lambda job: job[0]):
+            tokens = (part for _, parts in jobs for part in parts)
+            if isinstance(record, Text):
+                yield from self._split(record, tokens)
+            else:
                 yield from self._with_prompts_unlearnt(record, *tokens)
-                continue
-            held += tokens[0] if tokens else self._closing
-            end = len(held) - len(held) % self._length if tokens else len(held)
-            for start in range(0, end, self._length):
-                if len(piece := held[start : start + self._length]) > 1:
-                    yield _marked(piece, [(0, len(piece))])
-            split = split or len(held) > self._length or bool(tokens and end)
-            held = held[end:]
-            if not tokens:
-                if split:
-                    self._data.tally.count("split at --max_length, with nothing lost", record.where)
-                held, split = list(self._opening), False
+
+    def _split(self, record: Text, pieces: Iterator[list[int]]) -> Iterator[Tokens]:
+        tokens = itertools.chain(
+            self._opening, itertools.chain.from_iterable(pieces), self._closing
+        )
+        count = 0
+        while len(sequence := list(itertools.islice(tokens, self._length))) > 1:
+            yield _marked(sequence, [(0, len(sequence))])
+            count += 1
+        if count > 1:
+            self._data.tally.count("split at --max_length, with nothing lost", record.where)
 
     def _with_prompts_unlearnt(
         self, record: Record, tokens: list[int], *before_edges: list[int]
@@ -82,8 +83,7 @@ class Sequences:
         while batch := _take(jobs):
             texts = [text for job in batch for text in job.texts]
             options = {"add_special_tokens": False, "return_attention_mask": False}
-            found = self._tokenizer(texts, verbose=False, **options)["input_ids"] if texts else []
-            tokens = iter(found)
+            tokens = iter(self._tokenizer(texts, verbose=False, **options)["input_ids"])
             for job in batch:
                 yield job.record, [next(tokens) for _ in job.texts]
 
@@ -99,7 +99,6 @@ class Sequences:
             yield _Job(record, [text, *(text[:edge] for span in in_reach for edge in span)])
         else:
             yield from (_Job(record, [piece]) for piece in _pieces(record.parts))
-            yield _Job(record, [])
 
 
 def _marked(tokens: list[int], learnt: Iterable[tuple[int, int]]) -> Tokens:
