@@ -43,11 +43,21 @@ def pytest_pyfunc_call(pyfuncitem):
     marker = next(filter(None, map(pyfuncitem.get_closest_marker, HOST_MARKERS)), None)
     if marker is None:
         return None
-    where = pyfuncitem.funcargs["host"]
+    server = _server(pyfuncitem.funcargs["host"])
+    server.run(pyfuncitem.function, pyfuncitem.funcargs, **marker.kwargs)
+    return True
+
+
+@pytest.fixture
+def fork_server(host):
+    """For a fixture that runs a job of its own first."""
+    return _server(host)
+
+
+def _server(where):
     if where not in _servers:
         _servers[where] = ForkServer(simulated=where == "simulator")
-    _servers[where].run(pyfuncitem.function, pyfuncitem.funcargs, **marker.kwargs)
-    return True
+    return _servers[where]
 
 
 def pytest_sessionfinish():

@@ -3,8 +3,8 @@
 import functools
 import inspect
 import math
-from collections.abc import Iterator, Mapping
-from contextlib import ExitStack, contextmanager
+from collections.abc import Mapping
+from contextlib import ExitStack
 from typing import Any
 
 import torch
@@ -12,6 +12,7 @@ import torch.distributed as dist
 from transformers.trainer import Trainer
 
 from optimum_gaudi_ext.parallel.fast_ddp import average_gradients
+from optimum_gaudi_ext.training.attributes import swapped
 from optimum_gaudi_ext.training.bucket_collator import IGNORED_LABEL
 from optimum_gaudi_ext.training.models import on_trial, stock_model
 from optimum_gaudi_ext.training.row_sharing import RowSharingMixin
@@ -43,14 +44,14 @@ class DataParallelMixin(RowSharingMixin):
         if not self._divides_the_count:
             return super()._get_num_items_in_batch(batch_samples, device)
         # Transformers 5.3 evaluates this inside the context below.
-        with _set(self.args, "average_tokens_across_devices", True):
+        with swapped(self.args, "average_tokens_across_devices", True):
             count = super()._get_num_items_in_batch(batch_samples, device)
         return None if count is None else count / self.args.world_size
 
     def compute_loss_context_manager(self) -> ExitStack:
         stack = super().compute_loss_context_manager()
         if self._divides_the_count:
-            stack.enter_context(_set(self.args, "average_tokens_across_devices", False))
+            stack.enter_context(swapped(self.args, "average_tokens_across_devices", False))
         return stack
 
     def _try_the_loss(self, model: Any, inputs: Any) -> None:
@@ -107,8 +108,8 @@ class DataParallelMixin(RowSharingMixin):
         # not, where it believes that the loss used the count.
         steps = 1 if self._ignores_count else self.current_gradient_accumulation_steps
         with (
-            _set(self, "current_gradient_accumulation_steps", steps / weight),
-            _set(self, "loss_is_scaled_for_ga", False),
+            swapped(self, "current_gradient_accumulation_steps", steps / weight),
+            swapped(self, "loss_is_scaled_for_ga", False),
         ):
             loss = super().training_step(model, inputs, None if self._ignores_count else items)
         return torch.where(weight > 0, loss, 0)  # The mean of no labels is NaN.
@@ -133,13 +134,3 @@ class DataParallelMixin(RowSharingMixin):
         dist.all_reduce(total := mine.to(self.args.device, copy=True))
         weight: torch.Tensor = mine * self.args.world_size / total.clamp(min=1)
         return weight
-
-
-@contextmanager
-def _set(owner: Any, name: str, value: Any) -> Iterator[None]:
-    before = getattr(owner, name, None)
-    setattr(owner, name, value)
-    try:
-        yield
-    finally:
-        setattr(owner, name, before)

@@ -12,6 +12,7 @@ from transformers.trainer_pt_utils import find_batch_size, nested_truncate
 from transformers.trainer_seq2seq import Seq2SeqTrainer
 from transformers.trainer_utils import EvalLoopOutput, EvalPrediction
 
+from optimum_gaudi_ext.training.attributes import swapped
 from optimum_gaudi_ext.training.data_parallel import DataParallelMixin
 from optimum_gaudi_ext.training.row_sharing import first_rows, without_labels
 
@@ -50,12 +51,9 @@ class DistributedEvaluationMixin(DataParallelMixin):
             )
 
         compute_metrics: Any = self.compute_metrics
-        if compute_metrics and not self.args.batch_eval_metrics:
-            self.compute_metrics = on_real_rows
-        try:
+        at_the_end = compute_metrics and not self.args.batch_eval_metrics
+        with swapped(self, "compute_metrics", on_real_rows if at_the_end else compute_metrics):
             output = loop()
-        finally:
-            self.compute_metrics = compute_metrics
         return output._replace(predictions=cut(output.predictions), label_ids=cut(output.label_ids))
 
     def _evaluation_gather(self) -> Any:

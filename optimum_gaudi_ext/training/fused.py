@@ -59,6 +59,18 @@ def _steps_per_parameter(_: torch.optim.Optimizer, saved: dict[str, Any]) -> dic
     return {**saved, "state": state}
 
 
+def accept_the_sdks_state(optimizer: torch.optim.Optimizer) -> None:
+    """Let torch's AdamW load what optimum-habana saved of the fused one, steps included."""
+
+    def convert(optimizer: torch.optim.Optimizer, saved: dict[str, Any]) -> dict[str, Any]:
+        if any(torch.is_tensor(moments.get("step")) for moments in saved["state"].values()):
+            return saved
+        groups = [{**optimizer.defaults, **group} for group in saved["param_groups"]]
+        return _steps_per_parameter(optimizer, {**saved, "param_groups": groups})
+
+    optimizer.register_load_state_dict_pre_hook(convert)
+
+
 def _steps_per_group(optimizer: torch.optim.Optimizer, saved: dict[str, Any]) -> dict[str, Any]:
     groups = []
     for group in saved["param_groups"]:

@@ -10,6 +10,7 @@ from transformers.trainer import Trainer
 from transformers.trainer_seq2seq import Seq2SeqTrainer
 
 from optimum_gaudi_ext.planning.messages import GaudiError
+from optimum_gaudi_ext.training.attributes import swapped
 from optimum_gaudi_ext.training.bucket_collator import IGNORED_LABEL, BucketCollator, BucketRules
 from optimum_gaudi_ext.training.bucket_trial import require_same_results
 from optimum_gaudi_ext.training.models import (
@@ -76,11 +77,8 @@ class LoaderMixin(GaudiTrainerBase):
         if self.args.shape_buckets and not prompts:
             collate = buckets = BucketCollator(collate, self._bucket_rules(source, training))
         # Only for this call: saving and TRL look at the user's own collator.
-        own_collator, self.data_collator = self.data_collator, collate
-        try:
+        with swapped(self, "data_collator", collate):
             loader = make()
-        finally:
-            self.data_collator = own_collator
         if buckets:
             self._fit(buckets, loader, source, training)
         return loader

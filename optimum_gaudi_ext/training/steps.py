@@ -56,7 +56,8 @@ class StepMixin(FiguresMixin):
         step = functools.partial(super().training_step, model, batch, *positional, **keywords)
         right_padded = self._speed.flash_attention_causal_mask or batch is not inputs
         with ExitStack() as stack:
-            if self._speed.compile_from_sec_iteration and not self._has_stepped:
+            is_first = not (self._has_stepped or self.state.global_step)
+            if self._speed.compile_from_sec_iteration and is_first:
                 stack.enter_context(switches.uncompiled())
             elif self._speed.use_compiled_autograd:
                 backend, dynamic = self.gaudi_plan.compile_backend, self._speed.compile_dynamic

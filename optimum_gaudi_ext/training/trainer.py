@@ -12,12 +12,12 @@ from transformers.training_args import TrainingArguments
 
 from optimum_gaudi_ext.planning.config import GaudiConfig
 from optimum_gaudi_ext.planning.messages import GaudiError
-from optimum_gaudi_ext.runtime.saving import portable_pickles
 from optimum_gaudi_ext.training.arguments import (
     GaudiArgumentsMixin,
     GaudiSeq2SeqTrainingArguments,
     GaudiTrainingArguments,
 )
+from optimum_gaudi_ext.training.checkpoints.workers import Workers
 from optimum_gaudi_ext.training.distributed_evaluation import DistributedEvaluationMixin
 from optimum_gaudi_ext.training.engines import require_sound_start
 from optimum_gaudi_ext.training.fused import FusedClipping
@@ -25,20 +25,24 @@ from optimum_gaudi_ext.training.generation import GenerationMixin
 from optimum_gaudi_ext.training.isolation import engine_variables_held
 from optimum_gaudi_ext.training.loaders import LoaderMixin
 from optimum_gaudi_ext.training.optimizing import OptimizerMixin
+from optimum_gaudi_ext.training.reloading import ReloadingMixin
 from optimum_gaudi_ext.training.searching import SearchMixin
 from optimum_gaudi_ext.training.sequence_steps import SequenceStepMixin
 from optimum_gaudi_ext.training.steps import StepMixin
+from optimum_gaudi_ext.training.stopping import StoppingMixin
 from optimum_gaudi_ext.training.trainer_planner import TrainerPlanner
 from optimum_gaudi_ext.training.versions import require_trainer_support
 
 
 class GaudiTrainerMixin(
     SearchMixin,
+    StoppingMixin,
     OptimizerMixin,
     LoaderMixin,
     StepMixin,
     DistributedEvaluationMixin,
     SequenceStepMixin,
+    ReloadingMixin,
 ):
     """List this first, before a Transformers trainer class."""
 
@@ -60,6 +64,7 @@ class GaudiTrainerMixin(
         self.gaudi_plan = self._planner.plan(self.args, self.gaudi_config)
         self._fused_clipping = FusedClipping()
         self._fitted_buckets = {}
+        self._workers = Workers()
         if isinstance(reference := call.arguments.get("ref_model"), torch.nn.Module):
             self._ready_model(reference, trained=False)
 
@@ -69,6 +74,7 @@ class GaudiTrainerMixin(
         self._set_up_figures()
         self._set_up_steps()
         self._set_up_engines()
+        self._set_up_stopping()
 
     def _checked_arguments(self, arguments: Any) -> Any:
         if arguments is None:
@@ -97,7 +103,11 @@ class GaudiTrainerMixin(
         return built
 
     def train(
-        self, resume_from_checkpoint: Any = None, *positional: Any, **keywords: Any
+        self,
+        resume_from_checkpoint: Any = None,
+        trial: Any = None,
+        *positional: Any,
+        **keywords: Any,
     ) -> TrainOutput:
         require_sound_start(self, bool(resume_from_checkpoint), self._has_stepped)
         # Scripts edit the arguments and the config between making the trainer and this call.
@@ -105,8 +115,15 @@ class GaudiTrainerMixin(
         self._planner.report_late_flags(self.args)
         self._undo_preparation_for_evaluation()
         self._start_steps_anew()
-        with self._training_figures():
-            return super().train(resume_from_checkpoint, *positional, **keywords)
+        with (
+            self._termination.held_back(),
+            self._claimed_folder(trial) as folder,
+            self._resumable(folder, resume_from_checkpoint) as checkpoint,
+            self._stoppable(),
+            self._training_figures(),
+        ):
+            output = super().train(checkpoint, trial, *positional, **keywords)
+        return output._replace(training_loss=output.metrics["train_loss"]) if checkpoint else output
 
     def _undo_preparation_for_evaluation(self) -> None:
         """Accelerate prepares a model once: after `evaluate()` it would skip DDP and compile."""
@@ -117,17 +134,6 @@ class GaudiTrainerMixin(
         if model is not None and self.model_wrapped is not None:
             vars(model).pop("_is_accelerate_prepared", None)
             self.model_wrapped = self.accelerator.unwrap_model(model, keep_fp32_wrapper=False)
-
-    def save_model(self, output_dir: str | None = None, _internal_call: bool = False) -> None:
-        # First, because the parent ends by pushing the folder to the Hub.
-        if self.args.should_save and not self._planner.config_left_on_hub:
-            self.gaudi_config.save_pretrained(str(output_dir or self.args.output_dir))
-        with portable_pickles():
-            super().save_model(output_dir, _internal_call)
-
-    def _save_checkpoint(self, model: torch.nn.Module, trial: Any) -> None:
-        with portable_pickles():
-            super()._save_checkpoint(model, trial)
 
 
 def _take_positional_config(

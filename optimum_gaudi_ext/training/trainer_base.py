@@ -1,5 +1,6 @@
 """What the parts of the trainer mixin share."""
 
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from optimum_gaudi_ext.planning.config import GaudiConfig
@@ -20,6 +21,7 @@ class GaudiTrainerBase(_StockTrainer):
     gaudi_plan: Plan
     _planner: TrainerPlanner
     _speed: Speed
+    _resumed: Path | None = None  # The checkpoint that this call of `train()` goes on from.
     _fitted_buckets: dict[tuple[int, bool], tuple[Any, Any]]
 
     def _trial_tolerance(self) -> float:

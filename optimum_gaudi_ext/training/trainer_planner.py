@@ -92,6 +92,10 @@ class TrainerPlanner:
         report([notice for notice in notices if notice not in self._reported], self._strict)
         self._reported.update(notices)
 
+    def report_anew(self, notices: list[str]) -> None:
+        """For what is news each time that it happens."""
+        report(notices, self._strict)
+
     def _checked(self, config: GaudiConfig) -> GaudiConfig:
         duplicate, notices = checked_copy(config)
         self.report(notices)

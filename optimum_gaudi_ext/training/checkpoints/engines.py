@@ -1,0 +1,51 @@
+"""What a resumed model needs beyond what the stock loaders do."""
+
+import copy
+from collections.abc import Callable, Collection
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch.nn.parallel import DistributedDataParallel
+
+from optimum_gaudi_ext.training.attributes import swapped
+from optimum_gaudi_ext.training.checkpoints.generators import Generators
+
+
+def load_renamed_weights(model: Any, checkpoint: Path, missing: Collection[str]) -> set[str]:
+    """Many models are saved under their Hub names, which only `from_pretrained` translates.
+
+    Returns those of `missing` that it found.
+    """
+    own = model.state_dict()
+    dtypes = (own[name].dtype for name in missing if own[name].is_floating_point())
+    saved, report = type(model).from_pretrained(
+        checkpoint,
+        config=copy.deepcopy(model.config),
+        dtype=max(dtypes, key=lambda dtype: dtype.itemsize, default=torch.float32),
+        output_loading_info=True,
+    )
+    found = set(missing) - set(report["missing_keys"])
+    model.load_state_dict({k: w for k, w in saved.state_dict().items() if k in found}, strict=False)
+    return found
+
+
+def settle_ddp_buckets(model: Any, step: Callable[[], Any]) -> None:
+    """Take a step that leaves no trace, but in DDP, which regroups gradients after its first.
+
+    Among three ranks or more, the grouping decides the order of each sum, and so its last bits.
+    """
+    ddp = getattr(model, "_orig_mod", model)
+    if not isinstance(ddp, DistributedDataParallel) or ddp.find_unused_parameters:
+        return
+    device = torch.get_device_module(ddp.device_type)
+    device_state = device.get_rng_state() if ddp.device_type != "cpu" else None
+    buffers = [buffer.clone() for buffer in ddp.buffers()]
+    with Generators().kept(), swapped(ddp, "require_backward_grad_sync", True):
+        step()
+    ddp.zero_grad(set_to_none=False)
+    with torch.no_grad():
+        for buffer, before in zip(ddp.buffers(), buffers, strict=True):
+            buffer.copy_(before)
+    if device_state is not None:
+        device.set_rng_state(device_state)

@@ -1,0 +1,62 @@
+"""Finds NaN and infinity, without a read from the device at each step."""
+
+import math
+from typing import Any
+
+import torch
+
+_MOST_HELD = 1000
+
+
+class GradientNorms:
+    """Holds each step's norm where it was computed, and reads many at once."""
+
+    def __init__(self, step: int = 0, newest: float | None = None) -> None:
+        self._step, self._newest = step, newest
+        self._held: list[tuple[int, Any, bool]] = []
+        self._bad_steps: list[int] = []
+
+    @property
+    def is_full(self) -> bool:
+        return len(self._held) >= _MOST_HELD
+
+    def hold(self, step: int, norm: Any, may_overflow: bool) -> None:
+        if norm is not None and step > self._step:  # The end of an epoch repeats its last step.
+            self._step = step
+            self._held.append((step, _local(norm), may_overflow))
+
+    def read(self) -> float | None:
+        """Returns the newest."""
+        held, self._held = self._held, []
+        norms = [norm for _, norm, _ in held]
+        if len(norms) > 1 and all(map(torch.is_tensor, norms)):
+            norms = torch.stack(norms).cpu().unbind()  # type: ignore[assignment]
+        for (step, _, may_overflow), norm in zip(held, norms, strict=True):
+            self._newest = float(norm)
+            # DeepSpeed reports a norm that is not finite as -1.
+            if not (0 <= self._newest < math.inf or may_overflow):
+                self._bad_steps.append(step)
+        return self._newest
+
+    def take_bad_steps(self) -> list[int]:
+        self.read()
+        bad, self._bad_steps = self._bad_steps, []
+        return bad
+
+
+def drop_gradients(model: torch.nn.Module) -> None:
+    """After clipping by a norm that is not finite, each gradient is 0 or NaN."""
+    for weight in model.parameters():
+        if weight.grad is not None:
+            _local(weight.grad).nan_to_num_(0.0, 0.0, 0.0)
+
+
+def weights_are_finite(model: torch.nn.Module) -> bool:
+    """Of those that this rank trains. An update can overflow with a finite gradient."""
+    trained = (getattr(w, "ds_tensor", w) for w in model.parameters() if w.requires_grad)
+    sums = [_local(weight.detach()).sum(dtype=torch.float32) for weight in trained]
+    return not sums or math.isfinite(torch.stack([s.to(sums[0].device) for s in sums]).sum())
+
+
+def _local(value: Any) -> Any:
+    return value.to_local() if hasattr(value, "to_local") else value

@@ -1,0 +1,122 @@
+"""The trainer's saves: each counts only once it is whole."""
+
+import contextlib
+import json
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from optimum_gaudi_ext.parallel.hosts import Hosts
+from optimum_gaudi_ext.training.attributes import swapped
+from optimum_gaudi_ext.training.checkpoints import disk, foreign, manifest
+from optimum_gaudi_ext.training.checkpoints.folder import Folder, require_whole
+from optimum_gaudi_ext.training.checkpoints.model_files import staged_model
+from optimum_gaudi_ext.training.trainer_base import GaudiTrainerBase
+
+
+class SavingMixin(GaudiTrainerBase):
+    _folder: Folder | None = None  # While this trainer holds its lock.
+    _staging: Path | None = None  # While a checkpoint is written.
+    _saved_step: int | None = None  # Of the newest checkpoint that this run wrote or came from.
+    _kept_step: int | None = None  # Of the last one before a NaN.
+    _damaged_steps: frozenset[int] = frozenset()
+
+    @contextlib.contextmanager
+    def _claimed_folder(self, trial: Any) -> Iterator[Folder]:
+        if self._folder:
+            yield self._folder
+            return
+        folder = Folder(Path(self._get_output_dir(trial)), Hosts(self.args.ddp_timeout_delta))
+        with folder.claimed(), swapped(self, "_folder", folder):
+            yield folder
+
+    def _resume_record(self) -> dict[str, Any]:
+        """What this rank adds to a checkpoint."""
+        return {"kept_step": self._kept_step}
+
+    def _save_checkpoint(self, model: torch.nn.Module, trial: Any) -> None:
+        state = self.state
+        with self._claimed_folder(trial) as folder:
+            target = folder.checkpoint(state.global_step)
+            best = state.best_global_step and folder.checkpoint(state.best_global_step)
+            if best and (best == target or best.exists()):
+                state.best_model_checkpoint = str(best)
+            with folder.staged(target, disk.files_in) as staged:
+                # The parent would name the staged folder as the best checkpoint.
+                with (
+                    swapped(self, "_staging", staged.parent),
+                    swapped(state, "best_model_checkpoint", state.best_model_checkpoint),
+                ):
+                    super()._save_checkpoint(model, trial)
+                if self.args.should_save and best == target:
+                    state.save_to_json(str(staged / "trainer_state.json"))
+                record = json.dumps(self._resume_record())
+                manifest.record_file(staged, self.args.process_index).write_text(record)
+            self._saved_step = state.global_step
+            self._damaged_steps -= {state.global_step}
+            self._rotate(folder, state.global_step)
+            if self.args.push_to_hub:
+                self._push_from_checkpoint(str(target))
+
+    def _rotate(self, folder: Folder, newest: int) -> None:
+        kept = {step for step in (newest, self.state.best_global_step, self._kept_step) if step}
+        later = {number for number in folder.numbers() if number > newest}  # An abandoned run's.
+        folder.rotate(self.args.save_total_limit, kept | {newest}, later | self._damaged_steps)
+
+    def _get_output_dir(self, trial: Any) -> str:
+        return str(self._staging) if self._staging else super()._get_output_dir(trial)
+
+    def _push_from_checkpoint(self, checkpoint_folder: str) -> None:
+        if not self._staging:
+            super()._push_from_checkpoint(checkpoint_folder)
+
+    def _finalize_training(self, *positional: Any, **keywords: Any) -> Any:
+        """The parent loads the best checkpoint unchecked, and deletes the others in place."""
+        folder, best = self._folder, self.state.best_model_checkpoint
+        if (
+            folder
+            and best
+            and (self.args.load_best_model_at_end or self.args.save_total_limit == 1)
+        ):
+            require_whole(Path(best), foreign.inspect_trainers, folder.hosts, folder.is_keeper)
+            if self.args.save_total_limit == 1:
+                self._rotate(folder, int(best.rpartition("-")[2]))
+        return super()._finalize_training(*positional, **keywords)
+
+    def save_model(self, output_dir: str | None = None, _internal_call: bool = False) -> None:
+        target = Path(str(output_dir or self.args.output_dir))
+        if self._staging and self._folder:
+            # The parent's next step can be a barrier, which a rank that failed would not reach.
+            with self._folder.hosts.together(), disk.write_errors_explained(target):
+                self._write_model(target)
+            return
+        with contextlib.ExitStack() as stack:
+            if self.args.should_save and not self._saves_zero_shards:
+                stack.enter_context(self._locked_unless_held(target))
+                target = stack.enter_context(staged_model(target, self.args.process_index))
+            self._write_model(target)
+        if self.args.push_to_hub and not _internal_call:
+            self.push_to_hub(commit_message="Model save", revision=self.args.hub_revision)
+
+    def _write_model(self, folder: Path) -> None:
+        if self.args.should_save and not self._planner.config_left_on_hub:
+            self.gaudi_config.save_pretrained(str(folder))
+        super().save_model(str(folder), _internal_call=True)
+
+    def _locked_unless_held(self, target: Path) -> contextlib.AbstractContextManager[None]:
+        with disk.write_errors_explained(target):
+            target.mkdir(parents=True, exist_ok=True)
+        held = self._folder and target.samefile(self._folder.path)
+        return contextlib.nullcontext() if held or self.args.process_index else disk.locked(target)
+
+    @property
+    def _saves_zero_shards(self) -> bool:
+        """Then every rank writes DeepSpeed's own files, and there is no model to replace."""
+        engine = self.deepspeed if self.is_deepspeed_enabled else None
+        return bool(
+            engine
+            and engine.zero_optimization_stage() == 3
+            and not engine.zero_gather_16bit_weights_on_model_save()
+        )

@@ -1,0 +1,146 @@
+"""Ends a run in good order: on SIGTERM, and on a loss or gradient that is not finite."""
+
+import contextlib
+import math
+import sys
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from transformers.trainer_callback import TrainerCallback
+
+from optimum_gaudi_ext.planning.messages import GaudiError, report
+from optimum_gaudi_ext.training.attributes import swapped
+from optimum_gaudi_ext.training.checkpoints.termination import EXIT_STATUS, Termination
+from optimum_gaudi_ext.training.finite import GradientNorms, drop_gradients, weights_are_finite
+from optimum_gaudi_ext.training.resuming import ResumingMixin
+
+
+class StoppingMixin(ResumingMixin):
+    _norms: GradientNorms | None = None
+    _rate: float | None = None
+
+    def _set_up_stopping(self) -> None:
+        from transformers.trainer_jit_checkpoint import JITCheckpointCallback  # Not in 4.55.
+
+        self._termination = Termination()
+        stock: Any = self.pop_callback(JITCheckpointCallback)  # It would save within a step.
+        if stock:
+            stock.on_train_end(self.args, self.state, self.control)  # Gives the handler back.
+
+    @contextlib.contextmanager
+    def _stoppable(self) -> Iterator[None]:
+        if self.args.logging_nan_inf_filter:
+            self._planner.report(
+                [
+                    "--logging_nan_inf_filter is set aside: it would log a NaN as a finite loss. "
+                    "To train on past one, pass --continue_on_nan."
+                ]
+            )
+        with contextlib.ExitStack() as stack:
+            stack.enter_context(swapped(self.args, "logging_nan_inf_filter", False))
+            stack.enter_context(swapped(self, "_norms", GradientNorms()))
+            if self.args.continue_on_nan and not (self.accelerator.scaler or self.args.deepspeed):
+                self.add_callback(dropping := _DropGradients())
+                stack.callback(self.remove_callback, dropping)
+            yield
+
+    def _init_training_state(self, *positional: Any, **keywords: Any) -> tuple[int, int]:
+        place = super()._init_training_state(*positional, **keywords)
+        self._checked_step = self.state.global_step
+        norm, self._rate = self._record["last_step"] if self._record else (None, None)
+        self._norms = GradientNorms(self._checked_step, norm)
+        return place
+
+    def _maybe_log_save_evaluate(
+        self, tr_loss: Any, grad_norm: Any, model: Any, trial: Any, *rest: Any, **keywords: Any
+    ) -> None:
+        """The parent calls this after each step and each epoch."""
+        if self._norms is None or self._folder is None:
+            return super()._maybe_log_save_evaluate(
+                tr_loss, grad_norm, model, trial, *rest, **keywords
+            )
+        # Under loss scaling an overflow is routine, and its step is skipped.
+        routine = self.accelerator.mixed_precision == "fp16" and self.optimizer.step_was_skipped  # type: ignore[union-attr]
+        self._norms.hold(self.state.global_step, grad_norm, routine)
+        # A run that resumes at the end of an epoch logs what its checkpoint's step left.
+        if keywords.get("learning_rate") is not None:
+            self._rate = keywords["learning_rate"]
+        keywords["learning_rate"] = self._rate
+        if self.control.should_log:
+            grad_norm = self._norms.read()  # In place of the parent's own read.
+        elif self._norms.is_full:
+            self._require_finite(tr_loss.item())
+        super()._maybe_log_save_evaluate(tr_loss, grad_norm, model, trial, *rest, **keywords)
+        if self._folder.hosts.any(self._termination.requested):
+            self._save_and_exit(model, trial)
+        return None
+
+    def _save_and_exit(self, model: Any, trial: Any) -> None:
+        assert self._folder is not None
+        step = self.state.global_step
+        if self._saved_step != step:
+            self._save_checkpoint(model, trial)
+            self.control = self.callback_handler.on_save(self.args, self.state, self.control)
+        self._folder.hosts.any(False)  # A launcher ends all ranks once the first one exits.
+        if self.args.process_index == 0:
+            print(f"Stopped by SIGTERM. Saved {self._folder.checkpoint(step)}.", file=sys.stderr)
+        raise SystemExit(EXIT_STATUS)
+
+    def log(self, logs: dict[str, float], start_time: float | None = None) -> None:
+        # The parent's own logs, which every rank makes. A script may log on one rank alone.
+        of_steps, final = {"loss", "learning_rate"} <= logs.keys(), "train_runtime" in logs
+        loss = logs.get("loss" if of_steps else "train_loss")
+        super().log(logs, start_time)
+        if self._norms and loss is not None and (final or (of_steps and start_time)):
+            if not math.isfinite(loss):
+                self._tr_loss.zero_()  # The parent clears it by subtraction, which keeps a NaN.
+            self._require_finite(loss)
+
+    def _save_checkpoint(self, model: torch.nn.Module, trial: Any) -> None:
+        if self._norms:
+            self._require_finite(self._tr_loss.item(), weights_are_finite(model))
+        super()._save_checkpoint(model, trial)
+
+    def _resume_record(self) -> dict[str, Any]:
+        last_step = (self._norms.read(), self._rate) if self._norms else (None, None)
+        return {**super()._resume_record(), "last_step": last_step}
+
+    def _require_finite(self, loss: float, weights_finite: bool = True) -> None:
+        assert self._norms is not None
+        assert self._folder is not None
+        first, last = min(self._checked_step + 1, self.state.global_step), self.state.global_step
+        span = f"step {last}" if first == last else f"steps {first} to {last}"
+        self._checked_step, faults = last, []
+        if not math.isfinite(loss):
+            faults.append(f"the loss is {loss} in {span}")
+        if bad := self._norms.take_bad_steps():
+            faults.append(f"the gradient is NaN or infinite in {span}, first at step {bad[0]}")
+        if not weights_finite and not faults:
+            faults.append(f"the weights are NaN or infinite after {span}")
+        if found := next(filter(None, self._folder.hosts.gather(faults)), None):
+            self._on_nan(f"Training is not finite: {', and '.join(found)}.")
+
+    def _on_nan(self, finding: str) -> None:
+        assert self._folder is not None
+        first_time = self._kept_step is None
+        if first_time:
+            self._kept_step = self._saved_step or 0
+        good: Any = self._folder.checkpoint(self._kept_step or 0)
+        if self._resumed and not good.exists():
+            good = self._resumed
+        kept = "No checkpoint was saved before that."
+        if self._kept_step:
+            kept = f"The last good checkpoint is {good}, and it is kept."
+        if not self.args.continue_on_nan:
+            raise GaudiError(
+                f"{finding} {kept} Check the data, lower --learning_rate, or pass "
+                "--continue_on_nan to drop such gradients and go on."
+            )
+        if first_time:
+            report([f"{finding} Going on, as --continue_on_nan asks. {kept}"])
+
+
+class _DropGradients(TrainerCallback):
+    def on_pre_optimizer_step(self, *_: Any, model: Any = None, **__: Any) -> None:
+        drop_gradients(model)

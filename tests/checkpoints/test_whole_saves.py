@@ -1,0 +1,242 @@
+"""Kills, full disks and second jobs."""
+
+import fcntl
+import itertools
+import os
+import resource
+import shutil
+import signal
+from pathlib import Path
+
+import pytest
+import torch
+from transformers import AutoModelForCausalLM
+from transformers.trainer_utils import get_last_checkpoint
+
+from optimum_gaudi_ext import GaudiError, GaudiWarning
+from optimum_gaudi_ext.training.checkpoints import disk, manifest
+from tests.support import runs, tiny
+
+FLAGS = {"max_steps": 3, "save_total_limit": 1, "use_cpu": True, **runs.EVERY_STEP}
+BEST = {"eval_strategy": "steps", "load_best_model_at_end": True, "greater_is_better": True}
+
+
+def trainer(*callbacks, **flags):
+    options = {"callbacks": list(callbacks)}
+    return tiny.trainer(tiny.model(dropout=0.1), options=options, **{**FLAGS, **flags})
+
+
+def hidden_names(folder="out"):
+    return [path.name for path in Path(folder).rglob(".*")]
+
+
+def kills(act):
+    """Yields after each run of `act` that died, one file operation later than the one before."""
+    for number in itertools.count(1):
+        status = runs.in_child(lambda number=number: act(number))
+        if status == 0:
+            assert number > 5
+            return
+        assert status == -signal.SIGKILL
+        yield number
+
+
+def kill_each_operation(step, event="on_step_end", **flags):
+    expected = runs.ending(trainer(output_dir="whole", **flags))
+
+    def killed(number):
+        shutil.rmtree("out", ignore_errors=True)
+        arm = runs.At(step, lambda **_: runs.kill_at_file_operation(number, "out"), event)
+        leave = runs.At(step + 1, lambda **_: os._exit(0))
+        trainer(arm, leave, **flags).train()
+
+    resumed_from = set()
+    for _ in kills(killed):
+        last = get_last_checkpoint("out")
+        assert all(manifest.find_damage(path) is None for path in Path("out").glob("checkpoint-*"))
+        assert last or step == 1
+        resumed_from.add(last)
+        if last:
+            found = runs.ending(trainer(**flags), resume_from_checkpoint=True)
+        else:
+            with pytest.warns(GaudiWarning, match="starting from zero"):
+                found = runs.ending(trainer(**flags), resume_from_checkpoint=True)
+        runs.assert_same_ending(found, expected)
+        assert hidden_names() == []
+    return resumed_from
+
+
+@pytest.mark.without_sdk
+def test_a_kill_at_every_file_operation_of_a_save_and_its_rotation():
+    assert kill_each_operation(2) == {"out/checkpoint-1", "out/checkpoint-2"}
+
+
+@pytest.mark.long
+@pytest.mark.without_sdk
+def test_a_kill_at_every_file_operation_of_the_first_save():
+    assert kill_each_operation(1) == {None, "out/checkpoint-1"}
+
+
+@pytest.mark.long
+@pytest.mark.without_sdk
+def test_a_kill_at_every_file_operation_of_the_last_save_and_the_final_deletion():
+    assert kill_each_operation(3, **BEST) == {f"out/checkpoint-{step}" for step in (1, 2, 3)}
+
+
+def test_files_reach_the_disk_before_the_rename_and_that_before_the_deletion(monkeypatch):
+    events, fsync, rename = [], os.fsync, os.rename
+    monkeypatch.setattr(
+        os, "fsync", lambda fd: (fsync(fd), events.append(os.readlink(f"/proc/self/fd/{fd}")))
+    )
+    monkeypatch.setattr(
+        Path, "rename", lambda a, b: (rename(a, b), events.append((a.name, b.name)))
+    )
+    trainer(max_steps=2).train()
+    published = events.index(("checkpoint-2", "checkpoint-2"))
+    synced = {Path(e).name for e in events[:published] if "checkpoint-2" in e}
+    assert synced >= {"checkpoint-2", *os.listdir("out/checkpoint-2")}
+    assert events[published + 1] == str(Path("out").resolve())
+    assert events[published + 2][0] == "checkpoint-1"
+
+
+@pytest.mark.without_sdk
+@pytest.mark.parametrize("shards", ["50GB", "60KB"])
+def test_a_killed_save_model_leaves_the_old_model_or_the_new(shards):
+    old, new = tiny.model("llama", vocabulary=80), tiny.model("llama")
+    new.model.norm.weight.data += 1
+    save = new.save_pretrained
+    new.save_pretrained = lambda folder, **options: save(folder, max_shard_size=shards, **options)
+    made = tiny.trainer(new, use_cpu=True)
+
+    def killed(number):
+        shutil.rmtree("model", ignore_errors=True)
+        old.save_pretrained("model", max_shard_size="60KB")
+        Path("model/notes.txt").write_text("mine")
+        runs.kill_at_file_operation(number, "model")
+        made.save_model("model")
+
+    def loaded():
+        found = AutoModelForCausalLM.from_pretrained("model")
+        source = old if found.config.vocab_size == 80 else new
+        tiny.assert_same(found.state_dict(), source.state_dict())
+        return source
+
+    seen = set()
+    for number in kills(killed):
+        seen.add(loaded())
+        if number % 5 == 0:
+            made.save_model("model")
+            assert (loaded(), hidden_names("model")) == (new, [])
+    assert seen == {old, new}
+    assert not any(path.is_symlink() for path in Path("model").iterdir())
+    assert Path("model/notes.txt").read_text() == "mine"
+    assert Path("model/model.safetensors.index.json").exists() == (shards == "60KB")
+
+
+def test_a_file_system_without_links(monkeypatch):
+    def refuse(*_):
+        raise PermissionError(1, "Operation not permitted")
+
+    monkeypatch.setattr(os, "link", refuse)
+    made = trainer()
+    made.save_model()
+    made.train()
+    made.save_model()
+    tiny.assert_same(
+        AutoModelForCausalLM.from_pretrained("out").state_dict(), made.model.state_dict()
+    )
+    assert hidden_names() == []
+
+
+def fill_disk(**_):
+    resource.setrlimit(resource.RLIMIT_FSIZE, (fill_disk.room, resource.RLIM_INFINITY))
+
+
+def empty_disk():
+    resource.setrlimit(resource.RLIMIT_FSIZE, (resource.RLIM_INFINITY,) * 2)
+
+
+def check_full_disk(room, **flags):
+    expected = runs.ending(trainer(output_dir="whole", **flags))
+    fill_disk.room = room
+    fills = [runs.At(2, fill_disk, "on_step_end")] if os.getenv("RANK", "0") == "0" else []
+    with pytest.raises(GaudiError, match="checkpoint-2.* could not be written.*disk full"):  # noqa: PT012
+        try:
+            trainer(*fills, **flags).train()
+        finally:
+            empty_disk()
+    runs.on_first_rank(lambda: None)
+    assert os.listdir("out") == ["checkpoint-1"]
+    runs.on_first_rank(lambda: None)
+    runs.assert_same_ending(runs.ending(trainer(**flags), resume_from_checkpoint=True), expected)
+
+
+@pytest.mark.without_sdk
+@pytest.mark.parametrize("room", [100, 50_000, 150_000], ids=["json", "safetensors", "torch"])
+def test_a_full_disk(room):
+    check_full_disk(room)
+
+
+@pytest.mark.without_sdk(ranks=2)
+@pytest.mark.parametrize("room", [50_000, 150_000])
+def test_a_full_disk_on_one_rank_stops_both(room):
+    check_full_disk(room, **BEST, save_total_limit=2)
+
+
+@pytest.mark.without_sdk
+def test_a_full_disk_keeps_the_saved_model():
+    made = trainer()
+    made.save_model()
+    before = {file: file.read_bytes() for file in Path("out").iterdir()}
+    fill_disk.room = 50_000
+    fill_disk()
+    with pytest.raises(OSError, match="could not be written"):
+        made.save_model()
+    assert {file: file.read_bytes() for file in Path("out").iterdir()} == before
+
+
+@pytest.mark.without_sdk
+def test_a_second_job_is_refused_but_not_the_restart_of_a_dead_one():
+    def second_job():
+        for act in (trainer().train, trainer().save_model):
+            with pytest.raises(GaudiError, match="Another job is running in out"):
+                act()
+
+    def try_it_then_die(**_):
+        assert runs.in_child(second_job) == 0
+        os.kill(os.getpid(), signal.SIGKILL)
+
+    flags = {"dataloader_num_workers": 1}  # The worker outlives the kill.
+    assert runs.in_child(trainer(runs.At(2, try_it_then_die), **flags).train) == -signal.SIGKILL
+    assert trainer(**flags).train(resume_from_checkpoint=True).global_step == 3
+
+
+def test_a_folder_that_cannot_be_locked_warns(monkeypatch):
+    def refuse(*_):
+        raise OSError(38, "Function not implemented")
+
+    monkeypatch.setattr(fcntl, "flock", refuse)
+    with pytest.warns(GaudiWarning, match="can't be locked"), disk.locked(Path()):
+        pass
+
+
+def test_rotation_and_the_best_checkpoint_are_stocks():
+    flags = {**FLAGS, **BEST, "max_steps": 5, "save_total_limit": 2}
+    ours = trainer(**flags)
+    stock = tiny.stock_trainer(tiny.model(dropout=0.1), **flags, output_dir="stock")
+    runs.assert_same_ending(runs.ending(ours), runs.ending(stock))
+    assert runs.steps_in() == runs.steps_in("stock") == [1, 5]
+    assert ours.state.best_model_checkpoint == "out/checkpoint-1"
+    assert '"out/checkpoint-1"' in Path("out/checkpoint-1/trainer_state.json").read_text()
+    assert torch.load("out/checkpoint-5/training_args.bin", weights_only=False).output_dir == "out"
+
+
+def test_a_checkpoint_is_pushed_once_it_has_its_name(monkeypatch):
+    pushed = []
+    monkeypatch.setattr(
+        tiny.Trainer, "_push_from_checkpoint", lambda _, to: pushed.append((to, os.listdir("out")))
+    )
+    made = trainer(max_steps=1)
+    made.args.push_to_hub = True
+    made.train()
+    assert pushed == [("out/checkpoint-1", ["checkpoint-1"])]
