@@ -1,10 +1,11 @@
 """TRL's SFT and DPO classes on Gaudi. Needs the `trl` extra."""
 
 from dataclasses import dataclass
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from optimum_gaudi_ext.runtime.imports import sdk_held_back
 from optimum_gaudi_ext.training.arguments import GaudiArgumentsMixin
+from optimum_gaudi_ext.training.fields import flag
 from optimum_gaudi_ext.training.trainer import GaudiTrainerMixin
 
 try:
@@ -21,8 +22,9 @@ __all__ = ["GaudiDPOConfig", "GaudiDPOTrainer", "GaudiSFTConfig", "GaudiSFTTrain
 
 
 class _TrlArguments(GaudiArgumentsMixin):
-    bf16: Any
-    model_init_kwargs: Any
+    if TYPE_CHECKING:  # The command-line parser would take these for the flags' types.
+        bf16: Any
+        model_init_kwargs: Any
 
     def __post_init__(self) -> None:
         if self.bf16 is None:  # TRL's own default, which it would apply after the plan is made.
@@ -53,14 +55,23 @@ def _load_on_the_cpu(args: Any) -> None:
         args.model_init_kwargs = {"device_map": None, "use_kernels": False, **given}
 
 
+def _bf16_flag() -> Any:
+    """TRL's needs a value, and old commands pass it bare."""
+    return flag(None, "Train in bf16. Unset, it is on unless --fp16 is.", nargs="?", const=True)
+
+
 @dataclass(repr=False)
 class GaudiSFTConfig(_TrlArguments, SFTConfig):
     """`trl.SFTConfig`, plus the Gaudi flags."""
+
+    bf16: bool | None = _bf16_flag()  # type: ignore[assignment]
 
 
 @dataclass(repr=False)
 class GaudiDPOConfig(_TrlArguments, DPOConfig):
     """`trl.DPOConfig`, plus the Gaudi flags."""
+
+    bf16: bool | None = _bf16_flag()  # type: ignore[assignment]
 
 
 class GaudiSFTTrainer(_TrlTrainer, SFTTrainer):

@@ -6,6 +6,7 @@ import pickle
 import datasets
 import pytest
 import torch
+from transformers import HfArgumentParser
 
 from optimum_gaudi_ext import GaudiError
 from tests.support import tiny
@@ -61,6 +62,17 @@ def test_the_configs_keep_trls_defaults_and_the_trainers_need_them():
     assert (args.learning_rate, args.logging_steps, args.bf16) == (2e-5, 10, True)
     with pytest.raises(GaudiError, match="needs GaudiSFTConfig"):
         GaudiSFTTrainer(torch.nn.Linear(1, 1), tiny.arguments())
+
+
+@pytest.mark.parametrize("kind", DATA)
+@pytest.mark.parametrize(("form", "value"), [("", True), ("--bf16", True), ("--bf16 no", False)])
+def test_the_configs_parse_from_a_command_line(kind, form, value):
+    from optimum_gaudi_ext import trl
+
+    flags = [*form.split(), "--use_cpu", "--model_init_kwargs", '{"dtype": "float32"}']
+    parser = HfArgumentParser(getattr(trl, f"Gaudi{kind}Config"))
+    (args,) = parser.parse_args_into_dataclasses(flags)
+    assert (args.bf16, args.model_init_kwargs) == (value, {"dtype": "float32"})
 
 
 @pytest.mark.long
