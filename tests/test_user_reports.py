@@ -1,6 +1,7 @@
 """What went wrong for Gaudi users in the past. Each case has tests, here or beside its feature."""
 
 from dataclasses import dataclass
+from unittest import TestCase
 
 import pytest
 import torch
@@ -40,7 +41,10 @@ CASES = {
         "the_configs_lists_take_effect",
     ],
     "resume": ["a_lazy_checkpoint_resumes_exactly_and_opens_with_no_sdk"],
-    "a short last batch recompiles": ["a_short_last_batch_can_have_the_shape_of_the_others"],
+    "a short last batch recompiles": [
+        "a_short_last_batch_is_named_once",
+        "a_short_last_batch_can_have_the_shape_of_the_others",
+    ],
     "CPU fallback inside an HPU graph": [
         "a_failed_capture_names_the_flag_and_keeps_the_error",
         "a_speed_flag_that_cannot_work_warns_once_or_is_refused_if_strict",
@@ -76,6 +80,16 @@ def test_the_old_keys_keep_an_operator_in_fp32():
     x = torch.ones(2, 2, device="hpu")
     with trainer.accelerator.autocast():
         assert ((x @ x).dtype, (x * x).dtype) == (torch.bfloat16, torch.float32)
+
+
+@pytest.mark.hpu
+def test_a_short_last_batch_is_named_once():
+    trainer = tiny.trainer(options={"train_dataset": tiny.rows(10)}, max_steps=6, gaudi_strict=True)
+    with TestCase().assertLogs("optimum_gaudi_ext") as logs:
+        trainer.train()
+    (line,) = logs.output
+    assert "2 rows, not 4" in line
+    assert "--dataloader_drop_last" in line
 
 
 @pytest.mark.hpu

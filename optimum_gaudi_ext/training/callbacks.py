@@ -1,5 +1,6 @@
 """What happens between the trainer's steps on the HPU."""
 
+import logging
 from collections.abc import Mapping
 from typing import Any
 
@@ -44,11 +45,14 @@ class ShapeWatch:
         self._buckets = buckets
         self._allowed = self.USUAL_SHAPES + 2 * buckets**2  # An encoder-decoder has two lengths.
         self._seen: set[tuple[torch.Size, ...]] | None = set()
+        self._full_rows: int | None = 0
 
     def see(self, batch: Any) -> None:
         if self._seen is None or not isinstance(batch, Mapping):
             return
-        self._seen.add(tuple(value.shape for value in batch.values() if torch.is_tensor(value)))
+        shapes = tuple(value.shape for value in batch.values() if torch.is_tensor(value))
+        self._seen.add(shapes)
+        self._see_rows(min((shape[0] for shape in shapes if shape), default=0))
         if len(self._seen) > self._allowed:
             cure = "Pass --shape_buckets 4 to pad batches to a few lengths."
             if self._buckets:
@@ -59,3 +63,16 @@ class ShapeWatch:
             report(
                 [f"Training has met {count} batch shapes, and a Gaudi compiles for each. {cure}"]
             )
+
+    def _see_rows(self, rows: int) -> None:
+        if self._full_rows is None:
+            return
+        if rows >= self._full_rows:
+            self._full_rows = rows
+            return
+        # No GaudiWarning: nothing that was asked for is missing, and --gaudi_strict must not stop.
+        logging.getLogger(__name__).warning(
+            f"A batch has {rows} rows, not {self._full_rows}, and a Gaudi compiles once more for "
+            "it. If it is an epoch's last, --dataloader_drop_last leaves it out."
+        )
+        self._full_rows = None
