@@ -3,14 +3,17 @@ PYTEST := -m pytest -q -n 2
 ARGUMENT_TESTS := tests/planning tests/parallel/test_groups.py tests/training/test_arguments.py \
 	tests/training/test_arguments_on_hpu.py tests/training/test_removed_flags.py \
 	tests/training/test_setup_with_mocks.py
-TRAINER_TESTS := tests/test_contracts.py tests/parallel/test_context_parallel.py \
+TRAINER_TESTS := tests/test_contracts.py tests/checkpoints/test_contracts.py \
+	tests/checkpoints/test_stopping.py \
+	tests/parallel/test_context_parallel.py \
 	tests/parallel/test_data_parallel.py tests/training/test_trainer.py \
 	$(addprefix tests/training/test_,trainer_on_hpu.py attention.py buckets.py figures.py \
 	host_reads.py lazy_mode.py optimizer.py seq2seq.py)
 PEER_TESTS := tests/integrations/test_optimum_habana.py
 TEST_ENVIRONMENTS := .venv/.dev .venv-4.55/.ready .venv-5.3/.ready .venv-peer/.ready
 
-.PHONY: demo environments docs test test-long bench bench-architectures bench-memory lint format
+.PHONY: demo environments docs test test-long bench bench-architectures bench-memory \
+	bench-checkpoints lint format
 
 demo: .venv/.base
 	$(BIN)/gaudi-ext train --max_steps 70 --save_strategy no
@@ -41,6 +44,9 @@ bench-architectures: .venv/.base
 
 bench-memory: .venv/.base
 	$(BIN)/python benchmarks/activation_memory.py
+
+bench-checkpoints: .venv/.base
+	$(BIN)/python benchmarks/checkpoint_cost.py
 
 lint: .venv/.dev
 	$(BIN)/ruff check

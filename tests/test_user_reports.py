@@ -40,7 +40,10 @@ CASES = {
         "the_old_keys_keep_an_operator_in_fp32",
         "the_configs_lists_take_effect",
     ],
-    "resume": ["a_lazy_checkpoint_resumes_exactly_and_opens_with_no_sdk"],
+    "resume": [
+        "on_two_cards_after_a_kill",
+        "a_lazy_checkpoint_resumes_exactly_and_opens_with_no_sdk",
+    ],
     "a short last batch recompiles": [
         "a_short_last_batch_is_named_once",
         "a_short_last_batch_can_have_the_shape_of_the_others",

@@ -7,9 +7,12 @@ from typing import Any
 
 @contextmanager
 def swapped(owner: Any, name: str, value: Any) -> Iterator[None]:
-    before = getattr(owner, name, None)
+    before, inherited = getattr(owner, name, None), name not in vars(owner)
     setattr(owner, name, value)
     try:
         yield
     finally:
-        setattr(owner, name, before)
+        if inherited and name in vars(owner):
+            delattr(owner, name)
+        else:
+            setattr(owner, name, before)

@@ -7,7 +7,11 @@ from typing import Any
 from transformers.modeling_utils import PreTrainedModel
 
 from optimum_gaudi_ext.training.attributes import swapped
-from optimum_gaudi_ext.training.checkpoints.engines import load_renamed_weights, settle_ddp_buckets
+from optimum_gaudi_ext.training.checkpoints.engines import (
+    load_renamed_weights,
+    settle_ddp_buckets,
+    stateless_optimizers_loadable,
+)
 from optimum_gaudi_ext.training.trainer_base import GaudiTrainerBase
 
 
@@ -21,6 +25,10 @@ class ReloadingMixin(GaudiTrainerBase):
         with swapped(self, "_loading", resume_from_checkpoint):
             super()._load_from_checkpoint(resume_from_checkpoint, model)
         self._ddp_is_new = self.args.world_size > 2 and self._speed.distribution_strategy == "ddp"
+
+    def _load_optimizer_and_scheduler(self, checkpoint: str | None) -> None:
+        with stateless_optimizers_loadable([self.optimizer] if self.accelerator.is_fsdp2 else []):
+            super()._load_optimizer_and_scheduler(checkpoint)
 
     def _load_best_model(self) -> None:
         with swapped(self, "_loading", self.state.best_model_checkpoint):

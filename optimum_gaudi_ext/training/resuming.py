@@ -28,7 +28,7 @@ class ResumingMixin(SavingMixin):
         self.add_callback(self._progress)  # Now, so that it comes after the user's.
         self._workers.set_needed(True)
         try:
-            yield self._resumed and str(self._resumed)
+            yield str(self._resumed) if self._resumed else None
         finally:
             self._workers.set_needed(False)
             self.remove_callback(self._progress)
@@ -41,13 +41,8 @@ class ResumingMixin(SavingMixin):
             require_whole(Path(asked), foreign.inspect_trainers, folder.hosts, checks)
             return Path(asked)
         choice = folder.newest_whole(foreign.inspect_trainers)
-        self._damaged_steps = frozenset(choice.passed_over)
-        notices = choice.notices()
-        if choice.checkpoint is None:
-            notices.append(f"{folder.path} holds no finished checkpoint: starting from zero.")
-        elif notices:
-            notices[-1] += f" Resuming from {choice.checkpoint}."
-        self._planner.report_anew([" ".join(notices)] if notices else [])
+        self._damaged_steps = choice.passed_over
+        self._planner.report_anew(choice.notices)
         return choice.checkpoint
 
     def _read_record(self, folder: Folder, checkpoint: Path) -> dict[str, Any] | None:

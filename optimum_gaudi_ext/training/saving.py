@@ -7,12 +7,14 @@ from pathlib import Path
 from typing import Any
 
 import torch
+from transformers.trainer_utils import HPSearchBackend
 
 from optimum_gaudi_ext.parallel.hosts import Hosts
 from optimum_gaudi_ext.training.attributes import swapped
 from optimum_gaudi_ext.training.checkpoints import disk, foreign, manifest
 from optimum_gaudi_ext.training.checkpoints.folder import Folder, require_whole
 from optimum_gaudi_ext.training.checkpoints.model_files import staged_model
+from optimum_gaudi_ext.training.models import stock_model
 from optimum_gaudi_ext.training.trainer_base import GaudiTrainerBase
 
 
@@ -28,6 +30,8 @@ class SavingMixin(GaudiTrainerBase):
         if self._folder:
             yield self._folder
             return
+        if trial is not None and self.hp_name and self.hp_search_backend == HPSearchBackend.OPTUNA:
+            self.hp_space(trial)  # The folder may be named after its values.
         folder = Folder(Path(self._get_output_dir(trial)), Hosts(self.args.ddp_timeout_delta))
         with folder.claimed(), swapped(self, "_folder", folder):
             yield folder
@@ -83,7 +87,7 @@ class SavingMixin(GaudiTrainerBase):
             require_whole(Path(best), foreign.inspect_trainers, folder.hosts, folder.is_keeper)
             if self.args.save_total_limit == 1:
                 self._rotate(folder, int(best.rpartition("-")[2]))
-        return super()._finalize_training(*positional, **keywords)
+        return super()._finalize_training(*positional, **keywords)  # type: ignore[no-untyped-call]
 
     def save_model(self, output_dir: str | None = None, _internal_call: bool = False) -> None:
         target = Path(str(output_dir or self.args.output_dir))
@@ -103,7 +107,13 @@ class SavingMixin(GaudiTrainerBase):
     def _write_model(self, folder: Path) -> None:
         if self.args.should_save and not self._planner.config_left_on_hub:
             self.gaudi_config.save_pretrained(str(folder))
-        super().save_model(str(folder), _internal_call=True)
+        # Transformers 5.27 writes weights on rank 0 alone, even with --save_on_each_node.
+        own_disk = self.args.process_index and (not self._folder or self._folder.is_keeper)
+        model = self.model and stock_model(self.model)
+        with contextlib.ExitStack() as stack:
+            if own_disk and self.args.should_save and model:
+                stack.enter_context(swapped(model, "should_save_on_this_rank", bool))
+            super().save_model(str(folder), _internal_call=True)
 
     def _locked_unless_held(self, target: Path) -> contextlib.AbstractContextManager[None]:
         with disk.write_errors_explained(target):

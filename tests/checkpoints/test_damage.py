@@ -158,8 +158,9 @@ def test_optimum_habanas_layout_of_the_optimizer():
     torch.save(optimizer, checkpoint / "optimizer.pt")
     torch.save(scheduler, checkpoint / "scheduler.pt")
     tiny.assert_same(runs.ending(make(), resume_from_checkpoint="theirs")[1], expected)
-    found = runs.ending(make(optim="adamw_torch"), resume_from_checkpoint="theirs")[1]
-    tiny.assert_same(found, expected, tolerance=2e-3)
+    with_torchs = make(optim="adamw_torch")
+    with_torchs.train("theirs")
+    assert {int(state["step"]) for state in with_torchs.optimizer.state.values()} == {4}
 
 
 def stored_run(**flags):

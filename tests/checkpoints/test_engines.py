@@ -41,7 +41,7 @@ def die_in_a_save(engine):
 def engine(request, fork_server):
     """Its first job has been killed."""
     tiny.model("llama", dropout=0.1).save_pretrained("start")
-    with pytest.raises(pytest.fail.Exception, match="Rank 0 ended with wait status 9|peer"):
+    with pytest.raises(pytest.fail.Exception, match=r"Rank 0 ended with wait status 9|peer"):
         fork_server.run(die_in_a_save, {"engine": request.param}, env=ON_CPU, ranks=2)
     assert get_last_checkpoint("out") == "out/checkpoint-1"
     assert ".partial-save-checkpoint-2" in os.listdir("out")
@@ -50,9 +50,12 @@ def engine(request, fork_server):
 
 def spoil(model, **_):
     if os.environ["RANK"] == "1":
-        model.lm_head.register_forward_hook(
-            lambda module, inputs, output: output.register_hook(lambda g: g * math.nan) and None
-        )
+        model.lm_head.register_forward_hook(spoil_the_gradient)
+
+
+def spoil_the_gradient(module, inputs, output):
+    if output.requires_grad:
+        output.register_hook(lambda gradient: gradient * math.nan)
 
 
 def check(engine):
@@ -75,8 +78,14 @@ def check(engine):
 
 @pytest.mark.hpu(ranks=2)
 @pytest.mark.parametrize("engine", ["ddp", "fsdp 1", "fsdp 2"], indirect=True)
-def test_on_two_cards(engine):
+def test_on_two_cards_after_a_kill(engine):
     check(engine)
+
+
+@pytest.mark.hpu(ranks=2)
+def test_fsdp_2_resumes_an_optimizer_that_has_no_state():
+    flags = {**FLAGS, **tiny.SGD, "fsdp": True, "fsdp_config": {"version": 2}}
+    runs.assert_exact_from_each_checkpoint(lambda: tiny.trainer(tiny.model("llama"), **flags), [3])
 
 
 @pytest.mark.without_sdk(ranks=2, env=ON_CPU)

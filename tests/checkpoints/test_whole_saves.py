@@ -1,11 +1,13 @@
 """Kills, full disks and second jobs."""
 
 import fcntl
+import io
 import itertools
 import os
 import resource
 import shutil
 import signal
+import sys
 from pathlib import Path
 
 import pytest
@@ -41,20 +43,22 @@ def kills(act):
         yield number
 
 
-def kill_each_operation(step, event="on_step_end", **flags):
+def kill_each_operation(step, resume_every=1, **flags):
     expected = runs.ending(trainer(output_dir="whole", **flags))
 
     def killed(number):
         shutil.rmtree("out", ignore_errors=True)
-        arm = runs.At(step, lambda **_: runs.kill_at_file_operation(number, "out"), event)
+        arm = runs.At(step, lambda **_: runs.kill_at_file_operation(number, "out"), "on_step_end")
         leave = runs.At(step + 1, lambda **_: os._exit(0))
         trainer(arm, leave, **flags).train()
 
     resumed_from = set()
-    for _ in kills(killed):
+    for number in kills(killed):
         last = get_last_checkpoint("out")
         assert all(manifest.find_damage(path) is None for path in Path("out").glob("checkpoint-*"))
         assert last or step == 1
+        if number % resume_every and last in resumed_from:
+            continue
         resumed_from.add(last)
         if last:
             found = runs.ending(trainer(**flags), resume_from_checkpoint=True)
@@ -67,8 +71,9 @@ def kill_each_operation(step, event="on_step_end", **flags):
 
 
 @pytest.mark.without_sdk
-def test_a_kill_at_every_file_operation_of_a_save_and_its_rotation():
-    assert kill_each_operation(2) == {"out/checkpoint-1", "out/checkpoint-2"}
+@pytest.mark.parametrize("resume_every", [8, pytest.param(1, marks=pytest.mark.long)])
+def test_a_kill_at_every_file_operation_of_a_save_and_its_rotation(resume_every):
+    assert kill_each_operation(2, resume_every) == {"out/checkpoint-1", "out/checkpoint-2"}
 
 
 @pytest.mark.long
@@ -100,7 +105,7 @@ def test_files_reach_the_disk_before_the_rename_and_that_before_the_deletion(mon
 
 
 @pytest.mark.without_sdk
-@pytest.mark.parametrize("shards", ["50GB", "60KB"])
+@pytest.mark.parametrize("shards", [pytest.param("50GB", marks=pytest.mark.long), "60KB"])
 def test_a_killed_save_model_leaves_the_old_model_or_the_new(shards):
     old, new = tiny.model("llama", vocabulary=80), tiny.model("llama")
     new.model.norm.weight.data += 1
@@ -149,6 +154,7 @@ def test_a_file_system_without_links(monkeypatch):
 
 
 def fill_disk(**_):
+    sys.stdout = io.StringIO()  # The test's log is a file too.
     resource.setrlimit(resource.RLIMIT_FSIZE, (fill_disk.room, resource.RLIM_INFINITY))
 
 
@@ -160,7 +166,7 @@ def check_full_disk(room, **flags):
     expected = runs.ending(trainer(output_dir="whole", **flags))
     fill_disk.room = room
     fills = [runs.At(2, fill_disk, "on_step_end")] if os.getenv("RANK", "0") == "0" else []
-    with pytest.raises(GaudiError, match="checkpoint-2.* could not be written.*disk full"):  # noqa: PT012
+    with pytest.raises(GaudiError, match=r"checkpoint-2.* could not be written.*disk full"):  # noqa: PT012
         try:
             trainer(*fills, **flags).train()
         finally:
@@ -222,9 +228,8 @@ def test_a_folder_that_cannot_be_locked_warns(monkeypatch):
 
 def test_rotation_and_the_best_checkpoint_are_stocks():
     flags = {**FLAGS, **BEST, "max_steps": 5, "save_total_limit": 2}
-    ours = trainer(**flags)
-    stock = tiny.stock_trainer(tiny.model(dropout=0.1), **flags, output_dir="stock")
-    runs.assert_same_ending(runs.ending(ours), runs.ending(stock))
+    expected = runs.ending(tiny.stock_trainer(tiny.model(dropout=0.1), **flags, output_dir="stock"))
+    runs.assert_same_ending(runs.ending(ours := trainer(**flags)), expected)
     assert runs.steps_in() == runs.steps_in("stock") == [1, 5]
     assert ours.state.best_model_checkpoint == "out/checkpoint-1"
     assert '"out/checkpoint-1"' in Path("out/checkpoint-1/trainer_state.json").read_text()

@@ -1,7 +1,8 @@
 """What a resumed model needs beyond what the stock loaders do."""
 
 import copy
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Iterable, Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -28,6 +29,22 @@ def load_renamed_weights(model: Any, checkpoint: Path, missing: Collection[str])
     found = set(missing) - set(report["missing_keys"])
     model.load_state_dict({k: w for k, w in saved.state_dict().items() if k in found}, strict=False)
     return found
+
+
+@contextmanager
+def stateless_optimizers_loadable(optimizers: Iterable[Any]) -> Iterator[None]:
+    """FSDP 2's loader takes the device from a tensor of the state, and plain SGD has none."""
+    plain = (getattr(optimizer, "optimizer", optimizer) for optimizer in optimizers)
+    stateless = [o for o in plain if type(o) is torch.optim.SGD and not o.defaults["momentum"]]
+    for optimizer in stateless:
+        for group in optimizer.param_groups:
+            for weight in group["params"]:
+                optimizer.state[weight]["placeholder"] = weight.detach()
+    try:
+        yield
+    finally:
+        for optimizer in stateless:
+            optimizer.state.clear()
 
 
 def settle_ddp_buckets(model: Any, step: Callable[[], Any]) -> None:

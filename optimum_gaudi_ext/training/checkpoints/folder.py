@@ -26,12 +26,8 @@ Inspection = Callable[[Path], Fault | None]  # Of a checkpoint that has no manif
 @dataclass(frozen=True)
 class Choice:
     checkpoint: Path | None
-    passed_over: dict[int, Fault]
-
-    def notices(self) -> list[str]:
-        return [
-            f"A checkpoint is passed over: {fault.cause}." for fault in self.passed_over.values()
-        ]
+    passed_over: frozenset[int]
+    notices: list[str]
 
 
 class Folder:
@@ -112,19 +108,26 @@ class Folder:
 
     def newest_whole(self, inspect: Inspection) -> Choice:
         numbers = {number for seen in self.hosts.gather(self.numbers()) for number in seen}
-        passed_over = {}
+        passed_over: dict[int, Fault] = {}
+        found = None
         for number in sorted(numbers, reverse=True):
             fault = find_fault(self.checkpoint(number), inspect, self.hosts, self.is_keeper)
             if fault is None:
-                return Choice(self.checkpoint(number), passed_over)
+                found = self.checkpoint(number)
+                break
             passed_over[number] = fault
-        if not all(fault.unfinished for fault in passed_over.values()):
+        if not found and not all(fault.unfinished for fault in passed_over.values()):
             causes = "".join(f"\n  {fault.cause}" for fault in passed_over.values())
             raise GaudiError(
                 f"Every checkpoint in {self.path} is damaged:{causes}\nRestore one from a copy, "
                 "or move them away to start from zero."
             )
-        return Choice(None, passed_over)
+        said = [f"A checkpoint is passed over: {fault.cause}." for fault in passed_over.values()]
+        if not found:
+            said.append(f"{self.path} holds no finished checkpoint: starting from zero.")
+        elif said:
+            said.append(f"Resuming from {found}.")
+        return Choice(found, frozenset(passed_over), [" ".join(said)] if said else [])
 
 
 def find_fault(checkpoint: Path, inspect: Inspection, hosts: Hosts, checks: bool) -> Fault | None:

@@ -22,6 +22,11 @@ _TRAINING_STATE = {
     "scheduler.pt": ("scheduler.pt", "global_step*"),
     "rng_state.pth": ("rng_state*.pth",),
 }
+_TORCH_FILES = (
+    *("optimizer", "scheduler", "scaler", "rng_state", "random_states"),
+    *("pytorch_model", "adapter_model", "mp_rank", "zero_pp_rank", "bf16_zero_pp_rank"),
+)
+_UNREADABLE = (OSError, ValueError, RuntimeError, SafetensorError, zipfile.BadZipFile, zlib.error)
 
 
 def inspect_trainers(checkpoint: Path) -> Fault | None:
@@ -60,7 +65,7 @@ def _inspect_files(checkpoint: Path) -> Fault | None:
             elif file.name.endswith(("trainer_state.json", ".index.json")):
                 for shard in set(json.loads(file.read_bytes()).get("weight_map", {}).values()):
                     (checkpoint / shard).stat()
-            elif file.name.startswith(_TORCH_FILES) and file.suffix in _TORCH_SUFFIXES:
+            elif _is_torchs(file):
                 with zipfile.ZipFile(file) as archive:
                     if archive.testzip():
                         return Fault(f"{file} was altered: its checksum differs")
@@ -69,16 +74,14 @@ def _inspect_files(checkpoint: Path) -> Fault | None:
     return None
 
 
-_TORCH_FILES = ("optimizer", "scheduler", "scaler", "rng_state", "random_states", "pytorch_model")
-_TORCH_FILES += ("adapter_model", "mp_rank", "zero_pp_rank", "bf16_zero_pp_rank")
-_TORCH_SUFFIXES = (".pt", ".pth", ".bin", ".pkl")
-_UNREADABLE = (OSError, ValueError, RuntimeError, SafetensorError, zipfile.BadZipFile, zlib.error)
+def _is_torchs(file: Path) -> bool:
+    return file.name.startswith(_TORCH_FILES) and file.suffix in (".pt", ".pth", ".bin", ".pkl")
 
 
 def require_safe_pickles(checkpoint: Path) -> None:
     """Before anything is loaded. DeepSpeed's own files, in their subfolder, are its to read."""
     for file in sorted(checkpoint.iterdir()):
-        if file.name.startswith(_TORCH_FILES) and file.suffix in _TORCH_SUFFIXES:
+        if _is_torchs(file):
             load_safely(file, "meta")
 
 

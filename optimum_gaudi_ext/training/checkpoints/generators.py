@@ -13,8 +13,12 @@ import torch
 # A generator's name -> its kind and its state. The global ones are named after their library.
 States = dict[str, tuple[str, Any]]
 
-_KINDS = {"python": random.Random, "numpy": np.random.RandomState, "torch": torch.Generator}
-_KINDS["numpy_generator"] = np.random.Generator
+_KINDS: dict[str, Any] = {
+    "python": random.Random,
+    "numpy": np.random.RandomState,
+    "numpy_generator": np.random.Generator,
+    "torch": torch.Generator,
+}
 _CLASSES = tuple(_KINDS.values())
 _GLOBAL = {"python": random, "numpy": np.random, "torch": torch.default_generator}
 _DEPTH = 2

@@ -32,7 +32,8 @@ def seal(checkpoint: Path) -> None:
     with ThreadPoolExecutor(_THREADS) as syncing, ThreadPoolExecutor(_THREADS) as summing:
         synced = syncing.map(disk.sync, files)
         entries = dict(zip(names, summing.map(_entry, files), strict=True))
-        (checkpoint / NAME).write_text(json.dumps({"format": FORMAT, "files": entries}, indent=1))
+        manifest = {"format": FORMAT, "files": entries, "xxh3_128": _checksum_of(entries)}
+        (checkpoint / NAME).write_text(json.dumps(manifest, indent=1))
         disk.sync(checkpoint / NAME)
         list(synced)
 
@@ -63,20 +64,22 @@ class _Unreadable(Exception):
 def _read(checkpoint: Path) -> dict[str, dict[str, Any]]:
     try:
         manifest = json.loads((checkpoint / NAME).read_bytes())
-        newer = manifest["format"] > FORMAT
-        if not newer:
-            return {
-                name: {"size": int(entry["size"]), "xxh3_128": entry["xxh3_128"]}
-                for name, entry in manifest["files"].items()
-            }
+        if manifest["format"] <= FORMAT:
+            if _checksum_of(manifest["files"]) != manifest["xxh3_128"]:
+                raise _Unreadable("was altered: its checksum differs")
+            return dict(manifest["files"])
     except FileNotFoundError:
         raise _Unreadable("is missing") from None
-    except (OSError, ValueError, LookupError, TypeError, AttributeError) as error:
+    except (OSError, ValueError, LookupError, TypeError) as error:
         raise _Unreadable(f"can't be read ({error!r})") from None
     raise GaudiError(
         f"{checkpoint / NAME} has format {manifest['format']}, and this release reads up to "
         f"{FORMAT}. Upgrade optimum-gaudi-ext."
     )
+
+
+def _checksum_of(entries: dict[str, Any]) -> str:
+    return xxhash.xxh3_128_hexdigest(json.dumps(entries, sort_keys=True).encode())
 
 
 def _difference(file: Path, saved: dict[str, Any]) -> str | None:

@@ -34,7 +34,7 @@ class Workers:
     def watch(self, loader: Any, collator: Any) -> None:
         plain = _with_workers(loader)
         if plain is not None and not isinstance(plain.collate_fn, _Watch):
-            self._flags.share_memory_()  # type: ignore[no-untyped-call]
+            self._flags.share_memory_()
             watch = _Watch(plain.collate_fn, collator, self._flags)
             plain.collate_fn = watch
             plain.worker_init_fn = functools.partial(watch.start, plain.worker_init_fn)
