@@ -20,11 +20,13 @@ if TYPE_CHECKING:
         GaudiSeq2SeqTrainingArguments,
         GaudiTrainingArguments,
     )
+    from optimum_gaudi_ext.training.loops.accelerator import GaudiAccelerator
     from optimum_gaudi_ext.training.trainer import GaudiSeq2SeqTrainer, GaudiTrainer
 
 __version__ = "0.1.0"
 
 __all__ = [
+    "GaudiAccelerator",
     "GaudiConfig",
     "GaudiError",
     "GaudiSeq2SeqTrainer",
@@ -40,6 +42,7 @@ __all__ = [
 ]
 
 _MODULES = {
+    "GaudiAccelerator": "training.loops.accelerator",
     "GaudiConfig": "planning.config",
     "GaudiError": "planning.messages",
     "GaudiSeq2SeqTrainer": "training.trainer",

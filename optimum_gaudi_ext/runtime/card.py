@@ -49,6 +49,12 @@ def synchronize() -> None:
     hpu.synchronize()
 
 
+def enable_dynamic_shapes() -> None:
+    from habana_frameworks.torch import hpu
+
+    hpu.enable_dynamic_shape()
+
+
 @contextmanager
 def dynamic_shapes() -> Iterator[None]:
     from habana_frameworks.torch import hpu

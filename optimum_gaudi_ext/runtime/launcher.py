@@ -2,6 +2,7 @@
 
 import os
 
+from optimum_gaudi_ext.planning.messages import GaudiError
 from optimum_gaudi_ext.runtime import environment
 
 
@@ -23,6 +24,15 @@ def meet_on_this_machine() -> None:
     """mpirun names no meeting point. The SDK picks one when it loads, but a CPU run has none."""
     if world_size() > 1 and world_size() == local_size() and "MASTER_ADDR" not in os.environ:
         environment.write({"MASTER_ADDR": "127.0.0.1"})
+
+
+def require_one_job(joined: int, cpu_option: str) -> None:
+    if joined == 1 < world_size():
+        raise GaudiError(
+            f"The launcher started {world_size()} processes, but each would train alone. On the "
+            f"CPU, pass {cpu_option}. On a device, each process needs LOCAL_RANK, RANK and "
+            "WORLD_SIZE: `gaudi-ext run --cards N` sets them."
+        )
 
 
 def _first_number(*names: str) -> int | None:

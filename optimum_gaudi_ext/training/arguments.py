@@ -115,12 +115,7 @@ class GaudiArgumentsMixin(GaudiFields, RemovedFields, _StockArguments):  # type:
                 "the state that use_configured_state reuses, or ACCELERATE_TORCH_DEVICE, agree "
                 "with --use_habana and --use_cpu."
             )
-        if self.world_size == 1 < launcher.world_size():
-            raise GaudiError(
-                f"The launcher started {launcher.world_size()} processes, but each would train "
-                "alone. On the CPU, pass --use_cpu. On a device, each process needs LOCAL_RANK, "
-                "RANK and WORLD_SIZE: `gaudi-ext run --cards N` sets them."
-            )
+        launcher.require_one_job(self.world_size, "--use_cpu")
         return device
 
     def set_optimizer(self, *positional: Any, **keywords: Any) -> Any:

@@ -9,6 +9,7 @@ import torch
 
 from optimum_gaudi_ext.planning.messages import GaudiError
 from optimum_gaudi_ext.training.bucket_lengths import choose_lengths
+from optimum_gaudi_ext.training.models import takes_attention_mask
 
 IGNORED_LABEL = -100
 _TARGET_KEYS = ("labels", "decoder_input_ids", "decoder_attention_mask")
@@ -21,6 +22,21 @@ class BucketRules:
     encoder_decoder: bool
     takes_mask: bool
     full_batch: int | None  # None where filler rows would change a result.
+
+
+def rules_for(
+    model: torch.nn.Module, tokenizer: Any, limit: int, full_batch: int | None = None
+) -> BucketRules:
+    config = getattr(model, "config", None)
+    # The config's first: a decoder that classifies finds its last token by that one.
+    pad_tokens = (getattr(owner, "pad_token_id", None) for owner in (config, tokenizer))
+    return BucketRules(
+        limit=limit,
+        pad_token_id=next((i for i in pad_tokens if i is not None and i >= 0), 0),
+        encoder_decoder=bool(getattr(config, "is_encoder_decoder", False)),
+        takes_mask=takes_attention_mask(model),
+        full_batch=full_batch,
+    )
 
 
 @dataclass

@@ -6,10 +6,26 @@ from typing import Any
 import torch
 
 from optimum_gaudi_ext.planning.messages import GaudiError
+from optimum_gaudi_ext.training.bucket_collator import BucketCollator
 from optimum_gaudi_ext.training.models import on_trial
 
+CANDIDATES = 20
 
-def require_same_results(
+
+def try_padding(
+    model: torch.nn.Module, buckets: BucketCollator, batches: list[Any], tolerance: float
+) -> bool:
+    """Returns whether any of the batches gave it the chance."""
+    for plain in batches:
+        if buckets.axes and "input_ids" in plain:
+            padded = buckets.lengthened(plain)
+            if padded["input_ids"].shape != plain["input_ids"].shape:
+                _require_same_results(model, plain, padded, tolerance)
+                return True
+    return False
+
+
+def _require_same_results(
     model: torch.nn.Module, plain: Mapping[str, Any], padded: Mapping[str, Any], tolerance: float
 ) -> None:
     device = next(model.parameters()).device

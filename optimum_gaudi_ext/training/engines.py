@@ -63,10 +63,13 @@ def use_stock_layer_names(plugin: Any, model: torch.nn.Module) -> None:
         ]
 
 
-class ReduceBySum(TrainerCallback):
+def reduce_by_sum(model: torch.nn.Module) -> None:
     """FSDP 2 averages gradients with `ReduceOp.AVG`, which hccl lacks."""
+    for module in model.modules():
+        if isinstance(module, FSDPModule):
+            module.set_force_sum_reduction_for_comms(True)
 
+
+class ReduceBySum(TrainerCallback):
     def on_train_begin(self, *_: Any, model: Any = None, **__: Any) -> None:
-        for module in model.modules():
-            if isinstance(module, FSDPModule):
-                module.set_force_sum_reduction_for_comms(True)
+        reduce_by_sum(model)

@@ -1,5 +1,6 @@
 """The SDK's fused AdamW and fused clipping, fitted to the Trainer."""
 
+from collections.abc import Iterable
 from typing import Any
 
 import torch
@@ -88,9 +89,9 @@ class FusedClipping:
         self._kernel: Any = None
         self._made_for: tuple[float, torch.dtype] | None = None
 
-    def clip(self, model: torch.nn.Module, max_norm: float) -> torch.Tensor | None:
+    def clip(self, parameters: Iterable[Any], max_norm: float) -> torch.Tensor | None:
         """Return the norm before clipping, or None if the kernel can't take these gradients."""
-        weights = [weight for weight in model.parameters() if weight.grad is not None]
+        weights = [weight for weight in parameters if weight.grad is not None]
         sharded = any(hasattr(weight, "device_mesh") for weight in weights)
         if sharded or len({weight.dtype for weight in weights}) != 1:
             return None

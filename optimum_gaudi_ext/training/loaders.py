@@ -11,17 +11,19 @@ from transformers.trainer_seq2seq import Seq2SeqTrainer
 
 from optimum_gaudi_ext.planning.messages import GaudiError
 from optimum_gaudi_ext.training.attributes import swapped
-from optimum_gaudi_ext.training.bucket_collator import IGNORED_LABEL, BucketCollator, BucketRules
-from optimum_gaudi_ext.training.bucket_trial import require_same_results
+from optimum_gaudi_ext.training.bucket_collator import (
+    IGNORED_LABEL,
+    BucketCollator,
+    BucketRules,
+    rules_for,
+)
+from optimum_gaudi_ext.training.bucket_trial import CANDIDATES, try_padding
 from optimum_gaudi_ext.training.models import (
     is_causal_language_model,
     stock_model,
-    takes_attention_mask,
 )
 from optimum_gaudi_ext.training.sampling import random_state_kept, sample_batches
 from optimum_gaudi_ext.training.trainer_base import GaudiTrainerBase
-
-_TRIAL_CANDIDATES = 20
 
 
 @dataclass(frozen=True)
@@ -95,7 +97,7 @@ class LoaderMixin(GaudiTrainerBase):
         shuffled = training and strategy == "random"
         with random_state_kept(self.data_collator):
             batches = sample_batches(loader.dataset, loader.collate_fn, size, shuffled)
-            first = list(itertools.islice(batches, _TRIAL_CANDIDATES))
+            first = list(itertools.islice(batches, CANDIDATES))
             buckets.fit(itertools.chain(first, batches))
             self._try_padding(buckets, first)
         self._fitted_buckets[key] = (source, buckets.axes)  # `source` is kept, to keep its id.
@@ -122,29 +124,15 @@ class LoaderMixin(GaudiTrainerBase):
             or self._padding_tried
         ):
             return
-        for plain in batches:
-            if buckets.axes and "input_ids" in plain:
-                padded = buckets.lengthened(plain)
-                if padded["input_ids"].shape != plain["input_ids"].shape:
-                    require_same_results(self.model, plain, padded, self._trial_tolerance())  # type: ignore[arg-type]
-                    self._padding_tried = True
-                    return
+        assert self.model is not None
+        self._padding_tried = try_padding(self.model, buckets, batches, self._trial_tolerance())
 
     def _bucket_rules(self, source: Any, training: bool) -> BucketRules:
         assert self.model is not None
-        config = getattr(self.model, "config", None)
         tokenizer = getattr(self.data_collator, "tokenizer", self.processing_class)
-        # The config's first: a decoder that classifies finds its last token by that one.
-        pad_tokens = (getattr(owner, "pad_token_id", None) for owner in (config, tokenizer))
         size = self._train_batch_size if training else self.args.eval_batch_size
         fills = self._loss_ignores_filler() and (training or self._evaluation_drops_filler(source))
-        return BucketRules(
-            limit=self.args.shape_buckets,
-            pad_token_id=next((i for i in pad_tokens if i is not None and i >= 0), 0),
-            encoder_decoder=self._is_encoder_decoder(),
-            takes_mask=takes_attention_mask(self.model),
-            full_batch=size if fills else None,
-        )
+        return rules_for(self.model, tokenizer, self.args.shape_buckets, size if fills else None)
 
     def _loss_ignores_filler(self) -> bool:
         """True of a stock model's cross-entropy, in which rows don't affect each other."""

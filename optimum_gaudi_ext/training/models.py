@@ -36,6 +36,12 @@ def on_trial(model: torch.nn.Module) -> Iterator[None]:
         model.train(was_training)
 
 
+def trial_tolerance(model: torch.nn.Module | None, autocast: bool) -> float:
+    """The relative error up to which two forward passes count as the same."""
+    full_width = model and all(weight.element_size() >= 4 for weight in model.parameters())
+    return 1e-4 if full_width and not autocast else 3e-2
+
+
 def is_causal_language_model(model: Any) -> bool:
     name = type(model).__name__
     return name.endswith(("CausalLM", "LMHeadModel")) and not name.startswith(("XLNet", "XLM"))

@@ -64,7 +64,7 @@ class OptimizerMixin(ModelSetupMixin):
 
     def _clip_grad_norm(self, model: torch.nn.Module) -> Any:
         if self.gaudi_plan.fused_clip_norm:
-            norm = self._fused_clipping.clip(model, self.args.max_grad_norm)
+            norm = self._fused_clipping.clip(model.parameters(), self.args.max_grad_norm)
             if norm is not None:
                 return norm
         return super()._clip_grad_norm(model)  # type: ignore[no-untyped-call]

@@ -20,11 +20,11 @@ _seeds_for_the_card: list[int] = []  # The last one that was set before the SDK 
 
 
 def settle_plan(
-    options: Options, strict: bool, notices: list[str]
+    options: Options, strict: bool, notices: list[str], config: GaudiConfig | None = None
 ) -> tuple[Plan, GaudiConfig | None]:
-    """Return the plan and the named config, having reported `notices` and the plan's own."""
+    """Return the plan and its config, having reported `notices` and the plan's own."""
     host = read_host()
-    config, config_notices = _named_config(options, host)
+    config, config_notices = (config, []) if config else _named_config(options, host)
     notices = [*notices, *config_notices]
     plan = make_plan(options, config, host)
     if host.cards is None and plan.sdk_mode:

@@ -7,6 +7,7 @@ from optimum_gaudi_ext.planning.config import GaudiConfig
 from optimum_gaudi_ext.planning.plan import Plan
 from optimum_gaudi_ext.planning.speed import Speed
 from optimum_gaudi_ext.training.arguments import GaudiTrainingArguments
+from optimum_gaudi_ext.training.models import trial_tolerance
 from optimum_gaudi_ext.training.trainer_planner import TrainerPlanner
 
 if TYPE_CHECKING:
@@ -25,9 +26,7 @@ class GaudiTrainerBase(_StockTrainer):
     _fitted_buckets: dict[tuple[int, bool], tuple[Any, Any]]
 
     def _trial_tolerance(self) -> float:
-        """The relative error up to which two forward passes count as the same."""
-        full_width = self.model and all(w.element_size() >= 4 for w in self.model.parameters())
-        return 1e-4 if full_width and self.accelerator.mixed_precision == "no" else 3e-2
+        return trial_tolerance(self.model, self.accelerator.mixed_precision != "no")
 
     def _evaluation_gather(self) -> Any:
         """What gathers one batch's results from all processes."""

@@ -1,0 +1,1 @@
+"""`GaudiAccelerator`, for hand-written loops."""
