@@ -348,3 +348,31 @@ def test_a_loop_whose_whole_step_is_compiled():
     report, _ = rehearse("--steps", 5, script(code))
     assert report["ranks"][0]["steps"] == 5
     assert found(report) == planted("script.py")
+
+
+@pytest.mark.long
+def test_a_gaudi_accelerator_loop_has_only_the_fault_that_was_planted():
+    code = """
+        from optimum_gaudi_ext import GaudiAccelerator
+        import torch
+        from tests.support import tiny
+
+        accelerator = GaudiAccelerator(use_lazy_mode=True, gradient_accumulation_steps=2)
+        model = tiny.model("llama")
+        rows = torch.utils.data.DataLoader(tiny.rows(200), batch_size=2)
+        optimizer = torch.optim.AdamW(model.parameters())
+        model, optimizer, rows = accelerator.prepare(model, optimizer, rows)
+        for number, batch in enumerate(rows):
+            with accelerator.accumulate(model):
+                loss = model(**batch).loss
+                accelerator.backward(loss)
+                if accelerator.sync_gradients:
+                    float(accelerator.clip_grad_norm_(model.parameters(), 1))  # fault: host_read
+                optimizer.step()
+                optimizer.zero_grad()
+            if number % 20 == 0:
+                print(loss.item())
+    """
+    report, _ = rehearse("--steps", 14, script(code))
+    assert found(report) == planted("script.py")
+    assert (report["ranks"][0]["steps"], report["ranks"][0]["mode"]) == (14, "lazy")
