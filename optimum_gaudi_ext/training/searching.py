@@ -9,10 +9,11 @@ from transformers.trainer_utils import HPSearchBackend, TrainOutput
 from transformers.training_args import TrainingArguments
 
 from optimum_gaudi_ext.integrations.trial_reports import in_a_sweep, report_to_sweep
-from optimum_gaudi_ext.planning.messages import GaudiError
+from optimum_gaudi_ext.planning.messages import GaudiError, report
 from optimum_gaudi_ext.training.fields import GaudiFields
 from optimum_gaudi_ext.training.model_setup import ModelSetupMixin
 from optimum_gaudi_ext.training.removed_flags import REMOVED
+from optimum_gaudi_ext.training.stopping import StoppingMixin
 
 _SETTLED_EARLY = (
     *(GaudiFields.__dataclass_fields__.keys() - TrainingArguments.__dataclass_fields__.keys()),
@@ -26,11 +27,11 @@ class ReportToSweep(TrainerCallback):
         report_to_sweep(metrics or {}, state.global_step)
 
 
-class _PrunedByFirstRank(Exception):
-    pass
+class _TrialEnded(Exception):
+    """Leaves `train()` without ending the search."""
 
 
-class SearchMixin(ModelSetupMixin):
+class SearchMixin(StoppingMixin, ModelSetupMixin):
     """Outermost of the trainer's parts."""
 
     def evaluation_loop(self, *positional: Any, **keywords: Any) -> Any:
@@ -42,8 +43,16 @@ class SearchMixin(ModelSetupMixin):
     def train(self, *positional: Any, **keywords: Any) -> TrainOutput:
         try:
             return super().train(*positional, **keywords)
-        except _PrunedByFirstRank:
+        except _TrialEnded:
             return TrainOutput(self.state.global_step, math.nan, {})
+
+    def _on_nan(self, finding: str) -> None:
+        if self.hp_search_backend != HPSearchBackend.OPTUNA or self.args.continue_on_nan:
+            return super()._on_nan(finding)
+        report([f"{finding} This trial fails, and the search goes on."])
+        self.objective = math.nan  # Which Optuna records as a failure.
+        self.callback_handler.on_train_end(self.args, self.state, self.control)
+        raise _TrialEnded
 
     def _hp_search_setup(self, trial: Any) -> None:
         if self.hp_search_backend != HPSearchBackend.OPTUNA or trial is None:
@@ -77,7 +86,7 @@ class SearchMixin(ModelSetupMixin):
         torch.distributed.broadcast_object_list(pruned, src=0)
         if pruned[0]:
             self.callback_handler.on_train_end(self.args, self.state, self.control)
-            raise _PrunedByFirstRank
+            raise _TrialEnded
         return None
 
 

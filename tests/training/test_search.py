@@ -8,7 +8,7 @@ import torch
 from optuna.trial import TrialState
 from transformers import Trainer, TrainingArguments
 
-from optimum_gaudi_ext import GaudiError, GaudiTrainer
+from optimum_gaudi_ext import GaudiError, GaudiTrainer, GaudiWarning
 from tests.support import tiny
 
 EVALUATED = {"eval_strategy": "steps", "eval_steps": 2, "adam_epsilon": 1e-6}
@@ -87,7 +87,8 @@ def test_a_searched_optimizer_replaces_the_fused_one_and_ties_hold():
 @pytest.mark.simulated
 def test_a_trial_that_turns_nan_fails_and_the_search_goes_on():
     trainer = searcher(use_habana=True, use_lazy_mode=True)
-    best, trials = search(trainer, lambda t: {"learning_rate": 1e-2 if t.number else 1e30})
+    with pytest.warns(GaudiWarning, match="not finite"):
+        best, trials = search(trainer, lambda t: {"learning_rate": 1e-2 if t.number else 1e30})
     assert [trial.state.name for trial in trials] == ["FAIL", "PRUNED", "COMPLETE"]
     assert best.objective == pytest.approx(plain_loss(GaudiTrainer, use_lazy_mode=True), abs=1e-6)
 
