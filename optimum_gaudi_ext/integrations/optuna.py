@@ -23,6 +23,9 @@ TRIALS_BEFORE_PRUNING = 3
 RANDOM_TRIALS = 5
 SECONDS_OF_SILENCE = 120.0  # After which a worker on another machine counts as dead.
 
+# What Optuna raises if another worker finishes a trial between our check and our write.
+_unless_finished = contextlib.suppress(RuntimeError)
+
 
 class SweepStudy:
     """Trials 0 to N-1 make a sweep of N. One that was interrupted waits to be run again."""
@@ -93,8 +96,9 @@ class SweepStudy:
         return path if host == socket.gethostname() else f"{host}:{path}"
 
     def report(self, number: int, step: int, value: float) -> None:
-        if self._is_ours(number):  # `Trial.report` would keep an interrupted attempt's value.
-            self._storage.set_trial_intermediate_value(self._trial_id(number), step, value)
+        with _unless_finished:
+            if self._is_ours(number):  # `Trial.report` would keep an interrupted attempt's value.
+                self._storage.set_trial_intermediate_value(self._trial_id(number), step, value)
 
     def should_prune(self, number: int, values: Mapping[int, float]) -> bool:
         """Optuna's median rule, on each trial's n-th evaluation.
@@ -115,30 +119,34 @@ class SweepStudy:
         self, number: int, state: TrialState, value: float | None, reason: str
     ) -> FrozenTrial | None:
         """`None` if the trial is no longer this worker's to record."""
-        if not self._is_ours(number):
-            return None
-        trial_id = self._trial_id(number)
-        if reason:
-            self._storage.set_trial_user_attr(trial_id, "reason", reason)
-        self._storage.set_trial_state_values(trial_id, state, None if value is None else [value])
-        return self._storage.get_trial(trial_id)
+        trial_id, values = self._trial_id(number), None if value is None else [value]
+        with _unless_finished:
+            if self._is_ours(number):
+                if reason:
+                    self._storage.set_trial_user_attr(trial_id, "reason", reason)
+                self._storage.set_trial_state_values(trial_id, state, values)
+                return self._storage.get_trial(trial_id)
+        return None
 
     def keep(self, number: int) -> bool:
         """Show that this worker lives, unless another has taken the trial over."""
-        if ours := self._is_ours(number):
-            self._beat(number)
-        return ours
+        with _unless_finished:
+            if self._is_ours(number):
+                self._beat(number)
+                return True
+        return False
 
     def give_back(self, number: int) -> None:
-        if self._is_ours(number):
-            self._storage.set_trial_system_attr(self._trial_id(number), "gaudi_worker", {})
-            self._storage.set_trial_state_values(self._trial_id(number), TrialState.WAITING)
+        with _unless_finished:
+            if self._is_ours(number):
+                self._storage.set_trial_system_attr(self._trial_id(number), "gaudi_worker", {})
+                self._storage.set_trial_state_values(self._trial_id(number), TrialState.WAITING)
 
     def give_back_abandoned(self) -> None:
         for trial in self._trials(TrialState.RUNNING):
             worker = trial.system_attrs.get("gaudi_worker", {})
             if worker.get("id") != self._worker["id"] and self._is_dead(trial.number, worker):
-                with contextlib.suppress(RuntimeError):  # It has finished after all.
+                with _unless_finished:
                     self._beat(trial.number)
                     self.give_back(trial.number)
 

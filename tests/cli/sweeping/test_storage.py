@@ -18,6 +18,7 @@ import pytest
 
 from optimum_gaudi_ext.cli.main import main
 from optimum_gaudi_ext.integrations import optuna as study_module
+from optimum_gaudi_ext.integrations.optuna_storage import Definition, opened_study
 from tests.support.processes import ROOT
 from tests.support.sweeps import (
     best,
@@ -97,8 +98,8 @@ def test_a_silent_workers_trial_is_taken_over_and_recorded_once(monkeypatch):
             first.send_signal(signal.SIGSTOP)
         assert sweep(SPACE, 1, "--storage", SHARED, out="second") == 0
         first.send_signal(signal.SIGCONT)
-        assert first.wait(60) == 0
-        assert "taken over" in first.stdout.read()
+        output = first.communicate(timeout=120)[0]
+        assert (first.returncode, "taken over" in output) == (0, True), output
     assert not running[0].is_running()
     assert states(SHARED) == ["COMPLETE"]
     assert best("first")["output_dir"].endswith("/second/trial-0")
@@ -192,3 +193,16 @@ def test_two_workers_share_a_study_on_postgresql_and_one_is_killed(postgresql, f
     assert "hunter2" not in f"{output}{outputs}{done}{study.user_attrs}"
     assert files_with(b"hunter2") == []
     assert main(command(SPACE, 8, "--storage", url.replace("hunter2", "wrong"), out="c")) == 2
+
+
+def test_a_trial_that_another_finishes_between_a_check_and_a_write(monkeypatch):
+    definition = Definition({"x": [1]}, ["train"], "eval_loss", "minimize")
+    with opened_study(SHARED, "sweep", definition, None) as study:
+        number, _ = study.ask(1)
+        optuna.load_study(study_name="sweep", storage=SHARED).tell(number, 7.0)
+        monkeypatch.setattr(study, "_is_ours", lambda _: True)
+        assert not study.keep(number)
+        study.report(number, 1, 1.0)
+        study.give_back(number)
+        assert study.finish(number, optuna.trial.TrialState.FAIL, None, "late") is None
+    assert [(one.value, one.intermediate_values) for one in trials(SHARED)] == [(7.0, {})]
