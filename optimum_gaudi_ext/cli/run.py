@@ -3,17 +3,21 @@
 import argparse
 import os
 import runpy
+import signal
 import sys
 from pathlib import Path
 
 from optimum_gaudi_ext.planning.inputs import SdkMode
 from optimum_gaudi_ext.planning.messages import GaudiError
+from optimum_gaudi_ext.runtime import environment
 from optimum_gaudi_ext.runtime.imports import ModeForEarlyLoad, import_transformers, sdk_held_back
 
 _TORCHRUN_OPTIONS = (
     *("nnodes", "node_rank", "master_addr", "master_port", "local_addr", "max_restarts"),
     *("rdzv_backend", "rdzv_endpoint", "rdzv_id", "rdzv_conf"),
 )
+_GRACE_VARIABLE = "TORCH_ELASTIC_SHUTDOWN_TIMEOUT"
+_SECONDS_TO_SAVE = "600"  # Torchrun's own 30 would cut a large checkpoint short.
 
 
 def main(argv: list[str]) -> None:
@@ -63,13 +67,19 @@ def launch(cards: int, options: list[str], module: list[str]) -> int:
     # A loaded SDK would write its variables here, and the ranks would inherit them.
     with sdk_held_back():
         from torch.distributed import run as torchrun
+        from torch.distributed.elastic.multiprocessing import SignalException
         from torch.distributed.elastic.multiprocessing.errors import ChildFailedError
+    environment.write({_GRACE_VARIABLE: os.environ.get(_GRACE_VARIABLE, _SECONDS_TO_SAVE)})
     try:
         torchrun.run(
             torchrun.parse_args([f"--nproc_per_node={cards}", *(options or on_this_machine), *rank])
         )
+    except SignalException as stop:  # The ranks were given the signal, and have ended.
+        return 128 + stop.sigval
     except ChildFailedError as failure:
         first, how = failure.get_first_failure()
+        if 128 + signal.SIGTERM in (rank.exitcode for rank in failure.failures.values()):
+            return 128 + signal.SIGTERM  # They saved and stopped, as asked.
         print(f"gaudi-ext: rank {first} failed first, with status {how.exitcode}.", file=sys.stderr)
         return int(how.exitcode) if how.exitcode > 0 else 1
     return 0

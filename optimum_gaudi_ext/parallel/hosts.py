@@ -34,9 +34,10 @@ class Hosts:
         """A patience of 0 is the group's own timeout."""
         if not self._group:
             return flag
-        votes = torch.tensor([int(flag)], device="cpu")
-        dist.all_reduce(votes, group=self._group, async_op=True).wait(patience)
-        return bool(votes)
+        vote = torch.tensor([int(flag)], device="cpu")
+        votes = [vote.clone() for _ in range(self.size)]
+        dist.all_gather(votes, vote, self._group, async_op=True).wait(patience)
+        return any(votes)
 
     @contextlib.contextmanager
     def together(self) -> Iterator[None]:

@@ -24,7 +24,7 @@ def settle_plan(
 ) -> tuple[Plan, GaudiConfig | None]:
     """Return the plan and its config, having reported `notices` and the plan's own."""
     host = read_host()
-    config, config_notices = (config, []) if config else _named_config(options, host)
+    config, config_notices = (config, []) if config else named_config(options, host)
     notices = [*notices, *config_notices]
     plan = make_plan(options, config, host)
     if host.cards is None and plan.sdk_mode:
@@ -59,7 +59,7 @@ def load_sdk(plan: Plan) -> None:
         sdk.load(plan.sdk_mode, plan.autocast_ops)
 
 
-def _named_config(options: Options, host: Host) -> tuple[GaudiConfig | None, list[str]]:
+def named_config(options: Options, host: Host) -> tuple[GaudiConfig | None, list[str]]:
     name = options.gaudi_config_name
     if name is None or (
         config_file.is_hub_name(name) and decide_device(options, host).value != "hpu"

@@ -12,7 +12,11 @@ from transformers.trainer_callback import TrainerCallback
 from optimum_gaudi_ext.planning.messages import GaudiError, report
 from optimum_gaudi_ext.training.attributes import swapped
 from optimum_gaudi_ext.training.checkpoints.termination import EXIT_STATUS, Termination
-from optimum_gaudi_ext.training.finite import GradientNorms, drop_gradients, weights_are_finite
+from optimum_gaudi_ext.training.finite import (
+    GradientNorms,
+    drop_gradients,
+    weights_are_finite,
+)
 from optimum_gaudi_ext.training.resuming import ResumingMixin
 
 
@@ -115,7 +119,7 @@ class StoppingMixin(ResumingMixin):
         if not math.isfinite(loss):
             faults.append(f"the loss is {loss} in {span}")
         if bad := self._norms.take_bad_steps():
-            faults.append(f"the gradient is NaN or infinite in {span}, first at step {bad[0]}")
+            faults.append(f"the gradient is NaN or infinite, first at step {bad[0]}")
         if not weights_finite and not faults:
             faults.append(f"the weights are NaN or infinite after {span}")
         if found := next(filter(None, self._folder.hosts.gather(faults)), None):

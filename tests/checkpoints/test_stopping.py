@@ -110,8 +110,8 @@ def spoil_update(step):
 
 SPOILERS = {
     "loss": (spoil_loss(3), "the loss is nan in steps 3 to 4"),
-    "gradient": (spoil_gradient(4), "gradient is NaN or infinite .* first at step 4"),
-    "infinity": (spoil_gradient(3, math.inf), "gradient is NaN or infinite .* first at step 3"),
+    "gradient": (spoil_gradient(4), "gradient is NaN or infinite, first at step 4"),
+    "infinity": (spoil_gradient(3, math.inf), "gradient is NaN or infinite, first at step 3"),
     "update": (spoil_update(4), "weights are NaN or infinite after"),
 }
 

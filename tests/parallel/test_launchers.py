@@ -79,6 +79,25 @@ def test_a_dying_rank_ends_the_job_with_its_error_and_leaves_no_process():
     assert [psutil.pid_exists(int(path.name[4:])) for path in Path().glob("pid-*")] == [False] * 2
 
 
+@pytest.mark.parametrize(
+    "signalled", ["os.getppid()", pytest.param("os.getpid()", marks=pytest.mark.long)]
+)
+def test_sigterm_ends_the_launcher_with_143_after_a_save(signalled):
+    code = f"""
+        import os, signal
+        from optimum_gaudi_ext import GaudiTrainer
+        from tests.support import runs, tiny
+        stop = runs.At(2, lambda **_: os.kill({signalled}, signal.SIGTERM))
+        options = {{"callbacks": [stop] * int(os.environ["RANK"])}}
+        flags = {{"dataloader_num_workers": 1, "dataloader_persistent_workers": True}}
+        tiny.trainer(options=options, use_cpu=True, max_steps=10**6, **flags).train()
+    """
+    error = gaudi_ext("run", "--cards", "2", script(code), status=143).stderr
+    (checkpoint,) = Path("out").iterdir()
+    assert f"Stopped by SIGTERM. Saved {checkpoint}." in error
+    assert "Traceback" not in error
+
+
 def test_more_ranks_than_cards_is_one_error():
     code = "import optimum_gaudi_ext as g; g.GaudiTrainingArguments('out')"
     options = {"simulated": True, "env": {"GAUDI_SIMULATOR_CARDS": "1"}, "status": 2}

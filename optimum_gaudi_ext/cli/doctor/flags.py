@@ -19,7 +19,7 @@ from optimum_gaudi_ext.training.fields import check_values
 from optimum_gaudi_ext.training.filled import Filler
 from optimum_gaudi_ext.training.options import read_options
 from optimum_gaudi_ext.training.removed_flags import translate_removed_flags
-from optimum_gaudi_ext.training.startup import _named_config
+from optimum_gaudi_ext.training.startup import named_config
 
 _LIKENESS = 0.9
 
@@ -73,7 +73,7 @@ def read_request(flags: list[str], host: Host, trial: Trial) -> Request | None:
     options = read_options(arguments)
     if optimum_habana.is_available():  # In its trainer, the Gaudi config beats --optim.
         options = replace(options, chosen_optimizer=None)
-    config, config_notices = _named_config(options, host)
+    config, config_notices = named_config(options, host)
     return Request(arguments, options, config, [*notices, *config_notices])
 
 
