@@ -13,7 +13,7 @@ PEER_TESTS := tests/integrations/test_optimum_habana.py
 TEST_ENVIRONMENTS := .venv/.dev .venv-4.55/.ready .venv-5.3/.ready .venv-peer/.ready
 
 .PHONY: demo environments docs test test-long bench bench-architectures bench-memory \
-	bench-checkpoints lint format
+	bench-checkpoints bench-train lint format
 
 demo: .venv/.base
 	$(BIN)/gaudi-ext train --max_steps 70 --save_strategy no
@@ -47,6 +47,10 @@ bench-memory: .venv/.base
 
 bench-checkpoints: .venv/.base
 	$(BIN)/python benchmarks/checkpoint_cost.py
+
+bench-train: .venv/.dev
+	$(BIN)/python benchmarks/train_speed.py
+	$(BIN)/python benchmarks/train_memory.py
 
 lint: .venv/.dev
 	$(BIN)/ruff check
