@@ -25,23 +25,31 @@ class GradientNorms:
             self._step = step
             self._held.append((step, _local(norm), may_overflow))
 
-    def read(self) -> float | None:
-        """Returns the newest."""
-        held, self._held = self._held, []
-        norms = [norm for _, norm, _ in held]
-        if len(norms) > 1 and all(map(torch.is_tensor, norms)):
-            norms = torch.stack(norms).cpu().unbind()  # type: ignore[assignment]
-        for (step, _, may_overflow), norm in zip(held, norms, strict=True):
-            self._newest = float(norm)
-            # DeepSpeed reports a norm that is not finite as -1.
-            if not (0 <= self._newest < math.inf or may_overflow):
-                self._bad_steps.append(step)
+    def newest(self, known: float | None = None) -> float | None:
+        """It is read now, unless a log has made it `known`."""
+        if self._held and self._held[-1][0] == self._step:
+            step, norm, may_overflow = self._held.pop()
+            self._note(step, norm if known is None else known, may_overflow)
         return self._newest
 
-    def take_bad_steps(self) -> list[int]:
-        self.read()
-        bad, self._bad_steps = self._bad_steps, []
+    def take_bad_steps(self, reads_all: bool) -> list[int]:
+        """Without `reads_all`, the earlier ones are read only to trace a bad newest one back."""
+        if reads_all or self._bad_steps:
+            held, self._held = self._held, []
+            norms: Any = [norm for _, norm, _ in held]
+            if len(norms) > 1 and all(map(torch.is_tensor, norms)):
+                norms = torch.stack(norms).cpu()
+            for (step, _, may_overflow), norm in zip(held, norms, strict=True):
+                self._note(step, norm, may_overflow)
+        bad, self._bad_steps = sorted(self._bad_steps), []
         return bad
+
+    def _note(self, step: int, norm: Any, may_overflow: bool) -> None:
+        value = float(norm)
+        if step == self._step:
+            self._newest = value
+        if not (0 <= value < math.inf or may_overflow):  # DeepSpeed reports such a norm as -1.
+            self._bad_steps.append(step)
 
 
 def drop_gradients(model: torch.nn.Module) -> None:

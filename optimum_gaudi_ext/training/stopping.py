@@ -71,9 +71,9 @@ class StoppingMixin(ResumingMixin):
         if keywords.get("learning_rate") is not None:
             self._rate = keywords["learning_rate"]
         keywords["learning_rate"] = self._rate
-        if self.control.should_log:
-            grad_norm = self._norms.read()  # In place of the parent's own read.
-        elif self._norms.is_full:
+        if self.control.should_log and grad_norm is None:
+            grad_norm = self._norms.newest()
+        if self._norms.is_full:
             self._require_finite(tr_loss.item())
         super()._maybe_log_save_evaluate(tr_loss, grad_norm, model, trial, *rest, **keywords)
         if self._folder.hosts.any(self._termination.requested):
@@ -97,9 +97,12 @@ class StoppingMixin(ResumingMixin):
         loss = logs.get("loss" if of_steps else "train_loss")
         super().log(logs, start_time)
         if self._norms and loss is not None and (final or (of_steps and start_time)):
+            self._norms.newest(logs.get("grad_norm"))
             if not math.isfinite(loss):
                 self._tr_loss.zero_()  # The parent clears it by subtraction, which keeps a NaN.
-            self._require_finite(loss)
+            # A bad gradient that was applied shows in the next loss, at no cost to the device.
+            unlogged = self._globalstep_last_logged < self.state.global_step
+            self._require_finite(loss, reads_all=unlogged or self.args.continue_on_nan)
 
     def _save_checkpoint(self, model: torch.nn.Module, trial: Any) -> None:
         if self._norms:
@@ -107,10 +110,12 @@ class StoppingMixin(ResumingMixin):
         super()._save_checkpoint(model, trial)
 
     def _resume_record(self) -> dict[str, Any]:
-        last_step = (self._norms.read(), self._rate) if self._norms else (None, None)
+        last_step = (self._norms.newest(), self._rate) if self._norms else (None, None)
         return {**super()._resume_record(), "last_step": last_step}
 
-    def _require_finite(self, loss: float, weights_finite: bool = True) -> None:
+    def _require_finite(
+        self, loss: float, weights_finite: bool = True, reads_all: bool = True
+    ) -> None:
         assert self._norms is not None
         assert self._folder is not None
         first, last = min(self._checked_step + 1, self.state.global_step), self.state.global_step
@@ -118,7 +123,7 @@ class StoppingMixin(ResumingMixin):
         self._checked_step, faults = last, []
         if not math.isfinite(loss):
             faults.append(f"the loss is {loss} in {span}")
-        if bad := self._norms.take_bad_steps():
+        if bad := self._norms.take_bad_steps(reads_all or not math.isfinite(loss)):
             faults.append(f"the gradient is NaN or infinite, first at step {bad[0]}")
         if not weights_finite and not faults:
             faults.append(f"the weights are NaN or infinite after {span}")
