@@ -4,7 +4,6 @@ import itertools
 import json
 import os
 import re
-import shutil
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
@@ -95,12 +94,14 @@ class OutputFolder:
 
     def begin(self) -> None:
         """A later start must not take an earlier run's checkpoints for this one's."""
+        from optimum_gaudi_ext.training.checkpoints import disk  # --preview imports no torch.
+
         if self._arguments.local_process_index:
             return
         if not self.resume:
             for checkpoint in _checkpoints(self._path):
                 with suppress(FileNotFoundError):  # Another server may share the disk.
-                    shutil.rmtree(checkpoint)
+                    disk.delete(checkpoint)
         elif self.resume is not True:
             others = (one for one in _checkpoints(self._path) if not one.samefile(self.resume))
             self._run["abandoned"] = list(map(_stamp, others))

@@ -91,15 +91,18 @@ def check_trainer(trainer: Any) -> None:
 
 
 def _check_checkpoint_fits(checkpoint: Path, model: Any) -> None:
-    from safetensors import safe_open
+    from safetensors import SafetensorError, safe_open
 
     shapes = {  # PEFT saves without its adapter's name, and ZeRO-3 holds a part of each weight.
         name.replace(".default.", "."): list(getattr(weight, "ds_shape", weight.shape))
         for name, weight in model.state_dict(keep_vars=True).items()
     }
     for file in checkpoint.glob("*.safetensors"):
-        with safe_open(file, "pt") as saved:
-            stored = {name: saved.get_slice(name).get_shape() for name in saved.keys()}  # noqa: SIM118
+        try:
+            saved: Any = safe_open(file, "pt")
+        except SafetensorError:
+            return  # The trainer names the damage.
+        stored = {name: saved.get_slice(name).get_shape() for name in saved.keys()}  # noqa: SIM118
         shared = stored.keys() & shapes.keys()
         if not shared or any(stored[name] != shapes[name] for name in shared):
             raise GaudiError(

@@ -22,7 +22,13 @@ class Hosts:
     def __init__(self, timeout: timedelta | None = None) -> None:
         several = dist.is_available() and dist.is_initialized() and dist.get_world_size() > 1
         self.rank, self.size = (dist.get_rank(), dist.get_world_size()) if several else (0, 1)
-        self._group = _gloo_group(timeout) if several else None
+        if several:
+            _make_side_group(timeout)
+
+    @property
+    def _group(self) -> Any:
+        """Not an attribute, since an accelerator can be pickled."""
+        return _side_group[1] if self.size > 1 else None
 
     def gather(self, value: _T) -> list[_T]:
         values = [value] * self.size
@@ -60,7 +66,7 @@ class _FailedElsewhere(GaudiError):
     pass
 
 
-def _gloo_group(timeout: timedelta | None) -> Any:
+def _make_side_group(timeout: timedelta | None) -> None:
     global _side_group
     if _side_group[0] is not dist.group.WORLD:
         try:
@@ -70,4 +76,3 @@ def _gloo_group(timeout: timedelta | None) -> Any:
                 f"The processes can't reach each other over gloo ({error}). Set "
                 "GLOO_SOCKET_IFNAME to the network interface that connects the machines."
             ) from error
-    return _side_group[1]

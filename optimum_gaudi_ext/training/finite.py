@@ -60,10 +60,11 @@ def drop_gradients(model: torch.nn.Module) -> None:
 
 
 def weights_are_finite(model: torch.nn.Module) -> bool:
-    """Of those that this rank trains. An update can overflow with a finite gradient."""
+    """Of those that this rank trains. Minus infinity passes: models use it as a mask."""
     trained = (getattr(w, "ds_tensor", w) for w in model.parameters() if w.requires_grad)
-    sums = [_local(weight.detach()).sum(dtype=torch.float32) for weight in trained]
-    return not sums or math.isfinite(torch.stack([s.to(sums[0].device) for s in sums]).sum())
+    shards = (_local(weight.detach()) for weight in trained)
+    tops = [shard.max().float() for shard in shards if shard.numel() and not shard.is_complex()]
+    return not tops or float(torch.stack([top.to(tops[0].device) for top in tops]).max()) < math.inf
 
 
 def _local(value: Any) -> Any:

@@ -64,6 +64,10 @@ class ResumingMixin(SavingMixin):
         assert self._progress is not None
         if self._resumed:
             self._saved_step = self.state.global_step
+            if cause := self._why_the_best_cannot_load():
+                self._planner.report_anew(
+                    [f"{cause} Unless a better one follows, that is an error."]
+                )
         return self._progress.start(place, self._record)
 
     def _load_rng_state(self, checkpoint: str | None) -> None:
@@ -84,7 +88,7 @@ class ResumingMixin(SavingMixin):
         figure = f"{keywords.get('metric_key_prefix', 'eval')}_runtime"
         earlier = sum(figure in log for log in self.state.log_history) if self._resumed else 0
         catch_up(dataloader, earlier)
-        self._workers.watch(dataloader, self.data_collator)
+        self._workers.watch(dataloader)
         if self._progress:
             self._workers.ready(dataloader, used_before=earlier > 0)
         return super().evaluation_loop(dataloader, *positional, **keywords)

@@ -10,17 +10,25 @@ import torch
 from transformers.trainer_utils import HPSearchBackend
 
 from optimum_gaudi_ext.parallel.hosts import Hosts
+from optimum_gaudi_ext.planning.messages import GaudiError, report
 from optimum_gaudi_ext.training.attributes import swapped
 from optimum_gaudi_ext.training.checkpoints import disk, foreign, manifest
-from optimum_gaudi_ext.training.checkpoints.folder import Folder, require_whole
+from optimum_gaudi_ext.training.checkpoints.folder import Fault, Folder, find_fault
 from optimum_gaudi_ext.training.checkpoints.model_files import staged_model
 from optimum_gaudi_ext.training.models import stock_model
 from optimum_gaudi_ext.training.trainer_base import GaudiTrainerBase
+
+_OLDER_RUN = (
+    "{} is from an earlier run, and resume_from_checkpoint=True would take it over this run's. "
+    "Move it away, or name the checkpoint when you resume."
+)
+_NOT_WEIGHTS = ("optimizer", "scheduler", "scaler", "rng_state", "gaudi_resume_", "train")
 
 
 class SavingMixin(GaudiTrainerBase):
     _folder: Folder | None = None  # While this trainer holds its lock.
     _staging: Path | None = None  # While a checkpoint is written.
+    _write_error: BaseException | None = None
     _saved_step: int | None = None  # Of the newest checkpoint that this run wrote or came from.
     _kept_step: int | None = None  # Of the last one before a NaN.
     _damaged_steps: frozenset[int] = frozenset()
@@ -47,20 +55,27 @@ class SavingMixin(GaudiTrainerBase):
             best = state.best_global_step and folder.checkpoint(state.best_global_step)
             if best and (best == target or best.exists()):
                 state.best_model_checkpoint = str(best)
-            with folder.staged(target, disk.files_in) as staged:
+            with folder.staged(target, foreign.files_of_an_earlier_save) as staged:
                 # The parent would name the staged folder as the best checkpoint.
                 with (
                     swapped(self, "_staging", staged.parent),
                     swapped(state, "best_model_checkpoint", state.best_model_checkpoint),
                 ):
+                    self._write_error = None
                     super()._save_checkpoint(model, trial)
+                if self._write_error:
+                    raise self._write_error
                 if self.args.should_save and best == target:
                     state.save_to_json(str(staged / "trainer_state.json"))
                 record = json.dumps(self._resume_record())
                 manifest.record_file(staged, self.args.process_index).write_text(record)
+            starts_anew = self._saved_step is None and self.is_in_train
             self._saved_step = state.global_step
             self._damaged_steps -= {state.global_step}
             self._rotate(folder, state.global_step)
+            highest = max(set(folder.numbers()) - self._damaged_steps, default=0)
+            if starts_anew and highest > state.global_step:
+                report([_OLDER_RUN.format(folder.checkpoint(highest))])
             if self.args.push_to_hub:
                 self._push_from_checkpoint(str(target))
 
@@ -76,25 +91,39 @@ class SavingMixin(GaudiTrainerBase):
         if not self._staging:
             super()._push_from_checkpoint(checkpoint_folder)
 
+    def _fault_of_the_best(self, skipped: tuple[str, ...] = ()) -> Fault | None:
+        folder, best = self._folder, self.state.best_model_checkpoint
+        if not (folder and best):
+            return None
+        checks = folder.is_keeper
+        return find_fault(Path(best), foreign.inspect_trainers, folder.hosts, checks, skipped)
+
+    def _why_the_best_cannot_load(self) -> str | None:
+        fault = self.args.load_best_model_at_end and self._fault_of_the_best(_NOT_WEIGHTS)
+        return f"The best model can't be loaded at the end: {fault.cause}." if fault else None
+
     def _finalize_training(self, *positional: Any, **keywords: Any) -> Any:
         """The parent loads the best checkpoint unchecked, and deletes the others in place."""
-        folder, best = self._folder, self.state.best_model_checkpoint
-        if (
-            folder
-            and best
-            and (self.args.load_best_model_at_end or self.args.save_total_limit == 1)
-        ):
-            require_whole(Path(best), foreign.inspect_trainers, folder.hosts, folder.is_keeper)
-            if self.args.save_total_limit == 1:
-                self._rotate(folder, int(best.rpartition("-")[2]))
-        return super()._finalize_training(*positional, **keywords)  # type: ignore[no-untyped-call]
+        if cause := self._why_the_best_cannot_load():
+            raise GaudiError(f"{cause} Restore it, or resume without --load_best_model_at_end.")
+        folder, best, limit = (
+            self._folder,
+            self.state.best_model_checkpoint,
+            self.args.save_total_limit,
+        )
+        if folder and best and limit == 1 and not self._fault_of_the_best():
+            self._rotate(folder, int(best.rpartition("-")[2]))
+        with swapped(self.args, "save_total_limit", None if limit == 1 and best else limit):
+            return super()._finalize_training(*positional, **keywords)  # type: ignore[no-untyped-call]
 
     def save_model(self, output_dir: str | None = None, _internal_call: bool = False) -> None:
         target = Path(str(output_dir or self.args.output_dir))
-        if self._staging and self._folder:
-            # The parent's next step can be a barrier, which a rank that failed would not reach.
-            with self._folder.hosts.together(), disk.write_errors_explained(target):
-                self._write_model(target)
+        if self._staging:
+            try:
+                with disk.write_errors_explained(target):
+                    self._write_model(target)
+            except disk.WriteError as error:  # Raised later: the other ranks may wait at a barrier.
+                self._write_error = error.__cause__
             return
         with contextlib.ExitStack() as stack:
             if self.args.should_save and not self._saves_zero_shards:

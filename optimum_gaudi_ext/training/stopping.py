@@ -52,6 +52,8 @@ class StoppingMixin(ResumingMixin):
     def _init_training_state(self, *positional: Any, **keywords: Any) -> tuple[int, int]:
         place = super()._init_training_state(*positional, **keywords)
         self._checked_step = self.state.global_step
+        self._judged_log = self._record["logged_step"] if self._record else self._checked_step
+        self._logged_loss = 0.0
         norm, self._rate = self._record["last_step"] if self._record else (None, None)
         self._norms = GradientNorms(self._checked_step, norm)
         return place
@@ -76,6 +78,7 @@ class StoppingMixin(ResumingMixin):
         if self._norms.is_full:
             self._require_finite(tr_loss.item())
         super()._maybe_log_save_evaluate(tr_loss, grad_norm, model, trial, *rest, **keywords)
+        self._check_the_log()
         if self._folder.hosts.any(self._termination.requested):
             self._save_and_exit(model, trial)
         return None
@@ -92,20 +95,34 @@ class StoppingMixin(ResumingMixin):
         raise SystemExit(EXIT_STATUS)
 
     def log(self, logs: dict[str, float], start_time: float | None = None) -> None:
-        # The parent's own logs, which every rank makes. A script may log on one rank alone.
-        of_steps, final = {"loss", "learning_rate"} <= logs.keys(), "train_runtime" in logs
-        loss = logs.get("loss" if of_steps else "train_loss")
-        super().log(logs, start_time)
-        if self._norms and loss is not None and (final or (of_steps and start_time)):
+        """It only takes note, since a subclass may log on one rank alone."""
+        if self._norms and start_time and {"loss", "learning_rate"} <= logs.keys():
+            self._logged_loss = logs["loss"]
             self._norms.newest(logs.get("grad_norm"))
-            if not math.isfinite(loss):
-                self._tr_loss.zero_()  # The parent clears it by subtraction, which keeps a NaN.
-            # A bad gradient that was applied shows in the next loss, at no cost to the device.
-            unlogged = self._globalstep_last_logged < self.state.global_step
-            self._require_finite(loss, reads_all=unlogged or self.args.continue_on_nan)
+        super().log(logs, start_time)
+
+    def _check_the_log(self) -> None:
+        if not self._norms or self._globalstep_last_logged <= self._judged_log:
+            return
+        self._judged_log = self._globalstep_last_logged
+        loss, self._logged_loss = self._logged_loss, 0.0
+        if self.args.continue_on_nan:
+            self._tr_loss.zero_()  # The parent clears it by subtraction, which keeps a NaN.
+        # A bad gradient that was applied shows in the next loss, at no cost to the device.
+        self._require_finite(loss, reads_all=self.args.continue_on_nan)
+
+    def _evaluate(self, *positional: Any, **keywords: Any) -> dict[str, float]:
+        self._check_the_log()
+        return super()._evaluate(*positional, **keywords)
+
+    def _finalize_training(self, *positional: Any, **keywords: Any) -> Any:
+        if self.state.global_step > self._checked_step:
+            self._require_finite(self._tr_loss.item())
+        return super()._finalize_training(*positional, **keywords)
 
     def _save_checkpoint(self, model: torch.nn.Module, trial: Any) -> None:
         if self._norms:
+            self._check_the_log()
             self._require_finite(self._tr_loss.item(), weights_are_finite(model))
         super()._save_checkpoint(model, trial)
 

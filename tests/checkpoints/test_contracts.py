@@ -10,13 +10,8 @@ from tests.support import runs, tiny
 
 HOOKS = (
     *("_load_from_checkpoint", "_issue_warnings_after_load", "_init_training_state"),
-    *(
-        "_load_optimizer_and_scheduler",
-        "_load_rng_state",
-        "_maybe_log_save_evaluate",
-        "_save_checkpoint",
-        "_get_output_dir",
-    ),
+    *("_load_optimizer_and_scheduler", "_load_rng_state", "_maybe_log_save_evaluate"),
+    *("_evaluate", "_save_checkpoint", "_get_output_dir"),
     *("_push_from_checkpoint", "_finalize_training", "_load_best_model"),
 )
 

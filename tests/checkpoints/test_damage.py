@@ -63,6 +63,15 @@ def test_a_damaged_best_checkpoint_is_not_loaded():
         made.train()
 
 
+def test_the_best_checkpoint_is_checked_on_resuming_but_only_for_its_weights():
+    trainer(**BEST, max_steps=2).train()
+    runs.flip_a_bit("out/checkpoint-1/optimizer.pt")
+    trainer(**BEST).train(resume_from_checkpoint=True)
+    runs.flip_a_bit("out/checkpoint-1/model.safetensors")
+    with pytest.warns(GaudiWarning, match="best model can't"), pytest.raises(GaudiError):
+        trainer(**BEST).train(resume_from_checkpoint=True)
+
+
 def test_a_later_format_is_not_taken_for_damage():
     trainer().train()
     Path("out/checkpoint-3/gaudi_manifest.json").write_text(json.dumps({"format": 2}))

@@ -1,5 +1,7 @@
 """A resumed run against an unbroken one, bit for bit."""
 
+import random
+
 import pytest
 import torch
 import transformers
@@ -26,6 +28,7 @@ CASES = {
     "masking": ("masked", EVALUATED),
     "seeded masking": ("seeded masking", {**EVALUATED, "gradient_accumulation_steps": 2}),
     "noisy rows": ("noisy", {}),
+    "hidden generators": ("hidden", EVALUATED),
     "stream": ("stream", BY_EPOCH),
     "shuffling stream": ("shuffling", EVALUATED),
     "lora in bf16": ("lora", {"bf16": True}),
@@ -50,6 +53,15 @@ def model_and_options(data):
     if data == "experts":  # Its weights are saved under other names than they have.
         settings = {**tiny.model("llama").config.to_dict(), "model_type": "mixtral"}
         model = transformers.MixtralForCausalLM(transformers.MixtralConfig(**settings))
+    if data == "hidden":
+        order = random.Random(1)
+        return model, {
+            "train_dataset": torch.utils.data.ConcatDataset([runs.Noisy(7), runs.Noisy(7)]),
+            "eval_dataset": runs.Noisy(4),
+            "data_collator": lambda rows: transformers.default_data_collator(
+                order.choices(rows, k=3)
+            ),
+        }
     if data == "uneven":
         return model, tiny.causal_options(count=14)
     rows = {"noisy": runs.Noisy(), "stream": runs.Stream(), "shuffling": runs.Stream(draws=True)}

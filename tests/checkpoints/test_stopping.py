@@ -176,3 +176,44 @@ def test_the_stock_filter_cannot_hide_a_nan():
 def test_an_overflow_under_loss_scaling_is_routine():
     trainer(spoil_gradient(3, math.inf), fp16=True, save_steps=3).train()
     assert Path("out/checkpoint-6").exists()
+
+
+def test_minus_infinity_in_a_weight_is_a_mask():
+    made = trainer(save_steps=3)
+    made.model.transformer.wpe.weight.data[-1] = -math.inf
+    assert made.train().global_step == 6
+
+
+def test_the_last_good_checkpoint_outlasts_the_best_ones_clean_up():
+    flags = {"eval_strategy": "steps", "save_steps": 2, "load_best_model_at_end": True}
+    with pytest.warns(GaudiWarning, match="checkpoint-2, and it is kept"):
+        trainer(spoil_gradient(3), continue_on_nan=True, save_total_limit=1, **flags).train()
+    assert runs.steps_in()[0] == 2
+
+
+@pytest.mark.without_sdk
+def test_a_child_of_the_run_ends_on_sigterm_and_so_does_the_run_after_its_last_step():
+    def fork(**_):
+        assert runs.in_child(terminate) == -signal.SIGTERM
+
+    with pytest.raises(SystemExit, match="143"):
+        trainer(runs.At(2, fork), runs.At(7, terminate, "on_train_end"), use_cpu=True).train()
+
+
+@pytest.mark.without_sdk(ranks=2)
+def test_a_subclass_may_log_and_save_on_the_first_rank_alone():
+    class Quiet(tiny.GaudiTrainer):
+        def log(self, *positional):
+            if self.is_world_process_zero():
+                super().log(*positional)
+
+        def save_model(self, *positional, **keywords):
+            if self.args.should_save:
+                super().save_model(*positional, **keywords)
+
+    options = {"callbacks": [spoil_loss(3)]}
+    made = tiny.trainer(
+        trainer_class=Quiet, options=options, use_cpu=True, **FLAGS | {"save_steps": 2}
+    )
+    with pytest.raises(GaudiError, match=r"loss is nan in steps 3 to 4.*checkpoint-2"):
+        made.train()

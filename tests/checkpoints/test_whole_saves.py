@@ -245,3 +245,19 @@ def test_a_checkpoint_is_pushed_once_it_has_its_name(monkeypatch):
     made.args.push_to_hub = True
     made.train()
     assert pushed == [("out/checkpoint-1", ["checkpoint-1"])]
+
+
+def test_a_callbacks_own_files_stay_in_the_checkpoint():
+    def write(**_):
+        Path("out/checkpoint-3").mkdir()
+        Path("out/checkpoint-3/optimizer_notes.txt").write_text("mine")
+
+    trainer(runs.At(3, write, "on_step_end")).train()
+    assert Path("out/checkpoint-3/optimizer_notes.txt").read_text() == "mine"
+    assert manifest.find_damage(Path("out/checkpoint-3")) is None
+
+
+def test_a_new_run_beside_an_old_ones_later_checkpoint_says_so():
+    trainer().train()
+    with pytest.warns(GaudiWarning, match="checkpoint-3 is from an earlier run"):
+        trainer(max_steps=2, save_total_limit=None).train()

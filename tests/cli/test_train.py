@@ -95,6 +95,8 @@ def test_it_resumes(job):
     unbroken = {name: weight.clone() for name, weight in unbroken.items()}
     assert main([*job, "--resume_from_checkpoint", "out/checkpoint-5"]) == 0
     tiny.assert_same(dict(AutoModelForCausalLM.from_pretrained("out").state_dict()), unbroken)
+    Path("out/checkpoint-5/model.safetensors").write_bytes(b"cut")
+    assert main([*job, "--resume_from_checkpoint", "out/checkpoint-5"]) == 2
 
 
 def interrupt(job, after_step):

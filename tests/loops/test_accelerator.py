@@ -57,7 +57,7 @@ def test_with_no_gaudi_it_is_accelerates(precision):
     expected = Loop(fresh(Accelerator, **settings), 0.1, torch.optim.AdamW).run().weights()
     ours = fresh(**settings)
     tiny.assert_same(Loop(ours, 0.1, ours.adamw).run().weights(), expected)
-    assert ours.gaudi_plan.mode == "eager"
+    assert pickle.loads(pickle.dumps(fresh())).gaudi_plan.mode == "eager"
 
 
 @pytest.mark.without_sdk

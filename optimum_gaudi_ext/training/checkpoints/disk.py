@@ -15,6 +15,7 @@ from optimum_gaudi_ext.planning.messages import GaudiError, report
 PARTIAL = ".partial-"  # Whatever starts with this is debris, once its job is dead.
 _SWITCH = ".switch"
 _TORCH_WRITE_ERRORS = ("inline_container", "PytorchStreamWriter", "iostream error")
+_NO_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 _locks: set[int] = set()
 
 
@@ -104,7 +105,7 @@ def _link_old_files(target: Path, switch: Path, names: Collection[str]) -> bool:
                 os.link((target / name).resolve(), switch / "old" / name)
         (switch / "current").symlink_to("old")
     except OSError as error:
-        if error.errno in (errno.ENOSPC, errno.EDQUOT):
+        if error.errno in _NO_ROOM:
             raise
         return False
     sync_folders(switch)
@@ -162,10 +163,11 @@ def write_errors_explained(target: Path) -> Iterator[None]:
         if isinstance(error, RuntimeError) and not from_torch:
             raise
         place = next(path for path in (target, *target.absolute().parents) if path.exists())
+        room = f"Is the disk full? It had {shutil.disk_usage(place).free / 2**20:,.0f} MB free. "
+        other_cause = isinstance(error, OSError) and error.errno not in (None, *_NO_ROOM)
         raise WriteError(
-            f"{target} could not be written ({str(error).splitlines()[0]}). Is the disk full? It "
-            f"had {shutil.disk_usage(place).free / 2**20:,.0f} MB of free space left. What was "
-            "saved before is untouched: make room, and resume from that."
+            f"{target} could not be written ({str(error).splitlines()[0]}). "
+            f"{'' if other_cause else room}What was saved before is untouched, and still resumes."
         ) from error
 
 

@@ -130,14 +130,16 @@ class Folder:
         return Choice(found, frozenset(passed_over), [" ".join(said)] if said else [])
 
 
-def find_fault(checkpoint: Path, inspect: Inspection, hosts: Hosts, checks: bool) -> Fault | None:
+def find_fault(
+    checkpoint: Path, inspect: Inspection, hosts: Hosts, checks: bool, skipped: tuple[str, ...] = ()
+) -> Fault | None:
     """The same answer on every rank. Those for which `checks` is true read the files."""
     fault = None
     with hosts.together():
         if not checkpoint.is_dir():
             fault = Fault(f"there is no folder {checkpoint}")
         elif checks and manifest.is_ours(checkpoint):
-            damage = manifest.find_damage(checkpoint)
+            damage = manifest.find_damage(checkpoint, skipped)
             fault = Fault(damage) if damage else None
         elif checks:
             fault = inspect(checkpoint)

@@ -13,6 +13,7 @@ from safetensors import SafetensorError, safe_open
 from transformers.trainer_pt_utils import safe_globals
 
 from optimum_gaudi_ext.planning.messages import GaudiError
+from optimum_gaudi_ext.training.checkpoints import disk, manifest
 from optimum_gaudi_ext.training.checkpoints.folder import Fault
 
 _STOCK_UNFINISHED_MARK = "checkpoint-is-incomplete.txt"
@@ -49,6 +50,15 @@ def inspect_accelerates(checkpoint: Path) -> Fault | None:
 
 def has_training_state(checkpoint: Path) -> bool:
     return _has(checkpoint, _TRAINING_STATE["optimizer.pt"])
+
+
+def files_of_an_earlier_save(checkpoint: Path) -> list[str]:
+    """Callbacks put files of their own into a checkpoint's folder, and those are not among them."""
+    own = (*_TORCH_FILES, "model.safetensors", "model-0", "global_step", "gaudi_resume_")
+    if not (manifest.is_ours(checkpoint) or (checkpoint / "training_args.bin").exists()):
+        return []
+    known = [name for name in disk.files_in(checkpoint) if name.startswith(own)]
+    return manifest.listed_files(checkpoint) or known
 
 
 def _has(checkpoint: Path, patterns: tuple[str, ...]) -> bool:

@@ -2,9 +2,11 @@
 
 import base64
 import contextlib
+import functools
+import inspect
 import random
 from collections.abc import Iterator, Mapping
-from types import ModuleType
+from types import FunctionType, MethodType, ModuleType
 from typing import Any
 
 import numpy as np
@@ -21,15 +23,17 @@ _KINDS: dict[str, Any] = {
 }
 _CLASSES = tuple(_KINDS.values())
 _GLOBAL = {"python": random, "numpy": np.random, "torch": torch.default_generator}
-_DEPTH = 2
+_SCALARS: tuple[type, ...] = (str, bytes, int, float, type(None), *_CLASSES)
+_DEPTH, _MOST_ITEMS, _MOST_OBJECTS = 6, 100, 5000
 
 
 class Generators:
     def __init__(self, **owners: Any) -> None:
-        """An owner's generators are its attributes, or those of what it holds."""
-        self._owners = dict(owners)
-        for name, owner in owners.items():
-            self._owners.update(_holders(name, owner, _DEPTH))
+        """An owner's generators are those that can be reached from it in a few steps."""
+        # One of these may make its generator later.
+        plain = (name for name, owner in owners.items() if not isinstance(owner, FunctionType))
+        self._owners = {name: owners[name] for name in plain if hasattr(owners[name], "__dict__")}
+        self._owners.update(_holders(owners))
 
     def read(self) -> States:
         states = {kind: (kind, _get(kind, generator)) for kind, generator in _GLOBAL.items()}
@@ -106,17 +110,37 @@ def to_tensor(state: torch.Tensor | str) -> torch.Tensor:
 
 
 def _attributes(owner: Any) -> dict[str, Any]:
-    plain = not isinstance(owner, type | ModuleType | torch.nn.Module)
-    return getattr(owner, "__dict__", {}) if plain else {}
+    """What it holds. A long list or dict is data, and a model has the global generators."""
+    if isinstance(owner, type | ModuleType | torch.nn.Module | torch.Tensor):
+        return {}
+    if type(owner) in (list, tuple, dict):
+        items = owner.items() if isinstance(owner, dict) else enumerate(owner)
+        return {str(k).replace(".", "_"): v for k, v in items} if len(owner) <= _MOST_ITEMS else {}
+    if isinstance(owner, MethodType):
+        return {"self": owner.__self__}
+    if isinstance(owner, functools.partial):
+        return {"func": owner.func, "args": owner.args, "keywords": owner.keywords}
+    if isinstance(owner, FunctionType):
+        with contextlib.suppress(ValueError):  # A variable of its closure is not set yet.
+            named = inspect.getclosurevars(owner)
+            return {**named.globals, **named.nonlocals}
+    attributes = getattr(owner, "__dict__", None)
+    return attributes if isinstance(attributes, dict) else {}
 
 
-def _holders(path: str, owner: Any, depth: int) -> Iterator[tuple[str, Any]]:
-    for name, value in _attributes(owner).items():
-        inner = _attributes(value)
-        if "generator" in inner or any(map(_kind_of, inner.values())):
-            yield f"{path}.{name}", value
-        if depth > 1:
-            yield from _holders(f"{path}.{name}", value, depth - 1)
+def _holders(owners: dict[str, Any]) -> Iterator[tuple[str, Any]]:
+    seen = {id(owner): owner for owner in owners.values()}
+    for _ in range(_DEPTH):
+        level, owners = owners, {}
+        for path, owner in level.items():
+            inner = _attributes(owner)
+            if "generator" in inner or any(map(_kind_of, inner.values())):
+                yield path, owner
+            for name, value in inner.items():
+                if id(value) not in seen and not isinstance(value, _SCALARS):
+                    seen[id(value)] = owners[f"{path}.{name}"] = value
+            if len(seen) > _MOST_OBJECTS:
+                return
 
 
 def _kind_of(value: Any) -> str | None:

@@ -22,7 +22,8 @@ def record_file(checkpoint: Path, rank: int | str) -> Path:
 
 
 def is_ours(checkpoint: Path) -> bool:
-    return (checkpoint / NAME).exists() or any(checkpoint.glob(record_file(checkpoint, "*").name))
+    records = checkpoint.glob(record_file(checkpoint, "*").name)
+    return (checkpoint / NAME).exists() or any(file.exists() for file in records)
 
 
 def seal(checkpoint: Path) -> None:
@@ -46,10 +47,10 @@ def listed_files(checkpoint: Path) -> list[str]:
         return []
 
 
-def find_damage(checkpoint: Path) -> str | None:
-    """Say which file is not as it was saved, if any."""
+def find_damage(checkpoint: Path, skipped: tuple[str, ...] = ()) -> str | None:
+    """Say which file is not as it was saved, if any, but for names that start with `skipped`."""
     try:
-        entries = _read(checkpoint)
+        entries = {k: entry for k, entry in _read(checkpoint).items() if not k.startswith(skipped)}
     except _Unreadable as error:
         return f"{checkpoint / NAME} {error}"
     files = [checkpoint / name for name in entries]

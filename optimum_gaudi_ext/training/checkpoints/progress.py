@@ -54,11 +54,15 @@ class Progress(TrainerCallback):
 
     def on_epoch_begin(self, args: Any, state: Any, control: Any, **keywords: Any) -> None:
         loader, record = keywords["train_dataloader"], self._record
-        collator, dataset = self._trainer.data_collator, self._trainer.train_dataset
+        self._workers.watch(loader)
         self._generators = Generators(
-            collator=collator, dataset=dataset, sampler=sampler_of(loader)
+            collator=self._trainer.data_collator,
+            dataset=self._trainer.train_dataset,
+            sampler=sampler_of(loader),
+            evaluation=self._trainer.eval_dataset,
+            loader_collator=getattr(loader, "collate_fn", None),
+            loader_dataset=getattr(loader, "dataset", None),
         )
-        self._workers.watch(loader, collator)
         self.feed = Feed(loader, self._epoch, self._generators, self._workers)
         self._epoch_ended = self._feed_ended = False
         if record:

@@ -26,6 +26,7 @@ def describe(trainer: Any) -> dict[str, Any]:
         "number of rows": len(rows) if has_length(rows) else None,
         "device": args.device.type,
         "precision": str(trainer.accelerator.mixed_precision),
+        "sync_ref_model": getattr(args, "sync_ref_model", False),
         "ignore_data_skip": args.ignore_data_skip,
         "dataloader_in_order": getattr(args, "dataloader_in_order", True),
         **{name: getattr(args, name) for name in (*_BATCH_FLAGS, *_OTHER_FLAGS, *_OVERRULED_FLAGS)},
@@ -53,6 +54,8 @@ def compare(checkpoint: Path, saved: dict[str, Any], now: dict[str, Any]) -> tup
     if not foreign.has_training_state(checkpoint):
         causes.append("it holds no optimizer, as with --save_only_model")
         overruled = []
+    if now["sync_ref_model"]:
+        causes.append("--sync_ref_model moves a reference model that no checkpoint holds")
     if now["ignore_data_skip"]:
         causes.append("--ignore_data_skip starts the epoch anew")
     if now["dataloader_num_workers"] and not now["dataloader_in_order"]:

@@ -1,21 +1,24 @@
 """Holds SIGTERM back until the run can save."""
 
 import contextlib
+import os
 import signal
 import threading
 from collections.abc import Iterator
 from types import FrameType
+from typing import Any
 
 EXIT_STATUS = 128 + signal.SIGTERM
 
 
 class Termination:
     requested = False
+    _own: Any = None
 
     @contextlib.contextmanager
     def held_back(self) -> Iterator[None]:
         """The user's own handler runs afterwards, since it may end the process."""
-        own = signal.getsignal(signal.SIGTERM)
+        own = self._own = signal.getsignal(signal.SIGTERM)
         in_main_thread = threading.current_thread() is threading.main_thread()
         self.requested = False
         if own in (signal.SIG_IGN, None) or not in_main_thread:  # None: a handler in C.
@@ -25,10 +28,21 @@ class Termination:
         try:
             yield
         finally:
-            if signal.getsignal(signal.SIGTERM) == self._note:
-                signal.signal(signal.SIGTERM, own)
+            _put_back_own_handler()
             if self.requested and callable(own):
                 own(signal.SIGTERM, None)
+        if self.requested and not callable(own):  # It came after the last step.
+            raise SystemExit(EXIT_STATUS)
 
     def _note(self, number: int, frame: FrameType | None) -> None:
         self.requested = True
+
+
+def _put_back_own_handler() -> None:
+    holder = getattr(signal.getsignal(signal.SIGTERM), "__self__", None)
+    if isinstance(holder, Termination):
+        signal.signal(signal.SIGTERM, holder._own)
+
+
+# A child, such as a worker of a metric's pool, must end when it is told to.
+os.register_at_fork(after_in_child=_put_back_own_handler)

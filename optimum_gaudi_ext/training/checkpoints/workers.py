@@ -31,11 +31,11 @@ class Workers:
         """While true they ignore SIGTERM, which schedulers send to the whole process group."""
         self._flags[_NEEDED] = needed
 
-    def watch(self, loader: Any, collator: Any) -> None:
+    def watch(self, loader: Any) -> None:
         plain = _with_workers(loader)
         if plain is not None and not isinstance(plain.collate_fn, _Watch):
             self._flags.share_memory_()
-            watch = _Watch(plain.collate_fn, collator, self._flags)
+            watch = _Watch(plain.collate_fn, self._flags)
             plain.collate_fn = watch
             plain.worker_init_fn = functools.partial(watch.start, plain.worker_init_fn)
 
@@ -80,8 +80,8 @@ def _with_workers(loader: Any) -> DataLoader[Any] | None:
 class _Watch:
     """Runs in a worker."""
 
-    def __init__(self, collate: Callable[[Any], Any], collator: Any, flags: torch.Tensor) -> None:
-        self._collate, self._collator, self._flags = collate, collator, flags
+    def __init__(self, collate: Callable[[Any], Any], flags: torch.Tensor) -> None:
+        self._collate, self._flags = collate, flags
         self._generators: Generators | None = None
 
     def start(self, own_start: Callable[[int], None] | None, worker: int) -> None:
@@ -89,7 +89,7 @@ class _Watch:
         if own_start:
             own_start(worker)
         dataset = getattr(get_worker_info(), "dataset", None)
-        self._generators = Generators(collator=self._collator, dataset=dataset)
+        self._generators = Generators(collator=self._collate, dataset=dataset)
         self._first_states = to_plain(self._generators.read())
 
     def _end_unless_needed(self, *_: Any) -> None:

@@ -26,6 +26,7 @@ from optimum_gaudi_ext.training.loops.states import SafeStates
 from optimum_gaudi_ext.training.versions import TRANSFORMERS_RELEASE
 
 _SHARDING = (DistributedType.DEEPSPEED, DistributedType.FSDP)
+_moved = WeakIdKeyDictionary()  # A parameter -> the one that took its place on the card.
 
 
 class GaudiAccelerator(SafeStates, Accelerator):  # type: ignore[misc]
@@ -62,7 +63,6 @@ class GaudiAccelerator(SafeStates, Accelerator):  # type: ignore[misc]
         timeout: timedelta | None = getattr(self.init_handler, "timeout", None)
         self._hosts = Hosts(timeout)
         self._fused_clipping = FusedClipping()
-        self._moved = WeakIdKeyDictionary()
         if self._on_hpu and self.gaudi_config.use_dynamic_shapes:
             card.enable_dynamic_shapes()
 
@@ -107,14 +107,14 @@ class GaudiAccelerator(SafeStates, Accelerator):  # type: ignore[misc]
         ties.restore()
         for name, weight in model.named_parameters():
             if weight is not before[name]:
-                self._moved[before[name]] = weight
+                _moved[before[name]] = weight
         for optimizer in self._optimizers:
             self._follow_moves(optimizer)
 
     def _follow_moves(self, optimizer: torch.optim.Optimizer) -> None:
         for group in optimizer.param_groups:
             for index, old in enumerate(group["params"]):
-                group["params"][index] = new = self._moved.get(old, old)
+                group["params"][index] = new = _moved.get(old, old)
                 if new is not old and old in optimizer.state:
                     optimizer.state[new] = optimizer.state.pop(old)
 

@@ -22,7 +22,7 @@ else:
     _Stock = object
 
 _PREFIX = "checkpoint_"
-_ARRIVAL = timedelta(minutes=3)
+_ARRIVAL = timedelta(minutes=10)
 
 
 class SafeStates(_Stock):  # type: ignore[misc]
@@ -38,6 +38,7 @@ class SafeStates(_Stock):  # type: ignore[misc]
             if output_dir is None:
                 raise GaudiError("save_state needs a folder, or automatic_checkpoint_naming.")
             target = Path(output_dir)
+            target = target.resolve() if target.name in ("", "..") else target
             # A folder that is there may be a mount of its own, in a parent that can't be written.
             place = target if self._hosts.any(target.is_dir()) else target.parent
             return self._save_whole(Folder(place, self._hosts), target, positional, keywords)
