@@ -53,11 +53,11 @@ def fresh(make=GaudiAccelerator, **keywords):
 @pytest.mark.without_sdk
 @pytest.mark.parametrize("precision", ["no", "bf16"])
 def test_with_no_gaudi_it_is_accelerates(precision):
+    assert pickle.loads(pickle.dumps(fresh())).gaudi_plan.mode == "eager"
     settings = {"mixed_precision": precision, "gradient_accumulation_steps": 2}
     expected = Loop(fresh(Accelerator, **settings), 0.1, torch.optim.AdamW).run().weights()
     ours = fresh(**settings)
     tiny.assert_same(Loop(ours, 0.1, ours.adamw).run().weights(), expected)
-    assert pickle.loads(pickle.dumps(fresh())).gaudi_plan.mode == "eager"
 
 
 @pytest.mark.without_sdk
