@@ -91,6 +91,6 @@ def _sweep(options: argparse.Namespace, job: Job) -> int | None:
             elif not interruption:
                 raise GaudiError(
                     f"All {len(study.finished())} trials have failed; their logs are in "
-                    f"{folder.path}. Raise --trials to run more."
+                    f"{folder.path}. Run the command again once that is mended."
                 )
     return interruption

@@ -57,6 +57,13 @@ class SweepStudy:
         sign = 1 if self.direction == "minimize" else -1
         return sorted(self._trials(TrialState.COMPLETE), key=lambda trial: sign * trial.values[0])
 
+    def has_nothing_to_keep(self) -> bool:
+        """No trial is complete, and none may still become so."""
+        return not self.ranked() and all(
+            self._is_dead(trial.number, trial.system_attrs.get("gaudi_worker", {}))
+            for trial in self._trials(TrialState.RUNNING)
+        )
+
     def ask(self, total: int) -> tuple[int, dict[str, Any]] | None:
         """Start a trial, and return its number and values. `None` if all have been started."""
         trials = self._trials()
@@ -81,7 +88,11 @@ class SweepStudy:
         lists = [form for form in self.space.values() if isinstance(form, list)]
         if len(lists) < len(self.space) or math.prod(map(len, lists)) > total:
             return []
-        return [dict(zip(self.space, row, strict=True)) for row in itertools.product(*lists)]
+        # Along diagonals, or one bad choice would fail all the first trials and stop the sweep.
+        return [
+            {name: lists[i][sum(row[i:]) % len(lists[i])] for i, name in enumerate(self.space)}
+            for row in itertools.product(*(range(len(choices)) for choices in lists))
+        ]
 
     def note(self, number: int, **paths: Path) -> None:
         notes = {name: str(path.absolute()) for name, path in paths.items()}

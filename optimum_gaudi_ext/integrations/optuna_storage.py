@@ -14,7 +14,7 @@ from typing import Any
 
 import optuna
 from optuna.exceptions import DuplicatedStudyError, StorageInternalError
-from optuna.trial import TrialState
+from sqlalchemy import MetaData
 from sqlalchemy.engine import URL, make_url
 from sqlalchemy.exc import SQLAlchemyError
 
@@ -23,6 +23,10 @@ from optimum_gaudi_ext.planning.messages import GaudiError
 
 ATTRIBUTE = "gaudi_sweep"
 FORMAT = 1  # Of that attribute, and of those of the trials. Every later release reads this one.
+_TRIAL_TABLES = (
+    *("trial_params", "trial_values", "trial_intermediate_values", "trial_heartbeats"),
+    *("trial_user_attributes", "trial_system_attributes", "trials"),
+)
 
 
 @dataclass(frozen=True)
@@ -58,6 +62,17 @@ def opened_study(
             study = _made_or_loaded(storage, name, definition)
             if expected_id not in (None, study.user_attrs[ATTRIBUTE]["id"]):
                 raise another
+            stored = study.user_attrs[ATTRIBUTE]
+            if stored["format"] > FORMAT:
+                raise GaudiError(
+                    "This study is from a later release of optimum-gaudi-ext. Upgrade."
+                )
+            asked = {**stored, **vars(definition)}
+            found = SweepStudy(study, storage, stored, alone)
+            if (asked != stored or found.finished()) and found.has_nothing_to_keep():
+                _empty(storage, name, definition.direction)
+                study = optuna.load_study(storage=storage, study_name=name)  # Without its cache.
+                study.set_user_attr(ATTRIBUTE, asked)
             _require_the_same_sweep(study, definition, "--output_dir" if alone else "--study_name")
             yield SweepStudy(study, storage, study.user_attrs[ATTRIBUTE], alone)
         finally:
@@ -124,15 +139,23 @@ def _made_or_loaded(storage: Any, name: str, definition: Definition) -> optuna.S
     return study
 
 
+def _empty(storage: Any, name: str, direction: Direction) -> None:
+    """Optuna can only delete a whole study, which a kill or another worker would find missing."""
+    study_id, schema = storage.get_study_id_from_name(name), MetaData()
+    trials = storage.get_all_trials(study_id)
+    ids = [storage.get_trial_id_from_study_id_trial_number(study_id, t.number) for t in trials]
+    with storage.engine.begin() as connection:
+        schema.reflect(connection, only=[*_TRIAL_TABLES, "study_directions"])
+        for table in map(schema.tables.__getitem__, _TRIAL_TABLES):
+            connection.execute(table.delete().where(table.c.trial_id.in_(ids)))
+        directions = schema.tables["study_directions"]
+        ours = directions.update().where(directions.c.study_id == study_id)
+        connection.execute(ours.values(direction=direction.upper()))
+
+
 def _require_the_same_sweep(study: optuna.Study, definition: Definition, flag: str) -> None:
     stored, asked = study.user_attrs[ATTRIBUTE], vars(definition)
-    if stored["format"] > FORMAT:
-        raise GaudiError("This study is from a later release of optimum-gaudi-ext. Upgrade.")
-    changed = [part for part in asked if stored[part] != asked[part]]
-    has_results = study.get_trials(states=(TrialState.COMPLETE, TrialState.RUNNING))
-    if changed and not has_results and set(changed) <= {"job", "metric"}:
-        study.set_user_attr(ATTRIBUTE, {**stored, **asked})  # The user has mended what failed.
-    elif changed:
+    if changed := [part for part in asked if stored[part] != asked[part]]:
         show = shlex.join if changed[0] == "job" else json.dumps
         raise GaudiError(
             f"This study has another {changed[0]}, so its trials would not compare.\n"

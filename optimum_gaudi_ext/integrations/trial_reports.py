@@ -7,15 +7,45 @@ import contextlib
 import json
 import os
 import time
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from pathlib import Path
+from typing import Any
+
+from optimum_gaudi_ext.planning.messages import GaudiError
 
 FILE_VARIABLE = "GAUDI_SWEEP_REPORTS"
+IGNORED_FLAGS = (
+    "The script's trainer has neither the sweep's --output_dir nor its values, so all trials would "
+    "be the same. Parse the flags, as HfArgumentParser(GaudiTrainingArguments) does."
+)
+_TRIAL_VARIABLE = "GAUDI_SWEEP_TRIAL"
 RANK_VARIABLES = ("RANK", "OMPI_COMM_WORLD_RANK", "PMI_RANK")
 
 
 def in_a_sweep() -> bool:
     return bool(os.environ.get(FILE_VARIABLE))
+
+
+def describing(
+    values: Iterable[tuple[str, Any]], output_dir: Path, probe: bool = False
+) -> dict[str, str]:
+    """The environment that tells a trainer which flags its script was given."""
+    trial = {"values": list(values), "output_dir": str(output_dir.resolve()), "probe": probe}
+    return {_TRIAL_VARIABLE: json.dumps(trial)}
+
+
+def require_a_real_trial(arguments: Any) -> None:
+    """Stop a trainer whose script ignores the sweep's flags, or the `--help` that checks them."""
+    if _TRIAL_VARIABLE not in os.environ:
+        return
+    trial = json.loads(os.environ[_TRIAL_VARIABLE])
+    # Either sign will do: a script may scale a value, or choose its own folder.
+    arrived = [getattr(arguments, n) == v for n, v in trial["values"] if hasattr(arguments, n)]
+    in_its_folder = Path(arguments.output_dir).resolve().is_relative_to(trial["output_dir"])
+    if arrived and not any(arrived) and not in_its_folder:
+        raise GaudiError(IGNORED_FLAGS)
+    if trial["probe"]:
+        raise SystemExit
 
 
 def report_to_sweep(metrics: Mapping[str, float], step: int) -> None:
@@ -24,6 +54,11 @@ def report_to_sweep(metrics: Mapping[str, float], step: int) -> None:
     Raises `SystemExit` if the sweep ends the trial here. Outside a sweep, and on every rank but
     the first, it does nothing.
     """
+    send_report(metrics, step, final=False)
+
+
+def send_report(metrics: Mapping[str, float], step: int, final: bool) -> None:
+    """A `final` one comes after the last step, where pruning would save nothing."""
     if not in_a_sweep() or any(os.environ.get(name, "0") != "0" for name in RANK_VARIABLES):
         return
     numbers = {}
@@ -31,7 +66,8 @@ def report_to_sweep(metrics: Mapping[str, float], step: int) -> None:
         with contextlib.suppress(TypeError, ValueError, RuntimeError):  # Text, or an array.
             numbers[str(name)] = float(value)
     with open(os.environ[FILE_VARIABLE], "a+b") as file:
-        file.write(json.dumps({"step": int(step), "metrics": numbers}).encode() + b"\n")
+        report = {"step": int(step), "metrics": numbers, "final": final}
+        file.write(json.dumps(report).encode() + b"\n")
         file.flush()
         answer = b""
         while not answer.endswith(b"\n"):
@@ -48,14 +84,14 @@ class Reports:
         self._path, self._read = path, 0
         path.write_bytes(b"")
 
-    def take(self) -> tuple[int, dict[str, float]] | None:
-        """The next report's step and metrics, if there is one. The trial waits for `answer`."""
+    def take(self) -> tuple[int, dict[str, float], bool] | None:
+        """The next report, as `send_report` got it, if any. The trial waits for `answer`."""
         with self._path.open("rb") as file:
             file.seek(self._read)
             while (line := file.readline()).endswith(b"\n"):
                 self._read += len(line)
                 if "metrics" in (report := json.loads(line)):
-                    return report["step"], report["metrics"]
+                    return report["step"], report["metrics"], report.get("final", False)
         return None
 
     def answer(self, reason_to_stop: str | None) -> None:

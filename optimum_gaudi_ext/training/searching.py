@@ -8,7 +8,11 @@ from transformers.trainer_callback import TrainerCallback
 from transformers.trainer_utils import HPSearchBackend, TrainOutput
 from transformers.training_args import TrainingArguments
 
-from optimum_gaudi_ext.integrations.trial_reports import in_a_sweep, report_to_sweep
+from optimum_gaudi_ext.integrations.trial_reports import (
+    in_a_sweep,
+    require_a_real_trial,
+    send_report,
+)
 from optimum_gaudi_ext.planning.messages import GaudiError, report
 from optimum_gaudi_ext.training.fields import GaudiFields
 from optimum_gaudi_ext.training.model_setup import ModelSetupMixin
@@ -23,8 +27,11 @@ _SETTLED_EARLY = (
 
 
 class ReportToSweep(TrainerCallback):
-    def on_evaluate(self, args: Any, state: Any, *_: Any, metrics: Any = None, **__: Any) -> None:
-        report_to_sweep(metrics or {}, state.global_step)
+    def on_evaluate(
+        self, args: Any, state: Any, control: Any, *_: Any, metrics: Any = None, **__: Any
+    ) -> None:
+        final = state.global_step >= state.max_steps or control.should_training_stop
+        send_report(metrics or {}, state.global_step, bool(final))
 
 
 class _TrialEnded(Exception):
@@ -41,6 +48,7 @@ class SearchMixin(StoppingMixin, ModelSetupMixin):
         return super().evaluation_loop(*positional, **keywords)
 
     def train(self, *positional: Any, **keywords: Any) -> TrainOutput:
+        require_a_real_trial(self.args)
         try:
             return super().train(*positional, **keywords)
         except _TrialEnded:

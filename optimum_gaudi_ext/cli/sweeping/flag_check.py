@@ -10,9 +10,21 @@ from pathlib import Path
 from optimum_gaudi_ext.cli.sweeping.job import Job
 from optimum_gaudi_ext.cli.sweeping.process import TrialProcess, last_lines
 from optimum_gaudi_ext.integrations.optuna import Space
+from optimum_gaudi_ext.integrations.trial_reports import IGNORED_FLAGS, describing
 from optimum_gaudi_ext.planning.messages import GaudiError, report
 
 SECONDS_FOR_HELP = 120
+_SWEEP_OPTIONS = (
+    "space",
+    "trials",
+    "parallel",
+    "metric",
+    "direction",
+    "pruner",
+    "storage",
+    "study_name",
+)
+_FLAG = r"(?<![\w-])--\w+(?:[.-]\w+)*"
 
 
 def checked_job(job: Job, space: Space) -> Job:
@@ -23,7 +35,8 @@ def checked_job(job: Job, space: Space) -> Job:
     if both := [name for name in space if name in given]:
         raise GaudiError(f"--{both[0]} is in the space and after {job.name}. Keep one of the two.")
 
-    listed = _listed_flags(job, space)
+    usage = _help(job, space)
+    listed = _by_name(re.findall(_FLAG, usage))
     if not listed:
         report([f"{job.name} lists no flags for --help, so those of the space can't be checked."])
         return job
@@ -34,21 +47,36 @@ def checked_job(job: Job, space: Space) -> Job:
         raise GaudiError(f"{job.name} needs a flag --output_dir, to get each trial's own folder.")
     unknown = [name for name in space if name not in known]
     if not re.search("parse_known|return_remaining_strings|ignore_unknown", source):
-        unknown += [name for name in given if not any(flag.startswith(name) for flag in known)]
+        # Argparse would take --metric as short for --metric_for_best_model.
+        unknown += [name for name in given if name in _SWEEP_OPTIONS and name not in known]
+        if job.name == "train" or "parse_args" in source:  # Another module's parser may take any.
+            unknown += [name for name in given if not any(flag.startswith(name) for flag in known)]
     if unknown:
         close = difflib.get_close_matches(unknown[0], known, 1)
         hint = (
             f"Did you mean {known[close[0]]}?" if close else "Its --help lists those that it has."
         )
-        where = "in the space" if unknown[0] in space else "after it; the sweep's own go before it"
+        where = "in the space" if unknown[0] in space else "after it"
+        if unknown[0] in _SWEEP_OPTIONS and unknown[0] in given:
+            hint = "The sweep's options go before the job."
         raise GaudiError(f"{job.name} has no flag --{unknown[0]}, which is {where}. {hint}")
-    job = replace(job, spellings=known)
+    job = replace(job, spellings=known, switches=_switches(usage))
+    for name in space.keys() & job.switches.keys():
+        if not all(choice in (True, False) for choice in space[name]):
+            raise GaudiError(f"{known[name]} takes no value. In the space, give it [true, false].")
     if any(known[name] != f"--{name}" for name in space):
-        _listed_flags(job, space)  # It has not seen the values under these spellings.
+        _help(job, space)  # It has not seen the values under these spellings.
     return job
 
 
-def _listed_flags(job: Job, space: Space) -> dict[str, str]:
+def _switches(usage: str) -> dict[str, str]:
+    """The flags that the help lists with no value after them."""
+    entries = re.findall(r"^  (-[\w.-]+(?:(?:,| /) -[\w.-]+)*)(?:  |$)", usage, re.MULTILINE)
+    with_values = re.findall(rf"\[({_FLAG}) [^|]", usage)  # An epilog may list those bare too.
+    return _by_name([f for f in re.findall(_FLAG, " ".join(entries)) if f not in with_values])
+
+
+def _help(job: Job, space: Space) -> str:
     """Argparse converts and checks every value that comes before `--help`."""
     values = [
         (name, value)
@@ -56,27 +84,26 @@ def _listed_flags(job: Job, space: Space) -> dict[str, str]:
         for value in (form if isinstance(form, list) else (form["low"], form["high"]))
     ]
     with tempfile.TemporaryDirectory() as folder:
-        log = Path(folder, "help.log")
-        process = TrialProcess([*job.command(values, Path(folder, "out")), "--help"], log, {})
+        log, out = Path(folder, "help.log"), Path(folder, "out")
+        variables = describing(values, out, probe=True)
+        process = TrialProcess([*job.command(values, out), "--help"], log, variables)
         deadline = time.monotonic() + SECONDS_FOR_HELP
         try:  # A script that ignores the flag starts to train.
             while (status := process.status()) is None:
                 if process.reports.take() or time.monotonic() > deadline:
-                    return {}
+                    return ""
                 time.sleep(0.02)
         finally:
             process.kill()
         output = log.read_text(errors="replace")
+        if IGNORED_FLAGS in output:
+            raise GaudiError(IGNORED_FLAGS)
         if refusal := re.search(r"error: (argument --.*|ambiguous option.*)", output):
             raise GaudiError(f"{job.name} refuses a flag or a value of the space: {refusal[1]}")
         if status and re.search(r"^(ModuleNotFound|Import|Syntax|Indentation)Error", output, re.M):
             raise GaudiError("\n".join([f"{job.name} does not start:", *last_lines(log, 8)]))
     usage = re.search(r"usage:.*", output, re.IGNORECASE | re.DOTALL)
-    return (
-        _by_name(re.findall(r"(?<![\w-])--\w+(?:[.-]\w+)*", usage[0]))
-        if usage and not status
-        else {}
-    )
+    return usage[0] if usage and not status else ""
 
 
 def _by_name(flags: list[str]) -> dict[str, str]:

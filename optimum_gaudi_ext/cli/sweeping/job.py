@@ -25,6 +25,8 @@ class Job:
     flags: list[str]
     # A name in the space -> the job's flag, where that has dashes.
     spellings: Mapping[str, str] = field(default_factory=dict)
+    # Those of its flags that take no value, by name.
+    switches: Mapping[str, str] = field(default_factory=dict)
 
     def given(self) -> dict[str, str | None]:
         """The user's flags, named as in a space, each with the word after it."""
@@ -63,7 +65,10 @@ class Job:
         words = []
         for name, value in [*values, ("output_dir", output_dir)]:
             flag, text = self.spellings.get(name, f"--{name}"), str(value)
-            words += [f"{flag}={text}"] if text.startswith("-") else [flag, text]
+            if name not in self.switches:
+                words += [f"{flag}={text}"] if text.startswith("-") else [flag, text]
+            elif switch := self.switches.get(name if value else f"no_{name}"):
+                words.append(switch)
         return words
 
 

@@ -9,12 +9,14 @@ from contextlib import contextmanager
 from optuna.trial import TrialState
 from tqdm import tqdm
 
+from optimum_gaudi_ext.cli.sweeping.card_watch import CRASHES_IN_A_ROW, CardWatch
 from optimum_gaudi_ext.cli.sweeping.folder import SweepFolder
 from optimum_gaudi_ext.cli.sweeping.job import Job
 from optimum_gaudi_ext.cli.sweeping.process import TrialProcess, last_lines
 from optimum_gaudi_ext.cli.sweeping.summary import number_text, save_best
 from optimum_gaudi_ext.cli.sweeping.trial import RunningTrial
 from optimum_gaudi_ext.integrations.optuna import SweepStudy
+from optimum_gaudi_ext.integrations.trial_reports import describing
 from optimum_gaudi_ext.planning.messages import GaudiError
 
 EARLY_FAILURES = 3
@@ -29,6 +31,7 @@ class Runner:
         self._trials, self._prunes = trials, prunes
         self._running: dict[int, RunningTrial] = {}  # By slot.
         self._failed: list[RunningTrial] = []
+        self._cards = CardWatch()
 
     def run(self, slots: list[dict[str, str]]) -> int | None:
         """Return the number of the signal that interrupted the sweep, if one did."""
@@ -46,12 +49,12 @@ class Runner:
                     # A scheduler's SIGTERM may reach a trial first, and then its end is no result.
                     time.sleep(0.2 if ended else 0.02)
                     for slot in [] if signals else ended:
-                        self._record(self._running.pop(slot))
+                        self._settle(slot, slots)
                         next_look = 0.0
             finally:
                 for trial in self._running.values():
                     trial.process.kill()
-                for trial in self._running.values():
+                for trial in [*self._running.values(), *self._cards.held]:
                     self._study.give_back(trial.number)
         return signals[0] if signals else None
 
@@ -61,6 +64,9 @@ class Runner:
             if not self._study.keep(trial.number):
                 self._running.pop(slot).process.kill()
                 _say(f"Trial {trial.number} was taken over by another worker.")
+        for trial in list(self._cards.held):
+            if not self._study.keep(trial.number):
+                self._cards.release(trial)
         self._study.give_back_abandoned()
         finished = sum(trial.number < self._trials for trial in self._study.finished())
         if best := self._study.ranked()[:1]:
@@ -72,21 +78,40 @@ class Runner:
                 raise GaudiError(self._failure_message())
             return True
         for slot, variables in enumerate(slots):
-            if slot not in self._running and not self._start(slot, variables):
-                break
+            if slot not in self._running and not self._cards.is_retired(slot):
+                self._start(slot, variables)
+        if not self._running:
+            for trial in list(self._cards.held):  # No other card can take them.
+                self._cards.release(trial)
+                self._record(trial)
         return bool(self._running) or finished < self._trials
 
-    def _start(self, slot: int, variables: dict[str, str]) -> bool:
-        if (asked := self._study.ask(self._trials)) is None:
-            return False
+    def _start(self, slot: int, variables: dict[str, str]) -> None:
+        again = self._cards.take_for(slot)
+        asked = (again.number, again.params) if again else self._study.ask(self._trials)
+        if asked is None:
+            return
         number, values = asked
         folder = self._folder
         folder.clear(number)
         self._study.note(number, output_dir=folder.trial(number), log=folder.log(number))
         command = self._job.command(values.items(), folder.trial(number))
+        variables = {**variables, **describing(values.items(), folder.trial(number))}
         process = TrialProcess(command, folder.log(number), variables, [folder.lock])
-        self._running[slot] = RunningTrial(number, process, self._study)
-        return True
+        self._running[slot] = RunningTrial(number, values, process, self._study, bool(again))
+
+    def _settle(self, slot: int, slots: list[dict[str, str]]) -> None:
+        trial = self._running.pop(slot)
+        module = slots[slot].get("HLS_MODULE_ID") if len(slots) > 1 else None
+        if module is None or not self._cards.holds_back(trial, slot):
+            self._record(trial)
+            return
+        _say(f"Trial {trial.number} crashed on module {module}, and waits: {trial.outcome()[2]}")
+        if self._cards.is_retired(slot):
+            _say(
+                f"Module {module} has crashed {CRASHES_IN_A_ROW} trials in a row. It gets no more, "
+                "unless they fail on another card too. `gaudi-ext doctor` checks the host."
+            )
 
     def _record(self, trial: RunningTrial) -> None:
         state, value, reason = trial.outcome()
@@ -120,7 +145,7 @@ class Runner:
                 *(f"Trial {trial.number}: {trial.outcome()[2]}" for trial in self._failed),
                 f"The end of {last.process.log}:",
                 *(f"    {line}" for line in last_lines(last.process.log, 15)),
-                "Run the command again once that is mended. Failed trials count towards --trials.",
+                "Run the command again once that is mended: it starts anew.",
             ]
         )
 

@@ -1,6 +1,7 @@
 """What a sweep leaves: the table, `best.json` and the command that repeats the best."""
 
 from collections import Counter
+from collections.abc import Iterator
 from typing import Any
 
 from optuna.trial import FrozenTrial, TrialState
@@ -56,11 +57,22 @@ def print_summary(study: SweepStudy, job: Job, folder: SweepFolder, prunes: bool
     counts = Counter(trial.state for trial in finished)
     states = ", ".join(f"{counts[state]} {name}" for state, name in STATE_NAMES.items())
     print(f"\n{len(finished)} trials: {states}.{_about_pruning(finished) if prunes else ''}")
+    for doubt in _doubts(study):
+        print(f"Warning: {doubt}")
     print(
         f"The best one's output is in {best['output_dir']}. To repeat it:\n\n  {best['command']}\n"
     )
     save_plot(study, folder.plot)
     print(f"Saved {folder.best} and {folder.plot}")
+
+
+def _doubts(study: SweepStudy) -> Iterator[str]:
+    complete = study.ranked()
+    differ = any(trial.params != complete[0].params for trial in complete)
+    if differ and complete[0].value == complete[-1].value:
+        yield f"every complete trial has the same {study.metric}. Does the job use its flags?"
+    if not any(trial.last_step for trial in complete):
+        yield f"{study.metric} was reported only at step 0. If the job trains, evaluate after that."
 
 
 def _about_pruning(trials: list[FrozenTrial]) -> str:

@@ -2,6 +2,7 @@
 
 import math
 import time
+from typing import Any
 
 from optuna.trial import TrialState
 
@@ -12,8 +13,16 @@ SECONDS_TO_LEAVE = 5.0  # For a trial that was told to stop, before it is killed
 
 
 class RunningTrial:
-    def __init__(self, number: int, process: TrialProcess, study: SweepStudy) -> None:
+    def __init__(
+        self,
+        number: int,
+        params: dict[str, Any],
+        process: TrialProcess,
+        study: SweepStudy,
+        is_second_run: bool,
+    ) -> None:
         self.number, self.process, self._study = number, process, study
+        self.params, self.is_second_run = params, is_second_run
         self.values: dict[int, float] = {}
         self.lacks_metric = False
         self._last: float | None = None
@@ -33,8 +42,11 @@ class RunningTrial:
             self.process.reports.answer(self._verdict[1] if self._verdict else None)
         return False
 
+    def crashed_before_reporting(self) -> bool:
+        return bool(self.process.status()) and not (self.values or self._verdict)
+
     def _hear(
-        self, step: int, metrics: dict[str, float], prunes: bool
+        self, step: int, metrics: dict[str, float], final: bool, prunes: bool
     ) -> tuple[TrialState, str] | None:
         metric = self._study.metric
         name = metric if metric in metrics else f"eval_{metric}"  # As metric_for_best_model does.
@@ -46,7 +58,7 @@ class RunningTrial:
             return None
         self._last = self.values[step] = metrics[name]
         self._study.report(self.number, step, self._last)
-        if prunes and self._study.should_prune(self.number, self.values):
+        if prunes and not final and self._study.should_prune(self.number, self.values):
             return TrialState.PRUNED, f"worse than the median at step {step}"
         return None
 

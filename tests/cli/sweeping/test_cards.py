@@ -7,8 +7,8 @@ from optimum_gaudi_ext import GaudiError
 from optimum_gaudi_ext.cli.sweeping.cards import slots
 from optimum_gaudi_ext.cli.sweeping.job import Job
 from optimum_gaudi_ext.runtime import sdk
-from tests.support.processes import python
-from tests.support.sweeps import command, held, seen, started
+from tests.support.processes import python, script
+from tests.support.sweeps import LOOP, command, held, seen, started, states, sweep
 
 JOB = Job("train", [])
 
@@ -46,6 +46,24 @@ def test_trials_that_run_at_once_never_share_a_card():
         held(0), held(2)
     for name in ("HABANA_VISIBLE_MODULES", "HLS_MODULE_ID"):
         assert [seen(number)["env"][name] for number in range(3)] == ["2", "5", "5"]
+
+
+def test_a_broken_card_is_retired_and_only_a_bad_trial_fails(monkeypatch, capsys):
+    monkeypatch.setenv("HABANA_VISIBLE_MODULES", "0,1")
+    broken = 'args.x == 5 or os.environ["HLS_MODULE_ID"] == "1"'
+    job = script(LOOP.replace('os.path.exists("broken")', broken))
+    assert sweep("x: [7, 6, 5, 4, 3, 2, 1]", 7, "--parallel", "2", "--pruner", "none", job=job) == 0
+    assert states() == ["COMPLETE"] * 2 + ["FAIL"] + ["COMPLETE"] * 4
+    output = capsys.readouterr().out
+    assert "Module 1 has crashed 3 trials" in output
+    assert "Module 0" not in output
+
+
+def test_a_job_that_crashes_on_every_card_stops(monkeypatch, capsys):
+    monkeypatch.setenv("HABANA_VISIBLE_MODULES", "0,1")
+    assert sweep("x: [1]", 20, "--parallel", "2", flags=["--kind", "crash"]) == 2
+    assert states() == ["FAIL"] * 6
+    assert "No trial has worked" in capsys.readouterr().err
 
 
 @pytest.mark.long

@@ -4,6 +4,7 @@ import os
 import signal
 from pathlib import Path
 
+import optuna
 import pytest
 
 from optimum_gaudi_ext.cli.main import main
@@ -66,6 +67,23 @@ def test_a_rerun_must_be_the_same_sweep(capsys):
     assert sweep("x:\n  high: 2.\n  low: 1", 1, out="moved", job="./loop.py") == 0
     assert best("moved")["output_dir"] == "moved/trial-0"
     assert states("sqlite:///moved/study.db") == ["COMPLETE"]
+
+
+@pytest.mark.parametrize("options", [[], ["--storage", "sqlite:///shared.db"]])
+def test_anything_may_change_while_no_trial_is_complete_or_alive(options, monkeypatch):
+    Path("hold-trial-0").touch()
+    other = ["x: [7]", 1, *options, "--metric", "score", "--direction", "maximize"]
+    with started(command(SPACE, 1, *options)):
+        held(0)
+        with monkeypatch.context() as patch:
+            patch.setattr(folder, "SECONDS_FOR_LOCK", 0)
+            assert sweep(*other) == 2
+    Path("hold-trial-0").unlink()
+    assert sweep(*other, flags=["--kind", "other"]) == 0
+    storage = options[1] if options else "sqlite:///out/study.db"
+    study = optuna.load_study(study_name="sweep", storage=storage)
+    assert study.direction.name == "MAXIMIZE"
+    assert [(one.params, one.value) for one in study.trials] == [({"x": 7}, -49.25)]
 
 
 def test_it_never_writes_over_trials_that_its_study_does_not_know(capsys):

@@ -195,6 +195,16 @@ def test_two_workers_share_a_study_on_postgresql_and_one_is_killed(postgresql, f
     assert main(command(SPACE, 8, "--storage", url.replace("hunter2", "wrong"), out="c")) == 2
 
 
+@pytest.mark.long
+def test_a_failed_study_starts_anew_on_postgresql_and_its_neighbour_stays(postgresql):
+    optuna.create_study(study_name="other", storage=postgresql).optimize(lambda _: 1, n_trials=1)
+    assert sweep("kind: [nan]", 1, "--storage", postgresql) == 2
+    assert sweep(SPACE, 1, "--storage", postgresql, "--direction", "maximize") == 0
+    assert states(postgresql) == ["COMPLETE"]
+    other = optuna.load_study(study_name="other", storage=postgresql)
+    assert (other.direction.name, other.best_value) == ("MINIMIZE", 1)
+
+
 def test_a_trial_that_another_finishes_between_a_check_and_a_write(monkeypatch):
     definition = Definition({"x": [1]}, ["train"], "eval_loss", "minimize")
     with opened_study(SHARED, "sweep", definition, None) as study:

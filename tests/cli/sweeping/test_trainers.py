@@ -6,10 +6,11 @@ from pathlib import Path
 
 import pytest
 
-from optimum_gaudi_ext.integrations.trial_reports import FILE_VARIABLE, Reports
+from optimum_gaudi_ext import GaudiError
+from optimum_gaudi_ext.integrations.trial_reports import FILE_VARIABLE, Reports, describing
 from tests.support import tiny
-from tests.support.processes import gaudi_ext, python, script
-from tests.support.sweeps import best, command, states, trials, wait_until
+from tests.support.processes import ROOT, gaudi_ext, python, script
+from tests.support.sweeps import best, command, states, sweep, trials, wait_until
 
 # The sweep must leave torch, and with it the SDK and the cards, to the trials.
 SWEEP = """
@@ -35,11 +36,47 @@ def test_a_trainer_reports_each_evaluation_and_takes_no_step_once_pruned(monkeyp
     with pytest.raises(SystemExit, match="pruned"):
         trainer.train()
     logs = [log for log in trainer.state.log_history if "eval_loss" in log]
-    assert [(step, metrics["eval_loss"]) for step, metrics in heard] == [
+    assert [(step, metrics["eval_loss"]) for step, metrics, _ in heard] == [
         (2, logs[0]["eval_loss"]),
         (4, logs[1]["eval_loss"]),
     ]
     assert trainer.state.global_step == 4
+
+
+def test_a_trainer_marks_the_evaluations_after_its_last_step(monkeypatch):
+    heard = []
+    monkeypatch.setenv(FILE_VARIABLE, "reports")
+    target = "optimum_gaudi_ext.training.searching.send_report"
+    monkeypatch.setattr(target, lambda _, step, final: heard.append((step, final)))
+    trainer = tiny.trainer(max_steps=2, eval_strategy="steps", eval_steps=1)
+    trainer.train()
+    trainer.evaluate()
+    assert heard == [(1, False), (2, True), (2, True)]
+
+
+def test_a_trainer_needs_a_sign_of_the_flags_and_never_trains_for_a_probe(monkeypatch):
+    def train(values, folder="trial", probe=False):
+        trainer = tiny.trainer(max_steps=1, learning_rate=0.5, output_dir="own/run")
+        for name, value in describing(values.items(), Path(folder), probe).items():
+            monkeypatch.setenv(name, value)
+        return trainer.train().global_step
+
+    with pytest.raises(GaudiError, match="Parse the flags"):
+        train({"learning_rate": 0.1})
+    with pytest.raises(SystemExit):
+        train({"learning_rate": 0.5}, probe=True)
+    assert not list(Path().glob("own/run/*"))
+    assert train({"learning_rate": 0.5}) == train({"learning_rate": 0.1}, "own") == 1
+    assert train({"lora_rank": 4}) == 1
+
+
+@pytest.mark.long
+def test_a_script_with_fixed_arguments_is_refused_before_any_trial(capsys, monkeypatch):
+    monkeypatch.setenv("PYTHONPATH", str(ROOT))
+    job = script("from tests.support import tiny; tiny.trainer(output_dir='own').train()")
+    assert sweep("learning_rate: [0.1, 0.2]", 2, job=job) == 2
+    assert "Parse the flags" in capsys.readouterr().err
+    assert not [*Path().glob("own/*"), *Path().glob("out")]
 
 
 def test_an_unchanged_script_gets_its_mode_on_the_simulator_whatever_it_imports_first():

@@ -91,13 +91,65 @@ def test_a_trial_that_will_not_stop_is_killed(monkeypatch):
 
 
 def test_it_stops_if_the_first_few_fail_and_goes_on_once_the_job_is_mended(capsys):
-    assert sweep("x: [1, 2]", 5, flags=["--kind", "crash"]) == 2
+    space = "x: [0, 3, 2, 1]"
+    assert sweep(space, 4, flags=["--kind", "crash"]) == 2
     assert states() == ["FAIL"] * 3
     assert "raise RuntimeError" in capsys.readouterr().err
-    assert sweep("x: [1, 2]", 3) == 2
-    assert "Raise --trials" in capsys.readouterr().err
-    assert sweep("x: [1, 2]", 4) == 0
-    assert states() == ["FAIL"] * 3 + ["COMPLETE"]
+    assert sweep(space, 4) == 0
+    assert states() == ["COMPLETE"] * 4
+    assert best()["params"] == {"x": 0}
+    assert "Warning" not in capsys.readouterr().out
+
+
+def test_a_failed_trial_runs_again_when_only_a_file_was_mended():
+    Path("broken").touch()
+    assert sweep("x: [1]", 1) == 2
+    Path("broken").unlink()
+    assert sweep("x: [1]", 1) == 0
+    assert (states(), trials()[0].user_attrs.get("reason")) == (["COMPLETE"], None)
+
+
+def test_one_bad_choice_does_not_stop_a_grid():
+    assert sweep("kind: [crash, fine]\nx: [3, 2, 1]", 6) == 0
+    assert len({tuple(one.params.values()) for one in trials()}) == 6
+    assert best()["params"] == {"kind": "fine", "x": 1}
+
+
+def test_flags_without_a_value(capsys):
+    job = script("""
+        import argparse, optimum_gaudi_ext as g
+        parser = argparse.ArgumentParser()
+        parser.add_argument("-b", "--bf16", action="store_true", help="on or off")
+        parser.add_argument("--lazy-mode", action=argparse.BooleanOptionalAction, default=True)
+        parser.add_argument("--output_dir")
+        args = parser.parse_args()
+        g.report_to_sweep({"eval_loss": 2 * args.bf16 + args.lazy_mode}, 1)
+    """)
+    assert sweep("bf16: [on, off]", 2, job=job) == 2
+    assert "--bf16 takes no value" in capsys.readouterr().err
+    assert sweep("bf16: [true, false]\nlazy_mode: [true, false]", 4, job=job) == 0
+    for one in trials():
+        assert one.value == 2 * one.params["bf16"] + one.params["lazy_mode"]
+    assert best()["command"].endswith(".py --no-lazy-mode --output_dir out/repeat-1")
+
+
+def test_a_parser_in_another_module_and_results_that_mean_nothing(capsys):
+    Path("options.py").write_text(sweeps.LOOP.split("args = ")[0] + "parser.parse_known_args()")
+    job = script("import options; options.report_to_sweep({'eval_loss': 1}, 0)")
+    assert sweep("x: [1, 2]", 2, job=job, flags=["--model.depth=3"]) == 0
+    output = capsys.readouterr().out
+    assert "the same eval_loss" in output
+    assert "only at step 0" in output
+
+
+def test_a_final_evaluation_never_prunes():
+    source = sweeps.LOOP.split("for epoch")[0] + (
+        "from optimum_gaudi_ext.integrations.trial_reports import send_report\n"
+        "for step in range(1, args.batch_size + 1):\n"
+        "    send_report({'eval_loss': step / args.batch_size}, step, step == args.batch_size)"
+    )
+    assert sweep("batch_size: [2, 3, 4, 1]", 4, job=script(source)) == 0
+    assert states() == ["COMPLETE"] * 4
 
 
 def test_quick_crashes_do_not_end_a_slow_trial_that_works():
@@ -137,7 +189,8 @@ def test_the_call_needs_neither_optuna_nor_torch():
     [
         ("batch_sise: [1]", [], [], "no flag --batch_sise, which is in the space. Did you mean"),
         ("batch: [1]", [], [], "no flag --batch,"),
-        ("x: [1]", [], ["--parallel", "2"], "the sweep's own go before it"),
+        ("x: [1]", [], ["--parallel", "2"], "options go before the job"),
+        ("x: [1]", [], ["--kynd", "a"], "no flag --kynd, which is after it. Did you mean --kind?"),
         ("schedule: [no, cosin]", [], [], "invalid choice: 'cosin'"),
         ("batch_size: {low: 1, high: 2.5}", [], [], "invalid int value"),
         ("x: [1]", [], ["--x=2"], "Keep one of the two"),
@@ -167,6 +220,12 @@ def test_a_mistake_is_one_message_before_anything_is_made(space, options, flags,
 def test_a_script_that_could_run_no_trial(source, message, capsys):
     assert sweep("x: [1]", 1, job=script(source)) == 2
     assert message in capsys.readouterr().err
+
+
+def test_an_option_of_the_sweep_is_not_taken_as_short_for_a_flag(capsys):
+    job = script(sweeps.LOOP.replace("--schedule", "--metric_for_best_model"))
+    assert sweep("x: [1]", 1, job=job, flags=["--metric", "no"]) == 2
+    assert "options go before the job" in capsys.readouterr().err
 
 
 def test_a_missing_extra(monkeypatch, capsys):
