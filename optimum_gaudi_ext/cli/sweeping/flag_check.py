@@ -24,6 +24,7 @@ _SWEEP_OPTIONS = (
     "storage",
     "study_name",
 )
+_OPTIONS_FIRST = "The sweep's options go before the job."
 _FLAG = r"(?<![\w-])--\w+(?:[.-]\w+)*"
 
 
@@ -58,7 +59,7 @@ def checked_job(job: Job, space: Space) -> Job:
         )
         where = "in the space" if unknown[0] in space else "after it"
         if unknown[0] in _SWEEP_OPTIONS and unknown[0] in given:
-            hint = "The sweep's options go before the job."
+            hint = _OPTIONS_FIRST
         raise GaudiError(f"{job.name} has no flag --{unknown[0]}, which is {where}. {hint}")
     job = replace(job, spellings=known, switches=_switches(usage))
     for name in space.keys() & job.switches.keys():
@@ -99,6 +100,9 @@ def _help(job: Job, space: Space) -> str:
         if IGNORED_FLAGS in output:
             raise GaudiError(IGNORED_FLAGS)
         if refusal := re.search(r"error: (argument --.*|ambiguous option.*)", output):
+            named = re.findall(r"--(\w+)", refusal[1])
+            if named and named[0] in _SWEEP_OPTIONS and "ambiguous" in refusal[1]:
+                raise GaudiError(f"{job.name} has no flag --{named[0]}. {_OPTIONS_FIRST}")
             raise GaudiError(f"{job.name} refuses a flag or a value of the space: {refusal[1]}")
         if status and re.search(r"^(ModuleNotFound|Import|Syntax|Indentation)Error", output, re.M):
             raise GaudiError("\n".join([f"{job.name} does not start:", *last_lines(log, 8)]))

@@ -59,6 +59,7 @@ def test_a_broken_card_is_retired_and_only_a_bad_trial_fails(monkeypatch, capsys
     assert "Module 0" not in output
 
 
+@pytest.mark.long
 def test_a_job_that_crashes_on_every_card_stops(monkeypatch, capsys):
     monkeypatch.setenv("HABANA_VISIBLE_MODULES", "0,1")
     assert sweep("x: [1]", 20, "--parallel", "2", flags=["--kind", "crash"]) == 2

@@ -69,7 +69,9 @@ def test_a_rerun_must_be_the_same_sweep(capsys):
     assert states("sqlite:///moved/study.db") == ["COMPLETE"]
 
 
-@pytest.mark.parametrize("options", [[], ["--storage", "sqlite:///shared.db"]])
+@pytest.mark.parametrize(
+    "options", [[], pytest.param(["--storage", "sqlite:///shared.db"], marks=pytest.mark.long)]
+)
 def test_anything_may_change_while_no_trial_is_complete_or_alive(options, monkeypatch):
     Path("hold-trial-0").touch()
     other = ["x: [7]", 1, *options, "--metric", "score", "--direction", "maximize"]

@@ -101,6 +101,7 @@ def test_it_stops_if_the_first_few_fail_and_goes_on_once_the_job_is_mended(capsy
     assert "Warning" not in capsys.readouterr().out
 
 
+@pytest.mark.long
 def test_a_failed_trial_runs_again_when_only_a_file_was_mended():
     Path("broken").touch()
     assert sweep("x: [1]", 1) == 2
@@ -109,6 +110,7 @@ def test_a_failed_trial_runs_again_when_only_a_file_was_mended():
     assert (states(), trials()[0].user_attrs.get("reason")) == (["COMPLETE"], None)
 
 
+@pytest.mark.long
 def test_one_bad_choice_does_not_stop_a_grid():
     assert sweep("kind: [crash, fine]\nx: [3, 2, 1]", 6) == 0
     assert len({tuple(one.params.values()) for one in trials()}) == 6
@@ -222,8 +224,9 @@ def test_a_script_that_could_run_no_trial(source, message, capsys):
     assert message in capsys.readouterr().err
 
 
-def test_an_option_of_the_sweep_is_not_taken_as_short_for_a_flag(capsys):
-    job = script(sweeps.LOOP.replace("--schedule", "--metric_for_best_model"))
+@pytest.mark.parametrize("flags", ['"--metric_for"', '"--metric_for", "--metric-for"'])
+def test_an_option_of_the_sweep_is_not_taken_as_short_for_a_flag(flags, capsys):
+    job = script(sweeps.LOOP.replace('"--schedule"', flags))
     assert sweep("x: [1]", 1, job=job, flags=["--metric", "no"]) == 2
     assert "options go before the job" in capsys.readouterr().err
 
