@@ -10,7 +10,9 @@ from typing import Any
 
 import torch
 from safetensors import SafetensorError, safe_open
-from transformers.trainer_pt_utils import safe_globals
+
+# Transformers 5 defines it elsewhere, but 4.55 has it only here.
+from transformers.trainer import safe_globals  # type: ignore[attr-defined]
 
 from optimum_gaudi_ext.planning.messages import GaudiError
 from optimum_gaudi_ext.training.checkpoints import disk, manifest
