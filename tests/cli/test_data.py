@@ -4,6 +4,7 @@ import csv
 import io
 import json
 import os
+import subprocess
 import sys
 import threading
 from pathlib import Path
@@ -27,6 +28,7 @@ TEXTS = ["café, “one”; €", 'two\nlines and a "quote"', "007", "NA", "null
 OBJECTS = [{"id": number, "text": text} for number, text in enumerate(TEXTS)]
 JSON_LINES = "\n\n".join(json.dumps(one, ensure_ascii=False) for one in OBJECTS)
 CHAT = [{"role": "user", "content": "Hi"}, {"role": "assistant", "content": "Hello"}]
+UNLEARNT = [CHAT[0], {**CHAT[1], "weight": 0}]
 
 
 def table(rows, **dialect):
@@ -67,7 +69,16 @@ def write(name, content):
         ("a.json", json.dumps(OBJECTS, ensure_ascii=False), TEXTS),
         ("a.jsonl", json.dumps(OBJECTS, indent=2), TEXTS),
         ("a.json", json.dumps({"data": OBJECTS}, indent=2), TEXTS),
+        ("a.json", json.dumps({"meta": {"data": [1]}, "data": OBJECTS, "version": 2}), TEXTS),
+        ("a.json", '{"text": "one", "data": [{}]}\n{"text": "two"}', ["one", "two"]),
+        ("a.txt", "Ein „Spaß“\nFuß…\n«\xa0café\xa0»", ["Ein „Spaß“\nFuß…\n«\xa0café\xa0»"]),
+        ("a.txt", with_header(["id", "text"], delimiter="\t"), TEXTS),
+        ("a.txt", "Text, and more\nof it", ["Text, and more\nof it"]),
         ("a.csv", with_header(["id", "text"]), TEXTS),
+        ("a.csv", "Text\n\n" + with_header(["id", "text"]), TEXTS),
+        ("a.csv", "Exported,2024-05-01\n" + with_header(["id", "text"]), TEXTS),
+        ("a.csv", "Author,Ann\n\n" + with_header(["id", "text"]), TEXTS),
+        ("a.csv", "Author,Ann\nprompt,completion\np,c", [("p", "c")]),
         ("a.csv", with_header(["", "TEXT "], delimiter=";", quoting=csv.QUOTE_ALL), TEXTS),
         ("a.tsv", with_header(["id", "text"], delimiter="\t"), TEXTS),
         ("a.csv", "sep=;\n" + with_header(["id", "text"], delimiter=";"), TEXTS),
@@ -94,7 +105,8 @@ def test_what_the_standard_library_writes_is_read_back(texts):
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(json_rows, "_READ_AHEAD", 1)
         parts = iter(json.dumps(rows))  # A character at a time, so it is cut at every place.
-        assert [row for _, row in json_rows.json_rows(Path("a.json"), parts)] == rows
+        found = json_rows.json_rows(Path("a.json"), parts, Columns(), print)
+        assert [row for _, row in found] == rows
     for separator in ",;\t":
         content = table([("text", "id"), *((text, 1) for text in texts)], delimiter=separator)
         assert read(write("a.csv", content)) == texts
@@ -117,6 +129,8 @@ def test_numbers_are_learnt_as_they_were_written():
         ({"messages": json.dumps(CHAT)}, {}, (CHAT, [1])),
         ({"messages": repr(CHAT)}, {}, (CHAT, [1])),
         ({"prompt": [*CHAT, CHAT[0]], "completion": CHAT[1:]}, {}, (CHAT * 2, [3])),
+        ({"prompt": repr(CHAT[:1]), "completion": json.dumps(CHAT[1:])}, {}, (CHAT, [1])),
+        ({"messages": [*UNLEARNT, *CHAT]}, {}, ([*UNLEARNT, *CHAT], [3])),
         (
             {"talk": [{"from": "human", "value": "Hi"}, {"from": "gpt", "value": "Hello"}]},
             {"messages": "talk"},
@@ -154,6 +168,7 @@ def test_each_kind_of_record_in_json_and_parquet(row, columns, expected):
         ("a.json", b'{"text": ' + b"[" * 100_000, "line 1: not valid JSON"),
         ("a.csv", b"Title\nid;body\n1;one", r"line 2: .*\['id', 'body'\]"),
         ("a.csv", b"kind,body\ntext,one\ntext,two", r"line 1: .*\['kind', 'body'\]"),
+        ("a.csv", b"Author,Ann\nid,text\n1,one", "line 1: .*If line 2 is the header"),
         ("a.csv", b"Text,TEXT\none,two", "line 1: .*could each be the text"),
         ("a.csv", b'id,text\n1,"a\nb"\n2,one, two', "line 4: .*2 columns, but this row has 3"),
         ("a.csv", b"text,id\none\ntwo,2", "line 2: .*2 columns, but this row has 1"),
@@ -203,6 +218,47 @@ def test_a_folder_is_read_in_order_without_its_clutter_and_its_evaluation_data()
     assert "README.md, logo.png" in data.summary("")
     assert "test.txt is read with the rest" in Data(["folder"], Columns()).summary("")
     assert read("folder/*.txt") == ["b.txt", "test.txt"]
+
+
+@pytest.mark.parametrize(
+    ("flags", "records", "remark"),
+    [
+        ("--data a.jsonl ./a.jsonl", 1, "a.jsonl is named more than once"),
+        ("--data a.jsonl b.txt --eval_data b.txt", 1, "b.txt is in --eval_data"),
+        ("--data a.jsonl --eval_data a.jsonl", 1, "not a held-out one"),
+        ("--data a.jsonl --data=b.txt", 1, "Only the last --data counts"),
+        ("--data a.jsonl", 1, "Columns not used: 'input'."),
+        ("--data a.parquet", 1, "Columns not used: 'input'."),
+        ("--data a.json", 1, "Left out of a.json: 'version', 'test'."),
+        ("--data b.txt", 1, "If it is a table, name it .csv"),
+        ("--data a.tsv", 2, "a.tsv, line 2: quotes make one record of 2 rows"),
+        ("--data joined.csv", 2, "repeats its header"),
+        ("--data folder", 1, "folder/__2020__/a.txt"),
+    ],
+)
+def test_nothing_is_doubled_or_left_out_in_silence(flags, records, remark, capsys):
+    row = {"prompt": "p", "input": "i", "completion": "c"}
+    write("a.jsonl", json.dumps(row))
+    write("a.json", json.dumps({"version": 1, "data": [row], "test": [row]}))
+    pyarrow.parquet.write_table(pyarrow.Table.from_pylist([row]), "a.parquet")
+    write("b.txt", "id,text\n1,one")
+    write("a.tsv", 'id\ttext\n1\t"Oh\n2\tsize 3"\n3\t"a\n\tb"')
+    write("joined.csv", "id,text\n1,one\n".encode("utf-8-sig") * 2)
+    write("folder/__2020__/a.txt", "one")
+    assert main(["train", "--preview", *flags.split()]) == 0
+    shown = capsys.readouterr().out
+    assert shown.startswith(f"Data: {records} record")
+    assert remark in shown
+    assert shown.count("quotes make") <= 1
+
+
+def test_a_closed_pipe_ends_the_preview_quietly():
+    reader, writer = os.pipe()
+    os.close(reader)
+    command = [sys.executable, "-u", "-m", "optimum_gaudi_ext", "train", "--preview"]
+    result = subprocess.run(command, stdout=writer, stderr=subprocess.PIPE)
+    os.close(writer)
+    assert (result.returncode, result.stderr) == (141, b"")
 
 
 def test_a_data_set_is_loaded_by_its_name_configuration_and_split(monkeypatch):

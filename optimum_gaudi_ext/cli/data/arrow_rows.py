@@ -21,10 +21,11 @@ def parquet_rows(path: Path, columns: Columns) -> Iterator[tuple[str, Any]]:
     try:
         with parquet.ParquetFile(path, buffer_size=2**20, pre_buffer=False) as file:
             names = columns.needed(str(path), file.schema_arrow.names)
+            unread = dict.fromkeys(file.schema_arrow.names)
             for batch in file.iter_batches(_ROWS_AT_ONCE, columns=names, use_threads=False):
                 for row in batch.to_pylist():
                     number += 1
-                    yield f"{path}, row {number}", row
+                    yield f"{path}, row {number}", unread | row
     except (ArrowException, OSError, UnicodeError) as error:
         after = f" after row {number}" if number else ""
         raise GaudiError(f"{path} can't be read as Parquet{after}: {error}") from error
@@ -42,9 +43,10 @@ def hub_rows(source: HubDataSet, columns: Columns) -> Iterator[tuple[str, Any]]:
             f"{about}, and can't be loaded from the Hub: {error}\n"
             "A configuration and a split are named as OWNER/NAME:CONFIG:SPLIT."
         ) from error
+    unread = dict.fromkeys(data.column_names)
     data = data.select_columns(columns.needed(source.name, data.column_names))
     for number, row in enumerate(data, start=1):
-        yield f"{source.name}, row {number}", row
+        yield f"{source.name}, row {number}", unread | row
 
 
 def _library(name: str, about: str) -> Any:

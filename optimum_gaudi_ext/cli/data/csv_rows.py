@@ -2,6 +2,7 @@
 
 import csv
 import itertools
+import re
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
@@ -13,6 +14,7 @@ from optimum_gaudi_ext.planning.messages import GaudiError
 _SEPARATORS = ",;\t|"
 _NO_SEPARATOR = "\x1f"  # In a table of one column, a comma is part of the text.
 _HEADER_WITHIN = 30  # Lines.
+_NAME = re.compile(r"[^\W\d][\w .()/-]*")
 _QUOTING = 'Put a cell that holds a separator, a line break or a " in quotes, and double its own ".'
 
 
@@ -35,7 +37,7 @@ def csv_rows(
     if title := "".join(top[: header.line - 1]).strip(_SEPARATORS + ' \n"'):
         note(f"{path} has its header in line {header.line}. Left out above it: {title[:60]!r}.")
     width = len(header.names)
-    for where, cells in _cells(path, itertools.chain(top[header.line :], lines), header):
+    for where, cells in _cells(path, itertools.chain(top[header.line :], lines), header, note):
         if not "".join(cells).strip():
             continue
         if len(cells) < width or "".join(cells[width:]).strip():
@@ -49,47 +51,73 @@ def csv_rows(
             yield where, dict(zip(header.names, cells, strict=False))
 
 
-def _cells(path: Path, lines: Iterator[str], header: _Header) -> Iterator[tuple[str, list[str]]]:
-    last_line = ""
+def header_separator(opening: str, columns: Columns) -> str | None:
+    """The separator by which the first line names the columns, if any does."""
+    line = opening.strip(" \n").partition("\n")[0]
+    return next((s for s in _SEPARATORS if s in line and columns.fit(_names(line, s))), None)
+
+
+def _cells(
+    path: Path, lines: Iterator[str], header: _Header, note: Note
+) -> Iterator[tuple[str, list[str]]]:
+    held: list[str] = []  # The lines of one row.
+
+    def holding() -> Iterator[str]:
+        for line in lines:
+            held.append(line)
+            yield line
+
     reader = csv.reader(
-        (last_line := line for line in lines),
+        holding(),
         delimiter=header.separator,
         skipinitialspace=header.spaced,
         strict=True,
     )
     while True:
-        start = reader.line_num + 1
-        where = f"{path}, line {header.line + start}"
+        held.clear()
+        where = f"{path}, line {header.line + reader.line_num + 1}"
         try:
-            yield where, next(reader)
+            cells = next(reader)
         except StopIteration:
             return
         except csv.Error as error:
             if "field limit" in str(error):
                 raise too_large(where, "Is a quote left open? ") from error
-            if header.separator != "\t" or reader.line_num != start or "end of data" in str(error):
+            if header.separator != "\t" or len(held) > 1 or "end of data" in str(error):
                 raise GaudiError(
                     f"{where}: a quote is not closed at the end of its cell. {_QUOTING}"
                 ) from error
             # Many TSV files know no quoting, and a text may well open with a quotation.
-            yield where, last_line.removesuffix("\n").split("\t")
+            cells = held[0].removesuffix("\n").split("\t")
+        if len(held) > 1 and header.separator == "\t" and _are_rows(held, len(header.names)):
+            note(f"{where}: quotes make one record of {len(held)} rows. Is a quote stray?")
+        yield where, cells
+
+
+def _are_rows(lines: list[str], width: int) -> bool:
+    return width > 1 and all(line.count("\t") == width - 1 and line[0] != "\t" for line in lines)
 
 
 def _find_header(path: Path, top: list[str], columns: Columns) -> _Header:
     """The first line that names the columns, under whichever separator makes it do so."""
+    hint = ""
     for number, line in enumerate(top, start=1):
         for separator in _SEPARATORS:
             names = _names(line, separator)
-            if columns.fit(names) and not _is_data(names, top[: number - 1], separator):
-                columns.choose(f"{path}, line {number}", names)  # Refuses a doubled name.
-                if separator not in line:
-                    lone = _NO_SEPARATOR if path.suffix.lower() == ".csv" else "\t"
-                    return _Header(number, names, lone, spaced=False)
-                spaced = separator != "\t" and line.count(f"{separator} ") >= max(len(names) - 1, 1)
-                return _Header(number, names, separator, spaced)
+            if not (kinds := columns.fit(names)) or _is_title(names, top[number:], columns):
+                continue
+            if len(kinds[0]) == 1 and _is_data(names, top[: number - 1], separator):
+                hint = hint or f" If line {number} is the header, put an empty line above it."
+                continue
+            columns.choose(f"{path}, line {number}", names)  # Refuses a doubled name.
+            if separator not in line:
+                lone = _NO_SEPARATOR if path.suffix.lower() == ".csv" else "\t"
+                return _Header(number, names, lone, spaced=False)
+            spaced = separator != "\t" and line.count(f"{separator} ") >= max(len(names) - 1, 1)
+            return _Header(number, names, separator, spaced)
     found = ((number, _names(line, s)) for number, line in enumerate(top, 1) for s in _SEPARATORS)
     number, names = max(found, key=lambda row: min(len(row[1]), 2))
-    raise columns.missing(f"{path}, line {number}", names)
+    raise GaudiError(f"{columns.missing(f'{path}, line {number}', names)}{hint}")
 
 
 def _names(line: str, separator: str) -> tuple[str, ...]:
@@ -101,6 +129,14 @@ def _names(line: str, separator: str) -> tuple[str, ...]:
 
 
 def _is_data(names: tuple[str, ...], above: list[str], separator: str) -> bool:
-    """A cell can say "text" too. Then a line above it is as full: that is no title."""
-    rows = (_names(line, separator) for line in above if not line.startswith("#"))
-    return any(sum(map(bool, row)) == len(names) > 1 for row in rows)
+    """A cell can say "text" too. Then the lines above it have a header: as many names."""
+    rows = itertools.takewhile(bool, (_names(line, separator) for line in reversed(above)))
+    return any(len(row) == len(names) > 1 and all(map(_NAME.fullmatch, row)) for row in rows)
+
+
+def _is_title(names: tuple[str, ...], below: list[str], columns: Columns) -> bool:
+    """A title can say "Text" too. Then a wider header follows it, and a row of that width."""
+    filled = [line for line in below if line.strip(_SEPARATORS + " \n")]
+    if len(names) > 1 or len(filled) < 2 or not (mark := header_separator(filled[0], columns)):
+        return False
+    return len(_names(filled[0], mark)) == len(_names(filled[1], mark)) > 1

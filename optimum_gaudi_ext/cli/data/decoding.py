@@ -11,9 +11,12 @@ from optimum_gaudi_ext.planning.messages import GaudiError
 MAX_RECORD = 10_000_000  # Characters.
 _FRAGMENT = 65_536
 _NOT_UTF8 = re.compile("[\udc80-\udcff]")  # How "surrogateescape" marks such a byte.
-_BEYOND_ASCII = re.compile("[^\0-\x7f\udc80-\udcff]")
 # Western text has no run of unlike accented letters. Cyrillic, Greek and CJK code pages do.
 _OTHER_CODE_PAGE = re.compile(rb"([\xa1-\xff])(?!\1\1)[\xa1-\xff]{3}|(?:[\x81-\x83][\x40-\xfc]){3}")
+# Windows-1252 that is valid UTF-8 by chance: an accented letter before closing marks.
+_BY_CHANCE = re.compile(
+    rb"(?:[\xc4-\xdf]|[\xe0-\xef]%b)%b" % ((rb"[\x85\x91-\x94\x96\x97\xa0\xab\xbb]",) * 2)
+)
 
 Note = Callable[[str], None]
 
@@ -40,7 +43,9 @@ def fragments(path: Path, note: Note) -> Iterator[str]:
                         f"{path}, line {line}: this holds NUL bytes, so it is not text. Save the "
                         "file as UTF-8."
                     )
-                yield fragment if fragment.isascii() else code_page.decoded(fragment, line)
+                if not fragment.isascii():  # Files that were joined keep their byte-order marks.
+                    fragment = code_page.decoded(fragment, line).removeprefix("\ufeff")
+                yield fragment
                 line += fragment.endswith("\n")
     except OSError as error:
         raise GaudiError(f"{path} can't be read: {error.strerror}.") from error
@@ -65,6 +70,11 @@ def lines(path: Path, parts: Iterator[str]) -> Iterator[str]:
         yield line
 
 
+def _has_utf8(fragment: str) -> bool:
+    content = _BY_CHANCE.sub(b" ", fragment.encode(errors="surrogateescape"))
+    return not content.decode(errors="ignore").isascii()
+
+
 class _CodePage:
     """The first line beyond ASCII tells UTF-8 from Windows-1252, and the others must agree."""
 
@@ -75,8 +85,10 @@ class _CodePage:
 
     def decoded(self, fragment: str, line: int) -> str:
         is_utf8 = not _NOT_UTF8.search(fragment)
-        if self._is_utf8 is None:
-            self._is_utf8, self._decided_at = bool(_BEYOND_ASCII.search(fragment)), line
+        if self._is_utf8 is False:
+            is_utf8 = is_utf8 and _has_utf8(fragment)
+        elif self._is_utf8 is None:
+            self._is_utf8, self._decided_at = is_utf8 or _has_utf8(fragment), line
             if not self._is_utf8:
                 self._note(f"{self._path} is not UTF-8 (line {line}): read as Windows-1252.")
         if is_utf8 != self._is_utf8:

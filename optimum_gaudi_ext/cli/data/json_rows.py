@@ -1,18 +1,21 @@
 """Reads JSON Lines and JSON a record at a time. `json.load` would hold the whole file."""
 
+import itertools
 import json
 import re
 from collections.abc import Iterator
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from optimum_gaudi_ext.cli.data.decoding import MAX_RECORD, too_large
+from optimum_gaudi_ext.cli.data.columns import Columns
+from optimum_gaudi_ext.cli.data.decoding import MAX_RECORD, Note, too_large
 from optimum_gaudi_ext.planning.messages import GaudiError
 
 _READ_AHEAD = 65_536
 _LONGEST_WORD = 16  # An error this near to the end of what was read may be a word cut in two.
-_SPACE = re.compile(r"[\s\ufeff]*")  # Files that were joined keep their byte-order marks.
-_WRAPPER = re.compile(r'\{\s*"data"\s*:\s*(?=\[)')
+_NO_SPACE = re.compile(r"[^\s\ufeff]")
+_DATA = re.compile(r'"data"\s*:\s*(?=\[)')
 _FORMS = 'Write one record a line, such as {"text": "..."}, or one array of such records.'
 
 
@@ -29,17 +32,42 @@ class _Spelt(float):
 _DECODER = json.JSONDecoder(parse_float=_Spelt)
 
 
-def json_rows(path: Path, parts: Iterator[str]) -> Iterator[tuple[str, Any]]:
+def json_rows(
+    path: Path, parts: Iterator[str], columns: Columns, note: Note
+) -> Iterator[tuple[str, Any]]:
     """Values one after another, arrays of them, or in a .json file one array under "data"."""
     stream = _Stream(path, parts)
-    if stream.peek() and path.suffix.lower() == ".json" and stream.skip(_WRAPPER):
-        yield from _array(stream)
-        stream.expect("}")
+    if stream.peek() == "{" and path.suffix.lower() == ".json":
+        yield from _under_data(stream, columns, lambda keys: note(f"Left out of {path}: {keys}."))
     while opening := stream.peek():
         if opening == "[":
             yield from _array(stream)
         else:
             yield stream.value()
+
+
+def _under_data(stream: "_Stream", columns: Columns, left_out: Note) -> Iterator[tuple[str, Any]]:
+    """Reads nothing if the object ahead is a record itself, or has no such array."""
+    keys, length = _keys_before_data(stream.ahead())
+    if not length or columns.fit(keys):
+        return
+    stream.advance(length)
+    yield from _array(stream)
+    while stream.peek() == ",":
+        stream.expect(",")
+        keys.append(str(stream.value()[1]))
+        stream.expect(":")
+        stream.value()
+    stream.expect("}")
+    if keys:
+        left_out(", ".join(repr(key[:40]) for key in keys[:5]))
+
+
+def _keys_before_data(text: str) -> tuple[list[str], int]:
+    for found in itertools.islice(_DATA.finditer(text), 10):
+        with suppress(ValueError, RecursionError):  # Then that key belongs to another object.
+            return list(json.loads(text[: found.start()] + '"data": 0}'))[:-1], found.end()
+    return [], 0
 
 
 def _array(stream: "_Stream") -> Iterator[tuple[str, Any]]:
@@ -58,14 +86,18 @@ class _Stream:
 
     def peek(self) -> str:
         """The next character that is no space, or "" at the end."""
-        while self.skip(_SPACE) and self._at == len(self._text) and self._read():
-            pass
-        return self._text[self._at : self._at + 1]
+        while not (found := _NO_SPACE.search(self._text, self._at)):
+            self._move_to(len(self._text))
+            if not self._read():
+                return ""
+        self._move_to(found.start())
+        return found[0]
 
-    def skip(self, pattern: re.Pattern[str]) -> bool:
-        if found := pattern.match(self._text, self._at):
-            self._move_to(found.end())
-        return bool(found)
+    def ahead(self) -> str:
+        return self._text[self._at :]
+
+    def advance(self, length: int) -> None:
+        self._move_to(self._at + length)
 
     def expect(self, mark: str) -> None:
         if (found := self.peek()) != mark:
@@ -73,6 +105,7 @@ class _Stream:
         self._at += 1
 
     def value(self) -> tuple[str, Any]:
+        self.peek()
         where = f"{self._path}, line {self._line}"
         while True:
             try:

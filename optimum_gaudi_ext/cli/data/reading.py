@@ -8,8 +8,8 @@ from typing import Any
 
 from optimum_gaudi_ext.cli.data import decoding
 from optimum_gaudi_ext.cli.data.arrow_rows import hub_rows, parquet_rows
-from optimum_gaudi_ext.cli.data.columns import Columns
-from optimum_gaudi_ext.cli.data.csv_rows import csv_rows
+from optimum_gaudi_ext.cli.data.columns import TOOLS, Columns
+from optimum_gaudi_ext.cli.data.csv_rows import csv_rows, header_separator
 from optimum_gaudi_ext.cli.data.json_rows import json_rows
 from optimum_gaudi_ext.cli.data.records import Chat, Record, Text, make_record
 from optimum_gaudi_ext.cli.data.sources import FORMATS, Source, find_sources
@@ -61,7 +61,7 @@ class Data:
         else:
             yield from self._from_file(source)
         if self.tally.records == before and len(self.sources or ()) > 1:
-            self.tally.note(f"{source if isinstance(source, Path) else source.name} holds no text.")
+            self.tally.note(f"{source} holds no text.")
 
     def _from_file(self, path: Path) -> Iterator[Record]:
         kind, parts = FORMATS.get(path.suffix.lower()), decoding.fragments(path, self.tally.note)
@@ -71,18 +71,22 @@ class Data:
             if part.strip("[{ \t\n"):
                 break
         parts = itertools.chain(re.findall(r".*\n|.+", opening), parts)
-        if kind == "csv":
+        separator = header_separator(opening, self._columns)
+        # Spreadsheets save tables with tabs as .txt. With a comma, it may be a line of prose.
+        if kind == "csv" or (separator == "\t" and kind != "json"):
             lines = decoding.lines(path, parts)
             yield from self._from_rows(csv_rows(path, lines, self._columns, self.tally.note))
         # By its opening too, so that a broken file is reported, not learnt from as prose.
         elif kind == "json" or _OPENS_LIKE_JSON.match(opening):
-            yield from self._from_rows(json_rows(path, parts))
+            yield from self._from_rows(json_rows(path, parts, self._columns, self.tally.note))
         elif self._columns.named:
             raise GaudiError(
                 f"{path} is read as plain text, which has no columns. If it is a table, name it "
                 ".csv; if not, drop the column flags."
             )
         elif opening.strip():
+            if separator:
+                self.tally.note(f"{path} is read as plain text. If it is a table, name it .csv.")
             self.tally.columns["plain text"] = None
             yield Text(str(path), parts)
 
@@ -107,9 +111,12 @@ class Data:
         layout = self._columns.choose(where, names)
         used = " and ".join(f"{name!r} ({role})" for role, name in layout.items())
         self.tally.columns[f"the column{'s' * (len(layout) > 1)} {used}"] = None
+        for name in names:
+            if name and name not in layout.values() and (name != TOOLS or "text" in layout):
+                self.tally.leave_out(name)
         for unused in self._columns.fit(names)[1:]:
             role, (name, *_) = unused.popitem()
-            self.tally.note(f"The column {name!r} is not used. --{role}_column would choose it.")
+            self.tally.note(f"--{role}_column would choose the column {name!r} instead.")
         return layout
 
 

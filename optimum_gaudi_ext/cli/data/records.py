@@ -3,6 +3,7 @@
 import ast
 import json
 import math
+import re
 from collections.abc import Iterable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass
@@ -13,6 +14,7 @@ from optimum_gaudi_ext.cli.data.decoding import MAX_RECORD, too_large
 from optimum_gaudi_ext.planning.messages import GaudiError
 
 _SPEAKERS = {"human": "user", "gpt": "assistant"}  # ShareGPT's, under "from" and "value".
+_OPENS_LIKE_CHAT = re.compile(r"""\s*\[\s*\{\s*["'](role|content|from|value)["']""")
 _CHAT_FORM = 'a list such as [{"role": "user", "content": "..."}, {"role": "assistant", ...}]'
 
 
@@ -46,7 +48,7 @@ def make_record(where: str, row: Mapping[str, Any], layout: Layout) -> Record | 
         text = _text(where, layout["text"], row[layout["text"]])
         return Text(where, [text]) if text.strip() else None
     names = list(layout.values())
-    if "prompt" in layout and not any(isinstance(row[name], list) for name in names):
+    if "prompt" in layout and not _hold_messages([row[name] for name in names]):
         prompt, completion = (_text(where, name, row[name]) for name in names)
         return Pair(where, prompt, completion) if prompt.strip() and completion.strip() else None
 
@@ -56,12 +58,18 @@ def make_record(where: str, row: Mapping[str, Any], layout: Layout) -> Record | 
         index
         for index in range(max(len(messages) - len(learnt), 1), len(messages))
         if messages[index]["role"] == "assistant"
+        and messages[index].get("weight") != 0  # OpenAI's mark for a reply that is only context.
         and (messages[index]["content"].strip() or messages[index].get("tool_calls"))
     ]
     if sum(len(message["content"]) for message in messages) > MAX_RECORD:
         raise too_large(where)
     tools = _parsed(where, TOOLS, row.get(TOOLS)) or None
     return Chat(where, messages, replies, tools) if replies else None
+
+
+def _hold_messages(values: list[Any]) -> bool:
+    in_cells = all(isinstance(value, str) and _OPENS_LIKE_CHAT.match(value) for value in values)
+    return in_cells or any(isinstance(value, list) for value in values)
 
 
 def _text(where: str, column: str, value: Any) -> str:

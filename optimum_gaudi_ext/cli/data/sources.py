@@ -24,6 +24,7 @@ _OTHER_FORMATS = (
 _TAKES = "plain text, JSON Lines, JSON, CSV, TSV or Parquet"
 _HUB_NAME = re.compile(r"(\w[\w.-]*)/[\w.-]+(:[^:]*){0,2}")
 _NOT_DATA = ("readme", "license", "licence")
+_CLUTTER = (".", "~$", "__MACOSX", "__pycache__")
 _FOR_TESTING = re.compile(r"(^|[/_.-])(test|val|valid|validation|dev|eval)([/_.-]|$)")
 
 
@@ -33,13 +34,16 @@ class HubDataSet:
     config: str = ""
     split: str = ""
 
+    def __str__(self) -> str:
+        return self.name
+
 
 Source = Path | HubDataSet
 
 
 def find_sources(names: Sequence[str], note: Note, without: Sequence[Source] = ()) -> list[Source]:
-    """In an order that depends on the names alone. A folder's files in `without` are left out."""
-    taken = {source.resolve() for source in without if isinstance(source, Path)}
+    """Each once, in an order that depends on the names alone, and none of those in `without`."""
+    taken = set(map(_identity, without))
     found: list[Source] = []
     for name in names:
         path = Path(os.path.expanduser(name))
@@ -50,11 +54,23 @@ def find_sources(names: Sequence[str], note: Note, without: Sequence[Source] = (
         elif os.path.lexists(path):
             found.append(_supported(path))
         elif matches := sorted(glob.glob(str(path), recursive=True)):
-            files = (Path(match) for match in matches if os.path.isfile(match))
-            found += (_supported(file) for file in files if file.resolve() not in taken)
+            found += (_supported(Path(match)) for match in matches if os.path.isfile(match))
         else:
             found.append(_on_the_hub(name, path))
-    return found
+    unique: dict[Source, Source] = {}
+    for source in found:
+        if unique.setdefault(_identity(source), source) is not source:
+            note(f"{source} is named more than once, and read once.")
+    if unique and unique.keys() <= taken:
+        note("All of it is in --eval_data too, so the loss there is not a held-out one.")
+        return list(unique.values())
+    for key in sorted(unique.keys() & taken, key=str):
+        note(f"{unique.pop(key)} is in --eval_data, so it is not trained on.")
+    return list(unique.values())
+
+
+def _identity(source: Source) -> Source:
+    return Path(os.path.realpath(source)) if isinstance(source, Path) else source
 
 
 def _supported(path: Path) -> Path:
@@ -73,19 +89,19 @@ def _on_the_hub(name: str, path: Path) -> HubDataSet:
     return HubDataSet(*name.split(":"))
 
 
-def _in_folder(folder: Path, taken: set[Path], note: Note) -> list[Path]:
+def _in_folder(folder: Path, taken: set[Source], note: Note) -> list[Path]:
     files, others = [], []
     for path in _walk(folder):
         if path.suffix.lower() not in FORMATS or path.stem.lower() in _NOT_DATA:
             others.append(path.name)
-        elif path.resolve() not in taken:
+        else:
             files.append(path)
     if not files:
         raise GaudiError(f"The folder {folder} holds no file of {_TAKES} to learn from.")
     if others:
         note(f"Left out of {folder}, as no data: {', '.join(others[:5])} ({len(others)} in all).")
     tests = [file for file in files if _FOR_TESTING.search(str(file.relative_to(folder)).lower())]
-    if 0 < len(tests) < len(files):
+    if len(tests) < len(files) and (tests := [t for t in tests if _identity(t) not in taken]):
         note(f"{tests[0]} is read with the rest. To hold it out, name it in --eval_data.")
     return files
 
@@ -96,6 +112,5 @@ def _walk(folder: Path) -> Iterator[Path]:
     except OSError as error:
         raise GaudiError(f"{folder} can't be read: {error.strerror}.") from error
     for path in paths:
-        # What systems, editors and earlier runs leave behind.
-        if not path.name.startswith((".", "__", "~$")) and not os.path.exists(path / RUN_FILE):
+        if not path.name.startswith(_CLUTTER) and not os.path.exists(path / RUN_FILE):
             yield from _walk(path) if path.is_dir() else [path]

@@ -3,7 +3,7 @@
 from collections import Counter
 from dataclasses import dataclass, field
 
-_MOST_NOTES = 10
+_MOST_NOTES, _MOST_COLUMNS = 10, 20
 
 
 @dataclass
@@ -11,12 +11,17 @@ class Tally:
     records: int = 0
     columns: dict[str, None] = field(default_factory=dict)
     longest: int = 0  # In tokens, of the records that did not fit.
+    _unused: dict[str, None] = field(default_factory=dict)
     _notes: dict[str, None] = field(default_factory=dict)
     _counts: Counter[str] = field(default_factory=Counter)
     _first: dict[str, str] = field(default_factory=dict)
 
     def note(self, text: str) -> None:
         self._notes[text] = None
+
+    def leave_out(self, column: str) -> None:
+        if len(self._unused) < _MOST_COLUMNS:  # Each record of JSON can bring new ones.
+            self._unused[column] = None
 
     def count(self, fate: str, where: str) -> None:
         self._counts[fate] += 1
@@ -26,6 +31,8 @@ class Tally:
         lines = [f"Note: {note}" for note in self._notes]
         if len(lines) > _MOST_NOTES:
             lines[_MOST_NOTES:] = [f"And {len(lines) - _MOST_NOTES} more notes."]
+        if self._unused:
+            lines.append(f"Columns not used: {', '.join(repr(c[:40]) for c in self._unused)}.")
         lines += [
             f"{counted(count, 'record')} {fate} (first: {self._first[fate]})."
             for fate, count in self._counts.items()
