@@ -1,6 +1,7 @@
 """Loads what `gaudi-ext train --model` names."""
 
 import os
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -19,6 +20,11 @@ from optimum_gaudi_ext.planning.messages import GaudiError
 
 def load_tokenizer(name: str, length: int) -> Any:
     """Refuses a model that can't do the job, before its weights are fetched."""
+    if Path(name, "adapter_config.json").is_file() and not Path(name, "config.json").is_file():
+        raise GaudiError(
+            f"--model {name} is a LoRA adapter. Name its base model, with --resume_from_checkpoint "
+            "to go on training it, or merge the two with PEFT's merge_and_unload()."
+        )
     _check_model(name, _load(AutoConfig, name), length)
     return _load(AutoTokenizer, name)
 

@@ -2,6 +2,8 @@
 
 import argparse
 import importlib
+import os
+import signal
 import sys
 import warnings
 from collections.abc import Sequence
@@ -36,6 +38,14 @@ def main(argv: Sequence[str] | None = None) -> int:
     except GaudiError as error:
         print(f"gaudi-ext: error: {error}", file=sys.stderr)
         return 2
+    except (KeyboardInterrupt, BrokenPipeError) as error:
+        if command in ("run", "rehearse"):  # In a user's script, the place is of interest.
+            raise
+        if isinstance(error, BrokenPipeError):  # Or the flush at exit fails again.
+            os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+            return 128 + signal.SIGPIPE
+        print("gaudi-ext: interrupted.", file=sys.stderr)
+        return 128 + signal.SIGINT
     return 0
 
 

@@ -22,12 +22,13 @@ _FREE_FLAGS = re.compile(
 )
 
 
-def default_folder(model: str, given: dict[str, Any]) -> str:
+def default_folder(model: str, given: dict[str, Any], purpose: str | None) -> str:
     """The first that is free, or in which this very command was interrupted."""
 
     def is_ours(folder: Path) -> bool:
         run = _read_run(folder)
         same = run.get("flags") == _decisive(given) and run.get("names") == given.get("data")
+        same = same and run.get("purpose") == purpose
         return same and not run.get("finished") and bool(_checkpoints(folder))
 
     name = Path(model).resolve().name
@@ -43,13 +44,14 @@ def default_folder(model: str, given: dict[str, Any]) -> str:
 class OutputFolder:
     """Refuses at once what it can. Nothing is written or removed before `begin`."""
 
-    def __init__(self, arguments: Any, given: dict[str, Any]) -> None:
+    def __init__(self, arguments: Any, given: dict[str, Any], purpose: str | None) -> None:
         self._arguments = arguments
         self._path = folder = Path(str(arguments.output_dir)).absolute()
         self._run = {
             "flags": _decisive(given),
             "devices": f"{arguments.world_size} x {arguments.device.type}",
             "names": given.get("data"),
+            "purpose": purpose,
         }
         existing = next(path for path in (folder, *folder.parents) if os.path.lexists(path))
         if not existing.is_dir() or not os.access(existing, os.W_OK | os.X_OK):
@@ -60,9 +62,15 @@ class OutputFolder:
         self.resume: str | bool = arguments.resume_from_checkpoint or False
         if existing != folder:
             return
-        if self.resume or arguments.overwrite_output_dir:
+        holds_work = self._holds_a_result() or bool(_checkpoints(folder))
+        if purpose and holds_work and _read_run(folder).get("purpose") != purpose:
+            raise GaudiError(
+                f"--output_dir {folder} holds work that is no {purpose}. Name another, or none."
+            )
+        goes_on_here = self.resume and folder.samefile(Path(str(self.resume)).absolute().parent)
+        if goes_on_here or arguments.overwrite_output_dir:
             self._refuse_a_mix(lora=bool(given.get("lora_rank")))
-        elif self._holds_a_result():
+        elif self._holds_a_result() or (self.resume and holds_work):
             raise GaudiError(
                 f"--output_dir {folder} is not empty. Name another, or pass "
                 "--overwrite_output_dir, or --resume_from_checkpoint with one of its checkpoints."
@@ -150,6 +158,9 @@ def _changes(before: dict[str, Any], now: dict[str, Any]) -> str:
     ]
     if before.get("devices") != now["devices"]:
         changes.append(f"{before.get('devices')} (now {now['devices']})")
+    if before.get("purpose") != now["purpose"]:
+        purposes = [run.get("purpose") or "training" for run in (before, now)]
+        changes.append("the purpose of {} (now {})".format(*purposes))
     if not changes and "data" in now and before.get("data") != now["data"]:
         changes.append("other data, or another tokenizer")
     return ", ".join(changes)

@@ -3,6 +3,7 @@
 import argparse
 import dataclasses
 import importlib.util
+import os
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NoReturn
 
@@ -27,6 +28,8 @@ _OUR_DEFAULTS = {
 
 class _OneMessage(argparse.ArgumentParser):
     def error(self, message: str) -> NoReturn:  # The usage text runs to pages.
+        if message.startswith("unrecognized") and os.path.exists(word := message.split(" ")[2]):
+            message += f". To train on {word}, put --data before it"
         raise GaudiError(f"{message}. See `gaudi-ext train --help`.")
 
 

@@ -10,7 +10,8 @@ import torch
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 from transformers import AutoModelForCausalLM, AutoTokenizer, BertConfig
 
-from optimum_gaudi_ext import GaudiTrainer, GaudiWarning
+from optimum_gaudi_ext import GaudiError, GaudiTrainer, GaudiWarning
+from optimum_gaudi_ext.cli import train
 from optimum_gaudi_ext.cli.main import main
 from tests.support import tiny
 from tests.support.processes import gaudi_ext
@@ -106,9 +107,9 @@ def interrupt(job, after_step):
         return usual(self, *positional, **keywords)
 
     usual = GaudiTrainer.training_step
-    with pytest.MonkeyPatch.context() as patch, pytest.raises(KeyboardInterrupt):  # noqa: PT012
+    with pytest.MonkeyPatch.context() as patch:
         patch.setattr(GaudiTrainer, "training_step", training_step)
-        main(job)
+        assert main(job) == 130
 
 
 @pytest.mark.parametrize("folder", [[], ["--output_dir", "outputs/tiny"]], ids=["default", "named"])
@@ -152,6 +153,37 @@ def test_a_run_that_went_back_never_resumes_from_the_checkpoint_that_it_left(job
     assert "checkpoint-10 is not from the run" in capsys.readouterr().err
 
 
+def test_resuming_from_another_folder_overwrites_no_work_unasked(job, capsys):
+    main([*job, "--output_dir", "finished"])
+    interrupt([*job, "--output_dir", "unfinished", "--save_steps", "4"], after_step=6)
+    for folder, checkpoint in (
+        ("finished", "unfinished/checkpoint-4"),
+        ("unfinished", "finished/checkpoint-10"),
+    ):
+        assert main([*job, "--output_dir", folder, "--resume_from_checkpoint", checkpoint]) == 2
+        assert "is not empty" in capsys.readouterr().err
+    job += ["--resume_from_checkpoint", "unfinished/checkpoint-4", "--output_dir"]
+    assert main([*job, "new"]) == main([*job, "finished", "--overwrite_output_dir"]) == 0
+
+
+def test_a_rehearsal_and_a_real_run_never_go_on_from_each_other(job, capsys):
+    def rehearse(*flags):
+        train.main([*job[1:], *flags], purpose="rehearsal")
+
+    job += ["--save_steps", "4"]
+    interrupt(job, after_step=6)
+    for flags in ([], ["--overwrite_output_dir"]):
+        with pytest.raises(GaudiError, match="holds work that is no rehearsal"):
+            rehearse("--output_dir", "outputs/tiny", *flags)
+    rehearse()
+    assert "Resuming" not in capsys.readouterr().out
+    assert [path.name for path in Path("outputs/tiny").glob("check*")] == ["checkpoint-4"]
+
+    Path("outputs/tiny-2/model.safetensors").unlink()
+    assert main([*job, "--output_dir", "outputs/tiny-2"]) == 2
+    assert "rehearsal (now training)" in capsys.readouterr().err
+
+
 def test_leftovers_do_not_stop_a_run_but_a_strangers_files_do(job):
     for name in ("out/.partial-4", "out/runs/today", "theirs/checkpoint-4"):
         os.makedirs(name)
@@ -189,6 +221,8 @@ def test_a_16_bit_checkpoint_is_trained_in_fp32(job):
         ("--data missing.txt", "missing.txt can't be read"),
         ("--model ./missing", "./missing can't be loaded"),
         ("--model bert", "not a causal language model"),
+        ("--model adapter", "is a LoRA adapter"),
+        ("short.txt", "put --data before it"),
         ("--max_length 1", "--max_length must be"),
         ("--max_length 65", "more than the 64"),
         ("--max_length many", "invalid int value"),
@@ -223,6 +257,8 @@ def test_a_mistake_ends_with_one_message_before_any_training(job, flags, message
     BertConfig().save_pretrained("bert")
     tiny.model("llama").save_pretrained("other")
     Path("other/trainer_state.json").touch()
+    os.mkdir("adapter")
+    Path("adapter/adapter_config.json").touch()
     Path("short.txt").write_text("too short")
     assert main([*job, *flags.split()]) == 2
     printed = capsys.readouterr()
@@ -252,6 +288,7 @@ def check_lazy_rehearsal(*job):
 
 def test_rehearse_train(job):
     check_lazy_rehearsal(*job)
+    assert '"purpose": "rehearsal"' in Path("outputs/tiny/.gaudi-run.json").read_text()
 
 
 @pytest.mark.long

@@ -41,7 +41,7 @@ def _start(job: str, flags: list[str]) -> None:
     if job == "train":
         from optimum_gaudi_ext.cli import train
 
-        train.main(flags)
+        train.main(flags, purpose="rehearsal")
         return
     if "PT_HPU_AUTOLOAD" not in os.environ and counts_on_autoload(job, flags):
         print(
