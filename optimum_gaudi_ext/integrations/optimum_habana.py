@@ -25,8 +25,8 @@ def import_failure() -> str | None:
     except Exception as error:
         return (
             f"optimum-habana is installed but failed to import ({type(error).__name__}: {error}), "
-            "so the models are Transformers' own. It needs torchvision, and a `pip` on the PATH "
-            "that lists habana-torch-plugin. Repair it, or uninstall it."
+            "so its models and its trainer are not to be had. It needs torchvision, and a `pip` "
+            "on the PATH that lists habana-torch-plugin. Repair it, or uninstall it."
         )
     return None
 
