@@ -72,6 +72,15 @@ def test_the_best_checkpoint_is_checked_on_resuming_but_only_for_its_weights():
         trainer(**BEST).train(resume_from_checkpoint=True)
 
 
+@pytest.mark.parametrize("digit", ["0", "3"])
+def test_an_altered_format_number_is_damage(digit):
+    trainer().train()
+    file = Path("out/checkpoint-3/gaudi_manifest.json")
+    file.write_text(file.read_text().replace('"format": 1', f'"format": {digit}'))
+    with pytest.warns(GaudiWarning, match="checkpoint-3/gaudi_manifest.json was altered"):
+        trainer().train(resume_from_checkpoint=True)
+
+
 def test_a_later_format_is_not_taken_for_damage():
     trainer().train()
     Path("out/checkpoint-3/gaudi_manifest.json").write_text(json.dumps({"format": 2}))

@@ -65,13 +65,15 @@ class _Unreadable(Exception):
 def _read(checkpoint: Path) -> dict[str, dict[str, Any]]:
     try:
         manifest = json.loads((checkpoint / NAME).read_bytes())
-        if manifest["format"] <= FORMAT:
-            if _checksum_of(manifest["files"]) != manifest["xxh3_128"]:
+        # A later format must sum its number too, so that this tells it from an altered digit.
+        summed_as_ours = _checksum_of(manifest.get("files")) == manifest.get("xxh3_128")
+        if manifest["format"] <= FORMAT or summed_as_ours:
+            if manifest["format"] != FORMAT or not summed_as_ours:
                 raise _Unreadable("was altered: its checksum differs")
             return dict(manifest["files"])
     except FileNotFoundError:
         raise _Unreadable("is missing") from None
-    except (OSError, ValueError, LookupError, TypeError) as error:
+    except (OSError, ValueError, LookupError, TypeError, AttributeError) as error:
         raise _Unreadable(f"can't be read ({error!r})") from None
     raise GaudiError(
         f"{checkpoint / NAME} has format {manifest['format']}, and this release reads up to "
