@@ -78,6 +78,14 @@ def write(name, content):
         ("a.csv", "Text\n\n" + with_header(["id", "text"]), TEXTS),
         ("a.csv", "Exported,2024-05-01\n" + with_header(["id", "text"]), TEXTS),
         ("a.csv", "Author,Ann\n\n" + with_header(["id", "text"]), TEXTS),
+        ("a.csv", "Tickets, May\nlabel,text\ngood,one", ["one"]),
+        ("a.csv", "text\nText, and more\nHello, you", ["Text, and more", "Hello, you"]),
+        ("a.txt", "A title\n\t\n" + with_header(["id", "text"], delimiter="\t"), TEXTS),
+        ("a.txt", "\t\n" + with_header(["id", "text"], delimiter="\t"), TEXTS),
+        ("a.txt", "\t\tMESSAGES\nof a day", ["\t\tMESSAGES\nof a day"]),
+        ("a.txt", "Der Spaß… ja\nschön", ["Der Spaß… ja\nschön"]),
+        ("a.json", '{"id": 1, "data": [], "text": "one"}\n{"text": "two"}', ["one", "two"]),
+        ("a.json", '{"prompt": "p", "data": [{"text": "t"}], "completion": "c"}', [("p", "c")]),
         ("a.csv", "Author,Ann\nprompt,completion\np,c", [("p", "c")]),
         ("a.csv", with_header(["", "TEXT "], delimiter=";", quoting=csv.QUOTE_ALL), TEXTS),
         ("a.tsv", with_header(["id", "text"], delimiter="\t"), TEXTS),
@@ -96,6 +104,11 @@ def test_a_file_reads_the_same_however_it_was_saved(name, content, expected):
         for line_end in ("\n", "\r\n", "\r"):
             write(name, content.replace("\n", line_end).encode(encoding))
             assert read(name) == expected, (encoding, line_end)
+
+
+@pytest.mark.parametrize("text", ["Bɔ", "Hawai\u02bbi", "abc頻", "cœur", "ߒߞߏ"])
+def test_utf8_that_could_be_windows_1252_is_utf8(text):
+    assert read(write("a.txt", text)) == [text]
 
 
 @settings(max_examples=60, deadline=None, database=None)
@@ -168,7 +181,18 @@ def test_each_kind_of_record_in_json_and_parquet(row, columns, expected):
         ("a.json", b'{"text": ' + b"[" * 100_000, "line 1: not valid JSON"),
         ("a.csv", b"Title\nid;body\n1;one", r"line 2: .*\['id', 'body'\]"),
         ("a.csv", b"kind,body\ntext,one\ntext,two", r"line 1: .*\['kind', 'body'\]"),
-        ("a.csv", b"Author,Ann\nid,text\n1,one", "line 1: .*If line 2 is the header"),
+        ("a.csv", b"Author,Ann\nlabel,text\ngood,one", "line 1: .*If line 2 is the header"),
+        ("a.csv", b",type,body\n0,text,Hi\n1,text,you", "line 1: .*'type', 'body'"),
+        ("a.csv", b"#,type,body\n1,text,Hi\n2,text,you", "line 1: .*'type', 'body'"),
+        ("a.csv", b"type,Who said it?\r\r\ntext,Ann\r\r\n", "line 1: .*'type', 'Who"),
+        ("a.csv", b'type,body,note\nimage,"a\n\nb",\ntext,Hi,', "line 1: .*'type', 'body'"),
+        (
+            "a.json",
+            b'{"data": [\n' + b'{"text": "a"},\n' * 9999 + b'{"text": "a"}], "text": "b"}',
+            "too",
+        ),
+        ("a.txt", b"caf\xe9\n" + "cœur".encode(), "line 2: .*another encoding than line 1"),
+        ("a.txt", b"caf\xe9\n" + "Škoda Δ".encode(), "line 2: .*another encoding than line 1"),
         ("a.csv", b"Text,TEXT\none,two", "line 1: .*could each be the text"),
         ("a.csv", b'id,text\n1,"a\nb"\n2,one, two', "line 4: .*2 columns, but this row has 3"),
         ("a.csv", b"text,id\none\ntwo,2", "line 2: .*2 columns, but this row has 1"),
@@ -231,6 +255,7 @@ def test_a_folder_is_read_in_order_without_its_clutter_and_its_evaluation_data()
         ("--data a.parquet", 1, "Columns not used: 'input'."),
         ("--data a.json", 1, "Left out of a.json: 'version', 'test'."),
         ("--data b.txt", 1, "If it is a table, name it .csv"),
+        ("--data c.txt", 1, "If it is a table, name it .csv"),
         ("--data a.tsv", 2, "a.tsv, line 2: quotes make one record of 2 rows"),
         ("--data joined.csv", 2, "repeats its header"),
         ("--data folder", 1, "folder/__2020__/a.txt"),
@@ -242,6 +267,7 @@ def test_nothing_is_doubled_or_left_out_in_silence(flags, records, remark, capsy
     write("a.json", json.dumps({"version": 1, "data": [row], "test": [row]}))
     pyarrow.parquet.write_table(pyarrow.Table.from_pylist([row]), "a.parquet")
     write("b.txt", "id,text\n1,one")
+    write("c.txt", "Some\nprose\nid\ttext\n1\tone")
     write("a.tsv", 'id\ttext\n1\t"Oh\n2\tsize 3"\n3\t"a\n\tb"')
     write("joined.csv", "id,text\n1,one\n".encode("utf-8-sig") * 2)
     write("folder/__2020__/a.txt", "one")

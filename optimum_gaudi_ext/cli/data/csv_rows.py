@@ -2,7 +2,6 @@
 
 import csv
 import itertools
-import re
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
@@ -13,8 +12,7 @@ from optimum_gaudi_ext.planning.messages import GaudiError
 
 _SEPARATORS = ",;\t|"
 _NO_SEPARATOR = "\x1f"  # In a table of one column, a comma is part of the text.
-_HEADER_WITHIN = 30  # Lines.
-_NAME = re.compile(r"[^\W\d][\w .()/-]*")
+HEADER_WITHIN = 30  # Lines.
 _QUOTING = 'Put a cell that holds a separator, a line break or a " in quotes, and double its own ".'
 
 
@@ -30,7 +28,7 @@ def csv_rows(
     path: Path, lines: Iterator[str], columns: Columns, note: Note
 ) -> Iterator[tuple[str, dict[str, str]]]:
     csv.field_size_limit(MAX_RECORD)
-    top = list(itertools.islice(lines, _HEADER_WITHIN))
+    top = list(itertools.islice(lines, HEADER_WITHIN))
     if not any(line.strip() for line in top):
         return
     header = _find_header(path, top, columns)
@@ -51,10 +49,17 @@ def csv_rows(
             yield where, dict(zip(header.names, cells, strict=False))
 
 
-def header_separator(opening: str, columns: Columns) -> str | None:
-    """The separator by which the first line names the columns, if any does."""
-    line = opening.strip(" \n").partition("\n")[0]
-    return next((s for s in _SEPARATORS if s in line and columns.fit(_names(line, s))), None)
+def header_separators(top: list[str], columns: Columns) -> list[str | None]:
+    """For each line that is not empty, the separator by which it names the columns, if any."""
+    return [_header_separator(line, columns) for line in _filled(top)]
+
+
+def _header_separator(line: str, columns: Columns) -> str | None:
+    for separator in _SEPARATORS:
+        names = _names(line, separator)
+        if sum(map(bool, names)) > 1 and columns.fit(names):  # One may be an indented heading.
+            return separator
+    return None
 
 
 def _cells(
@@ -102,12 +107,13 @@ def _find_header(path: Path, top: list[str], columns: Columns) -> _Header:
     """The first line that names the columns, under whichever separator makes it do so."""
     hint = ""
     for number, line in enumerate(top, start=1):
+        above, below = top[: number - 1], _filled(top[number:])
         for separator in _SEPARATORS:
             names = _names(line, separator)
-            if not (kinds := columns.fit(names)) or _is_title(names, top[number:], columns):
+            if not (kinds := columns.fit(names)) or _is_title(names, below, columns):
                 continue
-            if len(kinds[0]) == 1 and _is_data(names, top[: number - 1], separator):
-                hint = hint or f" If line {number} is the header, put an empty line above it."
+            if len(kinds[0]) == 1 and _is_data(line, above, below, separator):
+                hint = hint or f" If line {number} is the header, delete the lines above it."
                 continue
             columns.choose(f"{path}, line {number}", names)  # Refuses a doubled name.
             if separator not in line:
@@ -128,15 +134,31 @@ def _names(line: str, separator: str) -> tuple[str, ...]:
     return tuple(names)
 
 
-def _is_data(names: tuple[str, ...], above: list[str], separator: str) -> bool:
-    """A cell can say "text" too. Then the lines above it have a header: as many names."""
-    rows = itertools.takewhile(bool, (_names(line, separator) for line in reversed(above)))
-    return any(len(row) == len(names) > 1 and all(map(_NAME.fullmatch, row)) for row in rows)
+def _is_spaced(line: str, separator: str) -> bool:
+    return separator != "\t" and 0 < line.count(separator) == line.count(f"{separator} ")
+
+
+def _filled(lines: list[str]) -> list[str]:
+    return [line for line in lines if line.strip(_SEPARATORS + " \n")]
+
+
+def _is_data(line: str, above: list[str], below: list[str], separator: str) -> bool:
+    """A cell can say "text" too. Then a line above is as wide, and may be the header."""
+    names = _names(line, separator)
+    if len(names) < 2:
+        return False
+    if below and names[0].isalpha() and below[0].partition(separator)[0].isdigit():
+        return False  # It names the column that numbers the rows.
+    if not _is_spaced(line, separator):  # Then one that is, such as "Notes, May", is a title.
+        above = [other for other in above if not _is_spaced(other, separator)]
+    widths = range(len(names), line.count(separator) + 2)  # Its last cells may be empty.
+    return any(len(_names(other, separator)) in widths for other in above)
 
 
 def _is_title(names: tuple[str, ...], below: list[str], columns: Columns) -> bool:
     """A title can say "Text" too. Then a wider header follows it, and a row of that width."""
-    filled = [line for line in below if line.strip(_SEPARATORS + " \n")]
-    if len(names) > 1 or len(filled) < 2 or not (mark := header_separator(filled[0], columns)):
+    if len(names) > 1 or len(below) < 2 or not (mark := _header_separator(below[0], columns)):
         return False
-    return len(_names(filled[0], mark)) == len(_names(filled[1], mark)) > 1
+    wider = _names(below[0], mark)
+    is_prose = _is_spaced(below[0], mark) and any(" " in name for name in wider)
+    return not is_prose and len(wider) == len(_names(below[1], mark))

@@ -13,10 +13,11 @@ _FRAGMENT = 65_536
 _NOT_UTF8 = re.compile("[\udc80-\udcff]")  # How "surrogateescape" marks such a byte.
 # Western text has no run of unlike accented letters. Cyrillic, Greek and CJK code pages do.
 _OTHER_CODE_PAGE = re.compile(rb"([\xa1-\xff])(?!\1\1)[\xa1-\xff]{3}|(?:[\x81-\x83][\x40-\xfc]){3}")
-# Windows-1252 that is valid UTF-8 by chance: an accented letter before closing marks.
-_BY_CHANCE = re.compile(
-    rb"(?:[\xc4-\xdf]|[\xe0-\xef]%b)%b" % ((rb"[\x85\x91-\x94\x96\x97\xa0\xab\xbb]",) * 2)
-)
+# Windows-1252 that is valid UTF-8 by chance: a word's last letter, accented, and closing marks.
+_MARK = rb"[\x85\x91-\x94\x96\x97\xa0\xab\xbb]"
+_BY_CHANCE = re.compile(rb"(?:[A-Za-z]\xdf|[A-Z][\xc8-\xde]|[a-z][\xe0-\xef]%b)%b" % (_MARK, _MARK))
+# Only this reading of them is in no language: N'Ko at the end of a Latin word, for "ß…".
+_SHARP_S = re.compile("[A-Za-z][\u07c0-\u07ff]")
 
 Note = Callable[[str], None]
 
@@ -85,9 +86,9 @@ class _CodePage:
 
     def decoded(self, fragment: str, line: int) -> str:
         is_utf8 = not _NOT_UTF8.search(fragment)
-        if self._is_utf8 is False:
+        if self._is_utf8 is False or (self._is_utf8 is None and _SHARP_S.search(fragment)):
             is_utf8 = is_utf8 and _has_utf8(fragment)
-        elif self._is_utf8 is None:
+        if self._is_utf8 is None:
             self._is_utf8, self._decided_at = is_utf8 or _has_utf8(fragment), line
             if not self._is_utf8:
                 self._note(f"{self._path} is not UTF-8 (line {line}): read as Windows-1252.")

@@ -38,7 +38,7 @@ def json_rows(
     """Values one after another, arrays of them, or in a .json file one array under "data"."""
     stream = _Stream(path, parts)
     if stream.peek() == "{" and path.suffix.lower() == ".json":
-        yield from _under_data(stream, columns, lambda keys: note(f"Left out of {path}: {keys}."))
+        yield from _under_data(path, stream, columns, note)
     while opening := stream.peek():
         if opening == "[":
             yield from _array(stream)
@@ -46,11 +46,16 @@ def json_rows(
             yield stream.value()
 
 
-def _under_data(stream: "_Stream", columns: Columns, left_out: Note) -> Iterator[tuple[str, Any]]:
+def _under_data(
+    path: Path, stream: "_Stream", columns: Columns, note: Note
+) -> Iterator[tuple[str, Any]]:
     """Reads nothing if the object ahead is a record itself, or has no such array."""
     keys, length = _keys_before_data(stream.ahead())
     if not length or columns.fit(keys):
         return
+    with suppress(ValueError, RecursionError):  # Too long to see whole, or broken.
+        if columns.fit(list(_DECODER.raw_decode(stream.ahead())[0])):
+            return
     stream.advance(length)
     yield from _array(stream)
     while stream.peek() == ",":
@@ -59,8 +64,13 @@ def _under_data(stream: "_Stream", columns: Columns, left_out: Note) -> Iterator
         stream.expect(":")
         stream.value()
     stream.expect("}")
+    if columns.fit(keys):
+        raise GaudiError(
+            f'{path}: its first object is a record, and has records under "data" too. Name the '
+            "file .jsonl to learn from the object, or save the array alone."
+        )
     if keys:
-        left_out(", ".join(repr(key[:40]) for key in keys[:5]))
+        note(f"Left out of {path}: {', '.join(repr(key[:40]) for key in keys[:5])}.")
 
 
 def _keys_before_data(text: str) -> tuple[list[str], int]:

@@ -9,7 +9,7 @@ from typing import Any
 from optimum_gaudi_ext.cli.data import decoding
 from optimum_gaudi_ext.cli.data.arrow_rows import hub_rows, parquet_rows
 from optimum_gaudi_ext.cli.data.columns import TOOLS, Columns
-from optimum_gaudi_ext.cli.data.csv_rows import csv_rows, header_separator
+from optimum_gaudi_ext.cli.data.csv_rows import HEADER_WITHIN, csv_rows, header_separators
 from optimum_gaudi_ext.cli.data.json_rows import json_rows
 from optimum_gaudi_ext.cli.data.records import Chat, Record, Text, make_record
 from optimum_gaudi_ext.cli.data.sources import FORMATS, Source, find_sources
@@ -65,15 +65,15 @@ class Data:
 
     def _from_file(self, path: Path) -> Iterator[Record]:
         kind, parts = FORMATS.get(path.suffix.lower()), decoding.fragments(path, self.tally.note)
-        opening = ""
+        top = []
         for part in parts:
-            opening += part
-            if part.strip("[{ \t\n"):
+            top.append(part)
+            if len(top) >= HEADER_WITHIN and part.strip("[{ \t\n"):
                 break
-        parts = itertools.chain(re.findall(r".*\n|.+", opening), parts)
-        separator = header_separator(opening, self._columns)
+        opening, parts = "".join(top), itertools.chain(top, parts)
+        separators = [] if kind in ("csv", "json") else header_separators(top, self._columns)
         # Spreadsheets save tables with tabs as .txt. With a comma, it may be a line of prose.
-        if kind == "csv" or (separator == "\t" and kind != "json"):
+        if kind == "csv" or "\t" in separators[:2]:  # The first may be a title.
             lines = decoding.lines(path, parts)
             yield from self._from_rows(csv_rows(path, lines, self._columns, self.tally.note))
         # By its opening too, so that a broken file is reported, not learnt from as prose.
@@ -85,7 +85,7 @@ class Data:
                 ".csv; if not, drop the column flags."
             )
         elif opening.strip():
-            if separator:
+            if any(separators[:1]) or "\t" in separators:
                 self.tally.note(f"{path} is read as plain text. If it is a table, name it .csv.")
             self.tally.columns["plain text"] = None
             yield Text(str(path), parts)
