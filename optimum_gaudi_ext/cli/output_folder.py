@@ -47,11 +47,13 @@ class OutputFolder:
     def __init__(self, arguments: Any, given: dict[str, Any], purpose: str | None) -> None:
         self._arguments = arguments
         self._path = folder = Path(str(arguments.output_dir)).absolute()
+        asked = Path(name) if (name := arguments.resume_from_checkpoint) else None
         self._run = {
             "flags": _decisive(given),
             "devices": f"{arguments.world_size} x {arguments.device.type}",
             "names": given.get("data"),
             "purpose": purpose,
+            "from": asked and str(asked.resolve()),
         }
         existing = next(path for path in (folder, *folder.parents) if os.path.lexists(path))
         if not existing.is_dir() or not os.access(existing, os.W_OK | os.X_OK):
@@ -62,21 +64,24 @@ class OutputFolder:
         self.resume: str | bool = arguments.resume_from_checkpoint or False
         if existing != folder:
             return
-        holds_work = self._holds_a_result() or bool(_checkpoints(folder))
-        if purpose and holds_work and _read_run(folder).get("purpose") != purpose:
+        last_run = _read_run(folder)
+        holds_work = self._holds_a_result() or bool(_weights(folder) or _checkpoints(folder))
+        if purpose and holds_work and last_run.get("purpose") != purpose:
             raise GaudiError(
                 f"--output_dir {folder} holds work that is no {purpose}. Name another, or none."
             )
-        goes_on_here = self.resume and folder.samefile(Path(str(self.resume)).absolute().parent)
-        if goes_on_here or arguments.overwrite_output_dir:
+        # Work of another origin. The same command again finds its own, and goes on with that.
+        foreign = asked and holds_work and last_run.get("from") != self._run["from"]
+        is_here = asked and any(folder.samefile(one.parent) for one in (asked, asked.resolve()))
+        if is_here or arguments.overwrite_output_dir:
             self._refuse_a_mix(lora=bool(given.get("lora_rank")))
-        elif self._holds_a_result() or (self.resume and holds_work):
+        elif self._holds_a_result() or foreign:
             raise GaudiError(
                 f"--output_dir {folder} is not empty. Name another, or pass "
                 "--overwrite_output_dir, or --resume_from_checkpoint with one of its checkpoints."
             )
         elif checkpoints := _checkpoints(folder):
-            if _stamp(checkpoints[-1]) in _read_run(folder).get("abandoned", ()):
+            if _stamp(checkpoints[-1]) in last_run.get("abandoned", ()):
                 raise GaudiError(
                     f"{checkpoints[-1]} is not from the run that was last started there. Pass "
                     "--resume_from_checkpoint with the one to go on from."
@@ -128,8 +133,7 @@ class OutputFolder:
     def _holds_a_result(self) -> bool:
         """A saved model, or anything that this command can't vouch for."""
         if run := _read_run(self._path):
-            weights = (*self._path.glob("*.safetensors"), *self._path.glob("*model*.bin"))
-            return bool(run.get("finished") and weights)
+            return bool(run.get("finished") and _weights(self._path))
         return not all(_LEFTOVER.fullmatch(path.name) for path in self._path.iterdir())
 
     def _refuse_a_mix(self, lora: bool) -> None:
@@ -172,6 +176,10 @@ def _read_run(folder: Path) -> dict[str, Any]:
     except (OSError, ValueError):
         return {}
     return run if isinstance(run, dict) and isinstance(run.get("flags"), dict) else {}
+
+
+def _weights(folder: Path) -> list[Path]:
+    return [*folder.glob("*.safetensors"), *folder.glob("*model*.bin")]
 
 
 def _stamp(checkpoint: Path) -> str:

@@ -2,6 +2,8 @@ import contextlib
 import io
 import os
 import re
+import signal
+import subprocess
 import sys
 from pathlib import Path
 
@@ -14,7 +16,7 @@ from optimum_gaudi_ext import GaudiError, GaudiTrainer, GaudiWarning
 from optimum_gaudi_ext.cli import train
 from optimum_gaudi_ext.cli.main import main
 from tests.support import tiny
-from tests.support.processes import gaudi_ext
+from tests.support.processes import environment, gaudi_ext
 
 TEXT = ("the quick brown fox jumps over the lazy dog. " * 60)[: 160 * 16 - 1]
 
@@ -166,6 +168,27 @@ def test_resuming_from_another_folder_overwrites_no_work_unasked(job, capsys):
     assert main([*job, "new"]) == main([*job, "finished", "--overwrite_output_dir"]) == 0
 
 
+def test_a_run_that_began_in_another_folder_goes_on_by_the_same_command(job, capsys):
+    job += ["--save_steps", "4"]
+    interrupt([*job, "--output_dir", "first"], after_step=6)
+    again = [*job, "--output_dir", "second", "--resume_from_checkpoint", "first/checkpoint-4"]
+    interrupt(again, after_step=9)
+    capsys.readouterr()
+    assert main(again) == 0
+    assert "Resuming after step 8" in capsys.readouterr().out
+    assert main(again) == 2
+    Path("latest").symlink_to("first/checkpoint-4")
+    assert main([*job, "--output_dir", "first", "--resume_from_checkpoint", "latest"]) == 0
+
+
+def test_a_rehearsal_spares_a_model_whose_folder_has_an_interrupted_run(job):
+    job += ["--output_dir", "out", "--save_strategy", "no"]
+    main(job)
+    interrupt([*job, "--overwrite_output_dir"], after_step=2)
+    with pytest.raises(GaudiError, match="holds work that is no rehearsal"):
+        train.main(job[1:], purpose="rehearsal")
+
+
 def test_a_rehearsal_and_a_real_run_never_go_on_from_each_other(job, capsys):
     def rehearse(*flags):
         train.main([*job[1:], *flags], purpose="rehearsal")
@@ -289,6 +312,25 @@ def check_lazy_rehearsal(*job):
 def test_rehearse_train(job):
     check_lazy_rehearsal(*job)
     assert '"purpose": "rehearsal"' in Path("outputs/tiny/.gaudi-run.json").read_text()
+
+
+@pytest.mark.parametrize("cards", [[], pytest.param(["--cards", "2"], marks=pytest.mark.long)])
+def test_ctrl_c_ends_a_rehearsal_of_train_with_its_report(job, cards):
+    command = [sys.executable, "-um", "optimum_gaudi_ext", "rehearse", *cards, *job, "--use_habana"]
+    with subprocess.Popen(
+        [*command, "--max_steps", "5000", "--logging_steps", "1"],
+        env=environment(simulated=False),
+        stdout=subprocess.PIPE,
+        stderr=subprocess.STDOUT,
+        text=True,
+        preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),  # A shell's & ignores it.
+    ) as process:
+        next(line for line in process.stdout if "'loss'" in line)
+        process.send_signal(signal.SIGINT)
+        output = process.stdout.read()
+    assert "Traceback" not in output, output
+    assert "interrupted after" in output.lower()
+    assert process.returncode == 130
 
 
 @pytest.mark.long

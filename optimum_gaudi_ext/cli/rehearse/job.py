@@ -1,6 +1,7 @@
 """Runs the job in this process, under the recorder."""
 
 import os
+import signal
 import sys
 import traceback
 
@@ -26,6 +27,10 @@ def run_job(job: str, flags: list[str], most_steps: int | None, record: Record) 
         record.ending = "stopped"
     except SystemExit as stop:
         record.ending, record.status = "failed" if stop.code else "finished", stop.code
+    except KeyboardInterrupt:
+        if job != "train":  # In a user's script, the place is of interest.
+            raise
+        record.status = 128 + signal.SIGINT
     except GaudiError:
         record.ending = "failed" if record.steps or record.cuda_calls else "refused"
         raise
