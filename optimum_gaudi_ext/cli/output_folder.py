@@ -25,10 +25,12 @@ _FREE_FLAGS = re.compile(
 def default_folder(model: str, given: dict[str, Any], purpose: str | None) -> str:
     """The first that is free, or in which this very command was interrupted."""
 
+    origin = _origin(given.get("resume_from_checkpoint"))
+
     def is_ours(folder: Path) -> bool:
         run = _read_run(folder)
         same = run.get("flags") == _decisive(given) and run.get("names") == given.get("data")
-        same = same and run.get("purpose") == purpose
+        same = same and run.get("purpose") == purpose and origin in (None, run.get("from"))
         return same and not run.get("finished") and bool(_checkpoints(folder))
 
     name = Path(model).resolve().name
@@ -37,7 +39,7 @@ def default_folder(model: str, given: dict[str, Any], purpose: str | None) -> st
         if not os.path.lexists(folders[-1]):
             break
         folders.append(f"outputs/{name}-{number}")
-    anew = given.get("overwrite_output_dir") or given.get("resume_from_checkpoint")
+    anew = given.get("overwrite_output_dir")
     return next((one for one in folders if not anew and is_ours(Path(one))), folders[-1])
 
 
@@ -53,7 +55,7 @@ class OutputFolder:
             "devices": f"{arguments.world_size} x {arguments.device.type}",
             "names": given.get("data"),
             "purpose": purpose,
-            "from": asked and str(asked.resolve()),
+            "from": _origin(name),
         }
         existing = next(path for path in (folder, *folder.parents) if os.path.lexists(path))
         if not existing.is_dir() or not os.access(existing, os.W_OK | os.X_OK):
@@ -86,7 +88,7 @@ class OutputFolder:
                     f"{checkpoints[-1]} is not from the run that was last started there. Pass "
                     "--resume_from_checkpoint with the one to go on from."
                 )
-            self.resume = True
+            self.resume, self._run["from"] = True, last_run.get("from")
             self.check_same_run()
 
     def check_same_run(self, data_digest: str | None = None) -> None:
@@ -176,6 +178,10 @@ def _read_run(folder: Path) -> dict[str, Any]:
     except (OSError, ValueError):
         return {}
     return run if isinstance(run, dict) and isinstance(run.get("flags"), dict) else {}
+
+
+def _origin(checkpoint: str | None) -> str | None:
+    return str(Path(checkpoint).resolve()) if checkpoint else None
 
 
 def _weights(folder: Path) -> list[Path]:

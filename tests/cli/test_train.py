@@ -168,15 +168,18 @@ def test_resuming_from_another_folder_overwrites_no_work_unasked(job, capsys):
     assert main([*job, "new"]) == main([*job, "finished", "--overwrite_output_dir"]) == 0
 
 
-def test_a_run_that_began_in_another_folder_goes_on_by_the_same_command(job, capsys):
+@pytest.mark.parametrize("folder", [[], ["--output_dir", "second"]], ids=["default", "named"])
+def test_a_run_that_began_in_another_folder_goes_on_by_the_same_command(job, folder, capsys):
     job += ["--save_steps", "4"]
     interrupt([*job, "--output_dir", "first"], after_step=6)
-    again = [*job, "--output_dir", "second", "--resume_from_checkpoint", "first/checkpoint-4"]
+    again = [*job, *folder, "--resume_from_checkpoint", "first/checkpoint-4"]
     interrupt(again, after_step=9)
+    interrupt([*job, *folder], after_step=9)
     capsys.readouterr()
     assert main(again) == 0
     assert "Resuming after step 8" in capsys.readouterr().out
-    assert main(again) == 2
+    if folder:
+        assert main(again) == 2
     Path("latest").symlink_to("first/checkpoint-4")
     assert main([*job, "--output_dir", "first", "--resume_from_checkpoint", "latest"]) == 0
 
