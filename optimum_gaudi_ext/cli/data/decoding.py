@@ -15,7 +15,9 @@ _NOT_UTF8 = re.compile("[\udc80-\udcff]")  # How "surrogateescape" marks such a 
 _OTHER_CODE_PAGE = re.compile(rb"([\xa1-\xff])(?!\1\1)[\xa1-\xff]{3}|(?:[\x81-\x83][\x40-\xfc]){3}")
 # Windows-1252 that is valid UTF-8 by chance: a word's last letter, accented, and closing marks.
 _MARK = rb"[\x85\x91-\x94\x96\x97\xa0\xab\xbb]"
-_BY_CHANCE = re.compile(rb"(?:[A-Za-z]\xdf|[A-Z][\xc8-\xde]|[a-z][\xe0-\xef]%b)%b" % (_MARK, _MARK))
+_BY_CHANCE = re.compile(
+    rb"(?:(?<![a-z])[\xc4-\xcd\xd0-\xde]|\xdf|[\xe0\xe1\xe3-\xef]%b)%b(?![A-Za-z])" % (_MARK, _MARK)
+)
 # Only this reading of them is in no language: N'Ko at the end of a Latin word, for "ß…".
 _SHARP_S = re.compile("[A-Za-z][\u07c0-\u07ff]")
 

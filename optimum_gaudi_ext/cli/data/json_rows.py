@@ -50,34 +50,50 @@ def _under_data(
     path: Path, stream: "_Stream", columns: Columns, note: Note
 ) -> Iterator[tuple[str, Any]]:
     """Reads nothing if the object ahead is a record itself, or has no such array."""
-    keys, length = _keys_before_data(stream.ahead())
-    if not length or columns.fit(keys):
+    text = stream.ahead()
+    outer, length = _before_data(text)
+    if not length:
         return
-    with suppress(ValueError, RecursionError):  # Too long to see whole, or broken.
-        if columns.fit(list(_DECODER.raw_decode(stream.ahead())[0])):
-            return
+    outer = _object_in(text) or outer
+    if columns.fit(list(outer)) and not columns.fit(list(_object_in(text[length + 1 :]))):
+        return
+    del outer["data"]
+    _refuse_two_readings(path, outer, columns)
     stream.advance(length)
     yield from _array(stream)
     while stream.peek() == ",":
         stream.expect(",")
-        keys.append(str(stream.value()[1]))
+        key = str(stream.value()[1])
         stream.expect(":")
-        stream.value()
+        outer[key] = stream.value()[1]
     stream.expect("}")
-    if columns.fit(keys):
+    _refuse_two_readings(path, outer, columns)
+    if outer:
+        note(f"Left out of {path}: {', '.join(repr(key[:40]) for key in list(outer)[:5])}.")
+
+
+def _refuse_two_readings(path: Path, outer: dict[str, Any], columns: Columns) -> None:
+    if columns.fit([key for key, value in outer.items() if value]):
         raise GaudiError(
             f'{path}: its first object is a record, and has records under "data" too. Name the '
             "file .jsonl to learn from the object, or save the array alone."
         )
-    if keys:
-        note(f"Left out of {path}: {', '.join(repr(key[:40]) for key in keys[:5])}.")
 
 
-def _keys_before_data(text: str) -> tuple[list[str], int]:
+def _before_data(text: str) -> tuple[dict[str, Any], int]:
     for found in itertools.islice(_DATA.finditer(text), 10):
-        with suppress(ValueError, RecursionError):  # Then that key belongs to another object.
-            return list(json.loads(text[: found.start()] + '"data": 0}'))[:-1], found.end()
-    return [], 0
+        outer = _object_in(text[: found.start()] + '"data": 0}')
+        if "data" in outer:  # Or else that key belongs to another object.
+            return outer, found.end()
+    return {}, 0
+
+
+def _object_in(text: str) -> dict[str, Any]:
+    """The object that the text opens with, if it is whole."""
+    with suppress(ValueError, RecursionError):
+        if isinstance(value := _DECODER.raw_decode(text.lstrip())[0], dict):
+            return value
+    return {}
 
 
 def _array(stream: "_Stream") -> Iterator[tuple[str, Any]]:

@@ -9,7 +9,8 @@ from typing import Any
 from optimum_gaudi_ext.cli.data import decoding
 from optimum_gaudi_ext.cli.data.arrow_rows import hub_rows, parquet_rows
 from optimum_gaudi_ext.cli.data.columns import TOOLS, Columns
-from optimum_gaudi_ext.cli.data.csv_rows import HEADER_WITHIN, csv_rows, header_separators
+from optimum_gaudi_ext.cli.data.csv_header import HEADER_WITHIN, header_separators
+from optimum_gaudi_ext.cli.data.csv_rows import csv_rows
 from optimum_gaudi_ext.cli.data.json_rows import json_rows
 from optimum_gaudi_ext.cli.data.records import Chat, Record, Text, make_record
 from optimum_gaudi_ext.cli.data.sources import FORMATS, Source, find_sources
