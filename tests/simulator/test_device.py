@@ -64,6 +64,44 @@ def test_operators_give_the_cpus_bits():
 
 
 @pytest.mark.simulated
+def test_products_of_16_bit_floats_are_the_cpus_fp32_products_rounded_once():
+    load_sdk()
+    torch.manual_seed(0)
+
+    def with_gradients(product, inputs):
+        inputs = [x.detach().requires_grad_() for x in inputs]
+        result = product(*inputs)
+        return [result, *torch.autograd.grad(result, inputs, torch.ones_like(result))]
+
+    for dtype in (torch.bfloat16, torch.float16):
+        host = list(torch.randn(3, 4, 256, 256).to(dtype))
+        wide, device = [x.float() for x in host], [x.to("hpu") for x in host]
+        for product in (
+            lambda a, b, c: a[0].mm(b[0].t()),
+            lambda a, b, c: torch.mm(a[0], b[0], out=c.new_empty(0)),
+            lambda a, b, c: c[0].clone().addmm_(a[0], b[0], alpha=0.3),
+            lambda a, b, c: torch.addbmm(c[0], a, b),
+            lambda a, b, c: a.bmm(b),
+            lambda a, b, c: F.scaled_dot_product_attention(a[None], b[None], c[None]),
+        ):
+            tiny.assert_same(product(*device).cpu(), product(*wide).to(dtype))
+        for product in (
+            lambda a, b, c: F.linear(a, b[0], c[0, 0]),
+            lambda a, b, c: torch.baddbmm(c, a, b),
+            lambda a, b, c: F.conv1d(a, b[:3].permute(1, 2, 0), c[0, 0]),
+        ):
+            found, expected = with_gradients(product, device), with_gradients(product, wide)
+            tiny.assert_same([x.cpu() for x in found], [x.to(dtype) for x in expected])
+
+        # Attention's backward pass starts from its rounded result.
+        found, expected = (
+            with_gradients(F.scaled_dot_product_attention, [x[None] for x in inputs])
+            for inputs in (device, wide)
+        )
+        tiny.assert_same([x.cpu() for x in found], [x.to(dtype) for x in expected], tolerance=0.02)
+
+
+@pytest.mark.simulated
 def test_it_is_as_strict_as_a_card():
     load_sdk()
     host, device = torch.ones(2), torch.ones(2, device="hpu")
@@ -71,6 +109,7 @@ def test_it_is_as_strict_as_a_card():
         (lambda: device + host, "same device"),
         (lambda: torch.cat([device, host]), "same device"),
         (lambda: host.add_(device), "same device"),
+        (lambda: device[None].bfloat16().mm(device[:, None]), "same dtype"),
         (lambda: torch.ones(1, device="hpu:1"), "one card"),
         (lambda: device.to(torch.complex64), "complex"),
         (lambda: torch.rand(1, device="hpu", generator=torch.Generator()), "'hpu' generator"),

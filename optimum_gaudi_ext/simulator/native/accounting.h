@@ -18,6 +18,10 @@ inline bool is_one_of(const c10::OperatorHandle& op, std::initializer_list<std::
   return std::find(names.begin(), names.end(), op.operator_name().name) != names.end();
 }
 
+inline bool is_written(const c10::Argument& parameter) {
+  return parameter.alias_info() != nullptr && parameter.alias_info()->isWrite();
+}
+
 inline bool has_boolean_mask(const c10::IValue& indices) {
   bool found = false;
   each_tensor(indices, [&](const at::Tensor& index) {

@@ -9,6 +9,7 @@
 
 #include "accounting.h"
 #include "device.h"
+#include "products.h"
 #include "twins.h"
 
 namespace simulator {
@@ -42,7 +43,7 @@ inline c10::IValue to_host(const c10::OperatorHandle& op, const c10::Argument& p
                 value.toStorage().device(), ".");
     return twins.to_host(value.toStorage());
   }
-  const bool written = parameter.alias_info() != nullptr && parameter.alias_info()->isWrite();
+  const bool written = is_written(parameter);
   return map_tensors(value, [&](const at::Tensor& tensor) {
     if (!tensor.defined()) return tensor;
     if (tensor.is_hpu()) {
@@ -115,7 +116,11 @@ inline void run_on_host(const c10::OperatorHandle& op, torch::jit::Stack* stack)
         std::none_of(parameters.begin(), parameters.end(), is_generator)) {
       lent.emplace();
     }
-    op.redispatchBoxed(kHostKernel, stack);
+    if (const auto narrow = narrow_dtype(op, arguments)) {
+      run_in_fp32(op, kHostKernel, *narrow, stack);
+    } else {
+      op.redispatchBoxed(kHostKernel, stack);
+    }
   }
   twins.write_back();
   for (size_t i = first; i < stack->size(); ++i) {
