@@ -90,8 +90,8 @@ def on_the_simulator(options):
             f"{found['host_reads'] / options.steps:.1f} reads in `Gaudi{kind}Trainer`"
             for kind, found in trl.items()
         )
-        + f".\n\nOn a plain CPU, our step takes {cpu['ours'] / cpu['stock']:.3f} times as long as "
-        f"the stock Trainer's: {cpu['ours']:.2f} ms and {cpu['stock']:.2f} ms.\n\n"
+        + f".\n\nOn a plain CPU, our step takes {cpu['median']:.3f} times as long as the stock "
+        f"Trainer's. The middle half of the pairs gave {cpu['low']:.3f} to {cpu['high']:.3f}.\n\n"
         f"{options.steps} steps. Transformers {version('transformers')}, torch {version('torch')}, "
         f"{platform.machine()} with {os.cpu_count()} cores."
     )

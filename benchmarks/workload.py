@@ -6,7 +6,6 @@ It also runs in optimum-habana's environment, so each library is imported only w
 import argparse
 import dataclasses
 import importlib.util
-import itertools
 import json
 import random
 import statistics
@@ -16,6 +15,7 @@ import time
 from unittest import mock
 
 LOG_EVERY = 10
+CPU_PAIRS = 60
 SIZES = {
     "tiny": {"layers": 2, "width": 64, "heads": 4, "vocabulary": 512, "longest": 128, "batch": 4},
     "full": {
@@ -169,18 +169,18 @@ def time_tokens(options, size):
 
 
 def compare_on_cpu(options, size):
-    """Alternating runs. Each step counts with its fastest time, which sheds the machine's noise."""
-    runs = {"stock": [], "ours": []}
-    for round_number in range(12):
-        for system in list(runs)[:: 1 if round_number % 2 else -1]:
+    """Our step time over stock's, pair by pair: neighbouring runs share the machine's noise."""
+    ratios = []
+    for pair in range(CPU_PAIRS):
+        seconds = {}
+        for system in ("stock", "ours")[:: 1 if pair % 2 else -1]:
             trainer, ends = make_trainer(system, options, size, on_hpu=False), []
             watch(trainer, on_end=lambda ends=ends: ends.append(time.perf_counter()))
             trainer.train()
-            runs[system].append([end - start for start, end in itertools.pairwise(ends)])
-    return {
-        system: 1000 * statistics.mean(map(min, zip(*times, strict=True)))
-        for system, times in runs.items()
-    }
+            seconds[system] = ends[-1] - ends[0]
+        ratios.append(seconds["ours"] / seconds["stock"])
+    low, median, high = statistics.quantiles(ratios, n=4)
+    return {"low": low, "median": median, "high": high}
 
 
 if __name__ == "__main__":
