@@ -119,7 +119,7 @@ def test_a_chat_that_cannot_be_written_is_named(template, message):
         list(Sequences(data({"messages": CHAT}), tokenizer, 64))
 
 
-@pytest.mark.parametrize("name", ["a.txt", "a.json", "a.csv"])
+@pytest.mark.parametrize("name", ["a.txt", "one-line.txt", "a.json", "a.csv"])
 def test_memory_does_not_grow_with_the_file(name):
     class Tokens:  # A token for 50 characters, to be quick.
         eos_token_id = sep_token_id = bos_token_id = 0
@@ -131,7 +131,8 @@ def test_memory_does_not_grow_with_the_file(name):
     for count in (300, 3000):
         texts = ["word " * 400] * count
         as_json = json.dumps([{"text": text} for text in texts])
-        Path(name).write_text(as_json if name == "a.json" else "\n".join(["text", *texts]))
+        as_text = (" " if name == "one-line.txt" else "\n").join(["text", *texts])
+        Path(name).write_text(as_json if name == "a.json" else as_text)
         tracemalloc.start()
         rows, _ = pack_and_hold_out(Sequences(Data([name], Columns()), Tokens(), 64), 64)
         peaks.append(tracemalloc.get_traced_memory()[1])

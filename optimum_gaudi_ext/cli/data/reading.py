@@ -18,6 +18,7 @@ from optimum_gaudi_ext.cli.data.tally import Tally, counted
 from optimum_gaudi_ext.planning.messages import GaudiError
 
 _OPENS_LIKE_JSON = re.compile(r'\s*(\[\s*)?\{\s*"')
+_LOOK_AHEAD = 65_536  # Characters.
 _ROLES = ("system", "user", "assistant", "tool")
 
 
@@ -66,11 +67,7 @@ class Data:
 
     def _from_file(self, path: Path) -> Iterator[Record]:
         kind, parts = FORMATS.get(path.suffix.lower()), decoding.fragments(path, self.tally.note)
-        top = []
-        for part in parts:
-            top.append(part)
-            if len(top) >= HEADER_WITHIN and part.strip("[{ \t\n"):
-                break
+        top = _first_lines(parts)
         opening, parts = "".join(top), itertools.chain(top, parts)
         separators = [] if kind in ("csv", "json") else header_separators(top, self._columns)
         # Spreadsheets save tables with tabs as .txt. With a comma, it may be a line of prose.
@@ -119,6 +116,17 @@ class Data:
             role, (name, *_) = unused.popitem()
             self.tally.note(f"--{role}_column would choose the column {name!r} instead.")
         return layout
+
+
+def _first_lines(parts: Iterator[str]) -> list[str]:
+    """Enough to tell the format by. Bounded in size too: a whole file can be one line."""
+    top, size = [], 0
+    for part in parts:
+        top.append(part)
+        size += len(part)
+        if (len(top) >= HEADER_WITHIN or size >= _LOOK_AHEAD) and part.strip("[{ \t\n"):
+            break
+    return top
 
 
 def python_manual() -> list[str]:
