@@ -10,6 +10,7 @@ from collections.abc import Sequence
 
 from optimum_gaudi_ext import __version__
 from optimum_gaudi_ext.planning.messages import GaudiError, GaudiWarning
+from optimum_gaudi_ext.planning.secrets import hide
 
 COMMANDS = {
     "train": "fine-tune a causal language model on your own data",
@@ -31,12 +32,12 @@ def main(argv: Sequence[str] | None = None) -> int:
         commands.add_parser(name, help=summary)
     command = parser.parse_args(argv[:1]).command
 
-    _shorten_our_warnings()
+    _shorten_our_warnings(argv)
     try:
         # Imported late: each command decides when torch may load.
         importlib.import_module(f"optimum_gaudi_ext.cli.{command}").main(argv[1:])
     except GaudiError as error:
-        print(f"gaudi-ext: error: {error}", file=sys.stderr)
+        print(f"gaudi-ext: error: {hide(str(error), argv)}", file=sys.stderr)
         return 2
     except (KeyboardInterrupt, BrokenPipeError) as error:
         if command in ("run", "rehearse"):  # In a user's script, the place is of interest.
@@ -49,7 +50,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     return 0
 
 
-def _shorten_our_warnings() -> None:
+def _shorten_our_warnings(argv: list[str]) -> None:
     standard = warnings.formatwarning
 
     def shortened(
@@ -60,7 +61,7 @@ def _shorten_our_warnings() -> None:
         line: str | None = None,
     ) -> str:
         if issubclass(category, GaudiWarning):
-            return f"gaudi-ext: warning: {message}\n"
+            return f"gaudi-ext: warning: {hide(str(message), argv)}\n"
         return standard(message, category, filename, lineno, line)
 
     warnings.formatwarning = shortened  # The documented hook for this.

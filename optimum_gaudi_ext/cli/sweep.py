@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import NoReturn
 
 from optimum_gaudi_ext.cli.run import checked_script
-from optimum_gaudi_ext.cli.sweeping.job import Job, without_passwords
+from optimum_gaudi_ext.cli.sweeping.job import Job
 from optimum_gaudi_ext.planning.messages import GaudiError, report
 
 
@@ -28,8 +28,8 @@ def main(argv: list[str]) -> None:
         interruption = _sweep(options, job)
     except KeyboardInterrupt:  # No trial runs.
         interruption = signal.SIGINT
-    except (GaudiError, OSError) as error:
-        raise GaudiError(without_passwords(str(error))) from None
+    except OSError as error:
+        raise GaudiError(str(error)) from None
     if interruption:
         print("Interrupted. Finished trials are kept: the same command goes on.", file=sys.stderr)
         sys.exit(128 + interruption)

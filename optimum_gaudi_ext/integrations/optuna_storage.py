@@ -20,6 +20,7 @@ from sqlalchemy.exc import SQLAlchemyError
 
 from optimum_gaudi_ext.integrations.optuna import Direction, Space, SweepStudy
 from optimum_gaudi_ext.planning.messages import GaudiError
+from optimum_gaudi_ext.planning.secrets import command_without_secrets
 
 ATTRIBUTE = "gaudi_sweep"
 FORMAT = 1  # Of that attribute, and of those of the trials. Every later release reads this one.
@@ -67,6 +68,8 @@ def opened_study(
                 raise GaudiError(
                     "This study is from a later release of optimum-gaudi-ext. Upgrade."
                 )
+            if (job := command_without_secrets(stored["job"])) != stored["job"]:
+                study.set_user_attr(ATTRIBUTE, stored := {**stored, "job": job})
             asked = {**stored, **vars(definition)}
             found = SweepStudy(study, storage, stored, alone)
             if (asked != stored or found.finished()) and found.has_nothing_to_keep():

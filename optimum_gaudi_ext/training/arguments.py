@@ -3,9 +3,11 @@
 Saved `training_args.bin` files name these classes by this module's path, so they stay here.
 """
 
+import copy
 from dataclasses import dataclass, replace
 from enum import Enum
 from functools import cached_property
+from multiprocessing.context import get_spawning_popen
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -16,6 +18,7 @@ from optimum_gaudi_ext.integrations import optimum_habana
 from optimum_gaudi_ext.parallel.groups import ensure_groups
 from optimum_gaudi_ext.planning.messages import GaudiError, report
 from optimum_gaudi_ext.planning.plan import Plan, plan_from_data, plan_to_data
+from optimum_gaudi_ext.planning.secrets import without_secrets
 from optimum_gaudi_ext.planning.speed import FUSED_ATTENTION
 from optimum_gaudi_ext.runtime import environment, launcher, switches
 from optimum_gaudi_ext.training.fields import GaudiFields, check_values
@@ -125,12 +128,35 @@ class GaudiArgumentsMixin(GaudiFields, RemovedFields, _StockArguments):  # type:
         return super().set_optimizer(*positional, **keywords)
 
     def to_dict(self) -> dict[str, Any]:
+        """Loggers upload this. The parent masks only the names that end in `_token`."""
         values: dict[str, Any] = super().to_dict()  # type: ignore[no-untyped-call]
+        values |= without_secrets({k: v for k, v in values.items() if not k.endswith("_token")})
         values["gaudi_filled_fields"] = {
             name: [value.value if isinstance(value, Enum) else value for value in pair]
             for name, pair in (self.gaudi_filled_fields or {}).items()
         }
         return values
+
+    def __str__(self) -> str:
+        return TrainingArguments.__str__(without_secrets(self))  # type: ignore[no-untyped-call,no-any-return]
+
+    __repr__ = __str__
+
+    def __getstate__(self) -> dict[str, Any]:
+        """Trainers pickle this into `training_args.bin`, and publish that with the model."""
+        for_a_child_process = get_spawning_popen() is not None
+        return vars(self) if for_a_child_process else without_secrets(vars(self), None)
+
+    def __copy__(self) -> Any:
+        """Copies keep the secrets, which they would lose through `__getstate__`."""
+        duplicate = object.__new__(type(self))
+        vars(duplicate).update(vars(self))
+        return duplicate
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> Any:
+        duplicate = memo[id(self)] = object.__new__(type(self))
+        vars(duplicate).update(copy.deepcopy(vars(self), memo))
+        return duplicate
 
 
 @dataclass(repr=False)

@@ -6,6 +6,8 @@ a copy would take our `optim` for the user's choice and lose the fused optimizer
 
 from typing import Any
 
+from optimum_gaudi_ext.planning.secrets import is_secret_name
+
 
 class Filler:
     """Takes back what an earlier construction filled, and records what this one fills."""
@@ -34,7 +36,7 @@ class Filler:
             name: pair
             for name, pair in pairs.items()
             # The record is printed and logged, so it holds no secret.
-            if all(map(_is_plain, pair)) and not name.endswith("_token")
+            if all(map(_is_plain, pair)) and not is_secret_name(name)
         }
 
 

@@ -22,6 +22,7 @@ from optimum_gaudi_ext.training.distributed_evaluation import DistributedEvaluat
 from optimum_gaudi_ext.training.engines import require_sound_start
 from optimum_gaudi_ext.training.fused import FusedClipping
 from optimum_gaudi_ext.training.generation import GenerationMixin
+from optimum_gaudi_ext.training.hub import private_files_left_out
 from optimum_gaudi_ext.training.isolation import engine_variables_held
 from optimum_gaudi_ext.training.loaders import LoaderMixin
 from optimum_gaudi_ext.training.optimizing import OptimizerMixin
@@ -124,6 +125,14 @@ class GaudiTrainerMixin(
         ):
             output = super().train(checkpoint, trial, *positional, **keywords)
         return output._replace(training_loss=output.metrics["train_loss"]) if checkpoint else output
+
+    def push_to_hub(self, *positional: Any, **keywords: Any) -> Any:
+        with private_files_left_out():
+            return super().push_to_hub(*positional, **keywords)
+
+    def _push_from_checkpoint(self, checkpoint_folder: str) -> None:
+        with private_files_left_out():
+            super()._push_from_checkpoint(checkpoint_folder)
 
     def _undo_preparation_for_evaluation(self) -> None:
         """Accelerate prepares a model once: after `evaluate()` it would skip DDP and compile."""

@@ -10,10 +10,10 @@ from typing import Any
 
 from optimum_gaudi_ext.cli.doctor import checks
 from optimum_gaudi_ext.cli.doctor.machine import Machine, read_machine
-from optimum_gaudi_ext.cli.doctor.secrets import Redactor
 from optimum_gaudi_ext.cli.doctor.trial import Trial, run_trial
 from optimum_gaudi_ext.planning.messages import GaudiError
 from optimum_gaudi_ext.planning.plan import plan_from_data
+from optimum_gaudi_ext.planning.secrets import hide, without_secrets
 
 
 def main(argv: list[str]) -> None:
@@ -36,17 +36,25 @@ def main(argv: list[str]) -> None:
     if not 0 < options.timeout < math.inf:
         raise GaudiError(f"--timeout must be above 0 seconds, not {options.timeout}.")
 
-    redact = Redactor(flags)
     trial = run_trial(flags, options.timeout)
     if trial.bad_flag:
-        raise GaudiError(redact(f"{trial.bad_flag}."))
-    report = redact(_report(read_machine(options.timeout), trial))
-    text = json.dumps(report, indent=2) if options.json else _as_text(report, redact(trial.plan))
+        raise GaudiError(f"{trial.bad_flag}.")
+    report = _hidden(without_secrets(_report(read_machine(options.timeout), trial)), flags)
+    plan = _hidden(trial.plan, flags)
+    text = json.dumps(report, indent=2) if options.json else _as_text(report, plan)
     # A variable may hold bytes that are no text.
     encoding = sys.stdout.encoding or "utf-8"
     print(text.encode(encoding, "backslashreplace").decode(encoding))
     if report["problems"]:
         sys.exit(1)
+
+
+def _hidden(value: Any, flags: list[str]) -> Any:
+    if isinstance(value, dict):
+        return {name: _hidden(item, flags) for name, item in value.items()}
+    if isinstance(value, list):
+        return [_hidden(item, flags) for item in value]
+    return hide(value, flags) if isinstance(value, str) else value
 
 
 def _report(machine: Machine, trial: Trial) -> dict[str, Any]:

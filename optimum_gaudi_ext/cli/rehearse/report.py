@@ -5,6 +5,7 @@ from typing import Any
 
 from optimum_gaudi_ext.cli.rehearse import findings
 from optimum_gaudi_ext.cli.rehearse.record import Record
+from optimum_gaudi_ext.planning.secrets import hide
 
 _ENDINGS = {
     "finished": "The job finished",
@@ -19,7 +20,7 @@ def make_report(records: list[Record]) -> dict[str, Any]:
     for record in records:
         for finding in findings.find(record):
             place = finding.place
-            code = linecache.getline(place.file or "", place.line or 0).strip() or None
+            code = hide(linecache.getline(place.file or "", place.line or 0).strip()) or None
             entry = {"kind": finding.kind, "file": place.file, "line": place.line, "code": code}
             entry |= {"inside": place.inside, "message": finding.message, "fix": finding.fix}
             key = (finding.kind, finding.subject, place)

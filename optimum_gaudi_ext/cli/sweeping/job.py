@@ -9,14 +9,8 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+from optimum_gaudi_ext.planning.secrets import command_without_secrets, variable_for
 from optimum_gaudi_ext.runtime import sdk
-
-_SECRET_FLAG = r"--((hf.|hub.|push.to.hub.|use.auth.)?token|[\w-]*(api.key|password|secret))"
-
-
-def without_passwords(text: str) -> str:
-    text = re.sub(r"(://[^/:\s]*):\S*@", r"\1:***@", text)
-    return re.sub(r"([?&;]\w*(password|passwd|pwd)=)[^&;\s]*", r"\1***", text, flags=re.IGNORECASE)
 
 
 @dataclass(frozen=True)
@@ -48,18 +42,14 @@ class Job:
         """The trial as a line for a shell."""
         start = ["gaudi-ext"] if self.name == "train" else ["gaudi-ext", "run"]
         line = shlex.join([*start, *self.shown(), *self._as_flags(values.items(), output_dir)])
-        for flag in filter(re.compile(_SECRET_FLAG).fullmatch, self.shown()):
-            line = line.replace(f"'{_variable_for(flag)}'", f'"{_variable_for(flag)}"')
+        for variable in filter(None, map(variable_for, self.shown())):
+            line = line.replace(f"'{variable}'", f'"{variable}"')
         return line
 
     def shown(self) -> list[str]:
         """The job and its flags as they may be stored and printed."""
-        words = [self.name if self.name == "train" else os.path.normpath(self.name)]
-        for word in self.flags:
-            for part in _split(word) if re.match(f"{_SECRET_FLAG}=", word) else [word]:
-                secret = re.fullmatch(_SECRET_FLAG, words[-1]) and not re.match("--|True$", part)
-                words.append(_variable_for(words[-1]) if secret else without_passwords(part))
-        return words
+        name = self.name if self.name == "train" else os.path.normpath(self.name)
+        return command_without_secrets([name, *self.flags])
 
     def _as_flags(self, values: Iterable[tuple[str, Any]], output_dir: Path) -> list[str]:
         words = []
@@ -70,10 +60,6 @@ class Job:
             elif switch := self.switches.get(name if value else f"no_{name}"):
                 words.append(switch)
         return words
-
-
-def _variable_for(flag: str) -> str:
-    return "$HF_TOKEN" if flag.endswith("token") else f"${flag[2:].replace('-', '_').upper()}"
 
 
 def _split(word: str) -> list[str]:

@@ -55,7 +55,8 @@ def draw(study: SweepStudy) -> Figure:
 
     values = [value for trial in trials for value in trial.intermediate_values.values()]
     for axes, label in zip(panels, ["trial", "step", *study.space], strict=True):
-        axes.set(xlabel=label, ylabel=study.metric)
+        axes.set_xlabel(label, parse_math=False)
+        axes.set_ylabel(study.metric, parse_math=False)
         axes.grid(alpha=0.25)
         if values and 0 < 30 * min(values) < max(values):  # One diverged trial would flatten all.
             axes.set_yscale("log")

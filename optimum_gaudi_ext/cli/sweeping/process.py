@@ -9,6 +9,7 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 from optimum_gaudi_ext.integrations.trial_reports import FILE_VARIABLE, RANK_VARIABLES, Reports
+from optimum_gaudi_ext.planning.secrets import hide
 
 # A launcher may have started the sweep, but a trial is no rank of its job.
 _LAUNCHER_VARIABLES = (
@@ -23,7 +24,7 @@ class TrialProcess:
         self, command: list[str], log: Path, variables: Mapping[str, str], locks: Sequence[int] = ()
     ) -> None:
         """`locks` are file descriptors that stay open until the trial's last process is gone."""
-        self.log = log
+        self.log, self._command = log, command
         reports = log.with_suffix(".jsonl").absolute()
         self.reports = Reports(reports)
         inherited = {k: v for k, v in os.environ.items() if k not in _LAUNCHER_VARIABLES}
@@ -45,6 +46,9 @@ class TrialProcess:
     def kill(self) -> None:
         """No SIGTERM first: a trainer would answer it with a checkpoint that nobody reads."""
         self._warden.communicate()
+        printed = self.log.read_text(errors="surrogateescape")  # Scripts print their flags.
+        if (hidden := hide(printed, self._command)) != printed:
+            self.log.write_text(hidden, errors="surrogateescape")
 
     def why_it_failed(self) -> str:
         status = self._warden.returncode

@@ -10,6 +10,7 @@ import yaml
 
 from optimum_gaudi_ext.integrations.optuna import Space
 from optimum_gaudi_ext.planning.messages import GaudiError
+from optimum_gaudi_ext.planning.secrets import is_secret_name, without_secrets
 
 _FORMS = "a list such as [4, 8, 16], or a range such as {low: 1e-5, high: 1e-3, log: true}"
 _BOOLEANS = {"true": True, "false": False}
@@ -70,6 +71,8 @@ def _flag_name(key: str) -> str:
     name = key.removeprefix("--").replace("-", "_")
     if not re.fullmatch(r"[A-Za-z][\w.]*", name, re.ASCII):
         raise GaudiError(f"{key!r} is not the name of a flag.")
+    if is_secret_name(name):
+        raise GaudiError(f"{name} is named like a secret, and a study stores every value.")
     if name == "output_dir":
         raise GaudiError("output_dir can't be searched: each trial gets a folder of its own.")
     return name
@@ -92,6 +95,10 @@ def _choices(values: list[Any]) -> list[Any]:
             raise GaudiError(
                 f"has the choice {json.dumps(value)}. Each must be a number, true, false or text; "
                 "put quotes around JSON."
+            )
+        if without_secrets(value) is not value:
+            raise GaudiError(
+                "has a choice with a password or a token, which the study would store."
             )
         if value in values[:index]:
             raise GaudiError(f"has the choice {value} twice. Keep one; decimals take a point.")

@@ -135,6 +135,36 @@ def test_a_secret_flag_reaches_only_the_trial(capsys):
     assert '--hub_token "$HF_TOKEN" --api-key "$API_KEY"' in capsys.readouterr().out
 
 
+def test_a_secret_that_a_trial_prints_is_not_kept(capsys):
+    Path("loud.py").write_text("import sys; raise ValueError(f'Error: {sys.argv}')")
+    with pytest.warns(match="lists no flags"):
+        assert sweep(SPACE, 1, job="loud.py", flags=["--wandb_token", "hunter2"]) == 2
+    assert "ValueError" in trials()[0].user_attrs["reason"]
+    assert files_with(b"hunter2") == []
+    assert "hunter2" not in "".join(capsys.readouterr())
+
+
+def test_a_study_that_stored_a_secret_goes_on_without_it():
+    flags = ["--hub_token", "hunter2", "--kind", "https://hunter2@a.invalid"]
+    assert sweep(SPACE, 1, flags=flags) == 0
+    study = optuna.load_study(study_name="sweep", storage="sqlite:///out/study.db")
+    stored = study.user_attrs["gaudi_sweep"]
+    study.set_user_attr("gaudi_sweep", {**stored, "job": [*stored["job"][:-1], flags[-1]]})
+    assert sweep(SPACE, 2, flags=flags) == 0
+    assert states() == ["COMPLETE"] * 2
+    assert "hunter2" not in str(study.user_attrs)
+
+
+def test_a_metric_with_dollar_signs_is_plotted():
+    Path("costly.py").write_text(
+        "from optimum_gaudi_ext import report_to_sweep; report_to_sweep({'cost_$_per_$': 1}, 1)"
+    )
+    with pytest.warns(match="lists no flags"):
+        options = ["--metric", "cost_$_per_$", "--direction", "minimize"]
+        assert sweep("x: ['$_$', b]", 2, *options, job="costly.py") == 0
+    assert Path("out/sweep.png").stat().st_size
+
+
 @pytest.fixture
 def postgresql():
     """The URL of a new server, which listens only on a Unix socket."""
