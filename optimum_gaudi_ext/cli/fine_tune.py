@@ -11,18 +11,30 @@ from transformers.integrations.deepspeed import is_deepspeed_zero3_enabled
 
 from optimum_gaudi_ext.cli.data.reading import Data
 from optimum_gaudi_ext.cli.data.rows import Collator, Rows, pack, pack_and_hold_out
-from optimum_gaudi_ext.cli.data.sequences import Sequences, Tokens
+from optimum_gaudi_ext.cli.data.sequences import Recipe, Sequences, Tokens
 from optimum_gaudi_ext.cli.data.tally import counted
-from optimum_gaudi_ext.cli.language_model import load_model, load_tokenizer, with_lora
+from optimum_gaudi_ext.cli.language_model import (
+    load_model,
+    load_tokenizer,
+    stop_at,
+    stop_tokens,
+    with_lora,
+)
 from optimum_gaudi_ext.cli.output_folder import OutputFolder
 from optimum_gaudi_ext.cli.packed_attention import keep_records_apart, obstacle_to_packing
+from optimum_gaudi_ext.cli.provenance import Provenance
+from optimum_gaudi_ext.cli.publishing import log_no_paths, name_base, point_to_base
 from optimum_gaudi_ext.cli.train_checks import as_flag_errors, check_trainer
-from optimum_gaudi_ext.planning.messages import GaudiError
+from optimum_gaudi_ext.planning.messages import GaudiError, report
 from optimum_gaudi_ext.training.arguments import GaudiTrainingArguments
 from optimum_gaudi_ext.training.trainer import GaudiTrainer
 from optimum_gaudi_ext.training.versions import require_trainer_support
 
 _BUCKETS = 4
+_OLD_SPLIT = (
+    "This run was not begun by this release, so it goes on with the split of 0.1.0: the end of "
+    "--data is held out, and never trained on. To hold out a sample of all the data, start anew."
+)
 
 
 @dataclass(frozen=True)
@@ -54,7 +66,10 @@ def fine_tune(job: Job, arguments: GaudiTrainingArguments, folder: OutputFolder)
                 say(f"Held-out loss before: {metrics['eval_loss']:.4f}")
             self.said = True
 
-    trainer = make_trainer(job, arguments, say, folder.check_same_run)
+    provenance = Provenance(folder.checkpoints_to_resume)
+    trainer = make_trainer(job, arguments, say, folder.check_same_run, provenance)
+    if provenance.first_release and not job.eval_data:
+        report([_OLD_SPLIT])
     # Inside train(), since DeepSpeed can't train once it has been started for evaluation.
     arguments.eval_on_start = True
     trainer.add_callback(Start())
@@ -65,6 +80,8 @@ def fine_tune(job: Job, arguments: GaudiTrainingArguments, folder: OutputFolder)
             f"The held-out loss is {after}, so no model is saved. Lower --learning_rate."
         )
     trainer.save_model()
+    if job.lora_rank and arguments.push_to_hub and arguments.should_save:
+        point_to_base(str(arguments.output_dir), job.model)
     folder.finish()
     optimizer = type(getattr(trainer.optimizer, "optimizer", trainer.optimizer)).__name__
     say(f"Held-out loss after: {after:.4f} ({trainer.state.global_step} steps of {optimizer})")
@@ -77,17 +94,26 @@ def make_trainer(
     arguments: GaudiTrainingArguments,
     say: Callable[[object], None] = print,
     check_data: Callable[[str], None] = lambda digest: None,
+    provenance: Provenance | None = None,
 ) -> GaudiTrainer:
     require_trainer_support()
     tokenizer = load_tokenizer(job.model, job.length)
-    rows, held_out = read_rows(job, tokenizer, quiet=arguments.process_index > 0)
+    provenance = provenance or Provenance()
+    stops, is_adapter = stop_tokens(job.model), job.lora_rank > 0
+    recipe = Recipe(provenance.day, stops, is_adapter, provenance.first_release)
+    rows, held_out, endings = read_rows(job, tokenizer, recipe, quiet=arguments.process_index > 0)
     check_data(rows.digest)
+    provenance.set_held_out(held_out.digest)
     say(job.data.summary("Data"))
     if job.eval_data:
         say(job.eval_data.summary("Evaluation data"))
 
     set_seed(arguments.seed)  # For the weights that are new: LoRA's.
     model = load_model(job.model)
+    if job.lora_rank:
+        provenance.set_base(model, job.model, arguments.ddp_timeout_delta)
+    if new := stop_at(endings, model, tokenizer):
+        say(f"Replies end with {', '.join(new)}, so the saved model will stop there.")
     shared = any(part.sequences > len(part) for part in (rows, held_out))
     obstacle = _obstacle(model, job.length, arguments) if shared else None
     if obstacle:
@@ -96,6 +122,7 @@ def make_trainer(
         say(f"Records are not packed, as {obstacle}. Each has a row of its own.")
     packed, sliced = shared and not obstacle, arguments.context_parallel_size > 1
     if job.lora_rank:
+        name_base(model, public=arguments.push_to_hub)
         model = with_lora(model, job.lora_rank)
     if packed and not sliced:  # Context parallelism makes the whole row's mask itself.
         keep_records_apart(model)
@@ -116,7 +143,10 @@ def make_trainer(
             train_dataset=rows,
             eval_dataset=held_out,
             processing_class=tokenizer,
+            callbacks=[provenance],
         )
+    if arguments.push_to_hub:
+        log_no_paths(trainer)
     check_trainer(trainer)
     say(trainer.gaudi_plan)
     say(
@@ -126,21 +156,30 @@ def make_trainer(
     return trainer
 
 
-def read_rows(job: Job, tokenizer: Any, quiet: bool = False) -> tuple[Rows, Rows]:
-    """To train on, and to evaluate on. Each rank makes the same, and so does each start."""
+def read_rows(
+    job: Job, tokenizer: Any, recipe: Recipe, quiet: bool = False
+) -> tuple[Rows, Rows, set[int]]:
+    """The rows to train on, those to evaluate on, and the tokens that replies end with.
+
+    Each rank makes the same, and so does each start.
+    """
+    endings: set[int] = set()
 
     def sequences(data: Data) -> Iterator[Tokens]:
+        source = Sequences(data, tokenizer, job.length, recipe)
         shown = {"unit": " tokens", "unit_scale": True, "delay": 2, "leave": False}
         with tqdm(desc="Reading the data", disable=quiet or None, **shown) as progress:
-            for sequence in Sequences(data, tokenizer, job.length):
+            for sequence in source:
                 progress.update(len(sequence))
                 yield sequence
+        if data is job.data:
+            endings.update(source.endings)
 
     if job.eval_data:
         held_out = pack(sequences(job.eval_data), job.length)
         rows = pack(sequences(job.data), job.length)
     else:
-        rows, held_out = pack_and_hold_out(sequences(job.data), job.length)
+        rows, held_out = pack_and_hold_out(sequences(job.data), job.length, recipe.first_release)
     if not (len(rows) and len(held_out)):
         data = job.eval_data if job.eval_data and len(rows) else job.data
         problem = (
@@ -149,7 +188,7 @@ def read_rows(job: Job, tokenizer: Any, quiet: bool = False) -> tuple[Rows, Rows
             else "leaves nothing to learn."
         )
         raise GaudiError(" ".join([f"{data.name} {problem}", *data.tally.remarks()]))
-    return rows, held_out
+    return rows, held_out, endings
 
 
 def _obstacle(model: Any, length: int, arguments: GaudiTrainingArguments) -> str | None:

@@ -25,15 +25,17 @@ _Loader.add_implicit_resolver(
 )
 
 
-def read_flags(path: Path) -> dict[str, list[str]]:
+def read_flags(path: Path, encoding: str | None = None) -> dict[str, list[str]]:
     """Each entry's words for the command line, under its place in the file."""
     if path.is_file() and path.stat().st_size > _MAX_BYTES:
         raise GaudiError(f"{path} is too large for a file of flags. {_USE}")
-    text = "".join(fragments(path, note=lambda _: None))
+    text = "".join(fragments(path, encoding))
     flags: dict[str, list[str]] = {}
     seen: set[str] = set()
     for line, key, value in (_json if path.suffix.lower() == ".json" else _yaml)(path, text):
         name = key.strip().lstrip("-").replace("-", "_").lower()
+        if not re.fullmatch(r"\w+", name):
+            raise GaudiError(f"{path}, line {line}: this key is no flag's name. {_USE}")
         if name in seen:
             raise GaudiError(f"{path}, line {line}: {name} is given twice. Keep one.")
         seen.add(name)
@@ -74,7 +76,8 @@ def _yaml(path: Path, text: str) -> Iterator[tuple[int, str, Any]]:
             yield key.start_mark.line + 1, str(key.value), value(node)
     except yaml.MarkedYAMLError as error:
         line = error.problem_mark.line + 1 if error.problem_mark else 1
-        raise GaudiError(f"{path}, line {line}: not valid YAML ({error.problem}).") from error
+        problem = re.sub(r" '[^']{3,}'$", "", str(error.problem))  # It may quote a secret.
+        raise GaudiError(f"{path}, line {line}: not valid YAML ({problem}).") from None
     except (yaml.YAMLError, ValueError, RecursionError) as error:
         if isinstance(error, GaudiError):
             raise

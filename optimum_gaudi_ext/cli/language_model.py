@@ -1,6 +1,7 @@
 """Loads what `gaudi-ext train --model` names."""
 
 import os
+from collections.abc import Collection
 from pathlib import Path
 from typing import Any
 
@@ -11,6 +12,7 @@ from transformers import (
     AutoConfig,
     AutoModelForCausalLM,
     AutoTokenizer,
+    GenerationConfig,
 )
 from transformers.pytorch_utils import Conv1D
 
@@ -34,11 +36,32 @@ def load_model(name: str) -> Any:
     return _load(AutoModelForCausalLM, name, dtype=torch.float32)
 
 
+def stop_tokens(name: str) -> list[int]:
+    """At which the model stops generating, as it is stored."""
+    try:
+        config = GenerationConfig.from_pretrained(name)
+    except (OSError, ValueError):
+        config = GenerationConfig.from_model_config(_load(AutoConfig, name))
+    return _listed(config.eos_token_id)
+
+
+def stop_at(endings: Collection[int], model: Any, tokenizer: Any) -> list[str]:
+    """Has the saved model stop where it learnt to end. Returns the tokens that are new to it."""
+    stops = _listed(model.generation_config.eos_token_id)
+    if new := sorted(set(endings) - set(stops)):
+        model.generation_config.eos_token_id = [*new, *stops]
+    if new and len(endings) == 1:  # Some servers and scripts ask only the tokenizer.
+        tokenizer.eos_token = tokenizer.convert_ids_to_tokens(new[0])
+    return list(tokenizer.convert_ids_to_tokens(new))
+
+
+def _listed(tokens: int | list[int] | None) -> list[int]:
+    return [tokens] if isinstance(tokens, int) else list(tokens or ())
+
+
 def with_lora(model: Any, rank: int) -> Any:
     from peft import LoraConfig, get_peft_model
 
-    if os.path.isdir(model.name_or_path):  # The adapter names its base, for use from any folder.
-        model.name_or_path = os.path.abspath(model.name_or_path)
     config = LoraConfig(
         task_type="CAUSAL_LM",
         r=rank,

@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from optimum_gaudi_ext.planning.messages import GaudiError, report
+from optimum_gaudi_ext.planning.secrets import without_secrets
 
 RUN_FILE = ".gaudi-run.json"
 _CHECKPOINT = re.compile(r"checkpoint-\d+")
@@ -18,7 +19,14 @@ _FREE_FLAGS = re.compile(
     r"(logging|log|save|eval|hub|push_to_hub|profiling|ddp|per_device_eval|trackio)_.*|.*_column"
     r"|dataloader_(?!drop_last).*|data|preview|output_dir|overwrite_output_dir|push_to_hub"
     r"|resume_from_checkpoint|report_to|run_name|project|disable_tqdm|gaudi_strict|local_rank"
-    r"|throughput_warmup_steps|adjust_throughput|include_num_input_tokens_seen"
+    r"|throughput_warmup_steps|adjust_throughput|include_num_input_tokens_seen|encoding"
+)
+_TOO_LOW = (
+    " The held-out rows may now include some that it was trained on, so their loss is too low."
+)
+_MENDED = (
+    " That run was begun by release 0.1.0, which gave some chats and end tokens wrong tokens. If "
+    "your data is the same, those have been mended since, and it is best to start anew."
 )
 
 
@@ -29,7 +37,7 @@ def default_folder(model: str, given: dict[str, Any], purpose: str | None) -> st
 
     def is_ours(folder: Path) -> bool:
         run = _read_run(folder)
-        same = run.get("flags") == _decisive(given) and run.get("names") == given.get("data")
+        same = run.get("flags") == _decisive(given) and run.get("names") == _names(given)
         same = same and run.get("purpose") == purpose and origin in (None, run.get("from"))
         return same and not run.get("finished") and bool(_checkpoints(folder))
 
@@ -53,10 +61,11 @@ class OutputFolder:
         self._run = {
             "flags": _decisive(given),
             "devices": f"{arguments.world_size} x {arguments.device.type}",
-            "names": given.get("data"),
+            "names": _names(given),
             "purpose": purpose,
             "from": _origin(name),
         }
+        self._holds_out = not given.get("eval_data")
         existing = next(path for path in (folder, *folder.parents) if os.path.lexists(path))
         if not existing.is_dir() or not os.access(existing, os.W_OK | os.X_OK):
             raise GaudiError(
@@ -64,8 +73,22 @@ class OutputFolder:
             )
         # What `train()` takes: True for the newest whole checkpoint here, or the one asked for.
         self.resume: str | bool = arguments.resume_from_checkpoint or False
-        if existing != folder:
-            return
+        if existing == folder:
+            self._start_or_resume(asked, given, purpose)
+        if self.resume and "save_total_limit" not in given:
+            self._keep_as_many_as_before()
+
+    @property
+    def checkpoints_to_resume(self) -> list[Path]:
+        """The likeliest first."""
+        if isinstance(self.resume, str):
+            return [Path(self.resume)]
+        return _checkpoints(self._path)[::-1] if self.resume else []
+
+    def _start_or_resume(
+        self, asked: Path | None, given: dict[str, Any], purpose: str | None
+    ) -> None:
+        folder = self._path
         last_run = _read_run(folder)
         holds_work = self._holds_a_result() or bool(_weights(folder) or _checkpoints(folder))
         if purpose and holds_work and last_run.get("purpose") != purpose:
@@ -75,7 +98,7 @@ class OutputFolder:
         # Work of another origin. The same command again finds its own, and goes on with that.
         foreign = asked and holds_work and last_run.get("from") != self._run["from"]
         is_here = asked and any(folder.samefile(one.parent) for one in (asked, asked.resolve()))
-        if is_here or arguments.overwrite_output_dir:
+        if is_here or self._arguments.overwrite_output_dir:
             self._refuse_a_mix(lora=bool(given.get("lora_rank")))
         elif self._holds_a_result() or foreign:
             raise GaudiError(
@@ -91,17 +114,29 @@ class OutputFolder:
             self.resume, self._run["from"] = True, last_run.get("from")
             self.check_same_run()
 
+    def _keep_as_many_as_before(self) -> None:
+        """Our default must not delete what the run was asked to keep. If that is unknown, all."""
+        run = _read_run(self._path)
+        if not run and not _checkpoints(self._path):
+            run = _read_run(self.checkpoints_to_resume[0].resolve().parent)
+        if run or _checkpoints(self._path):
+            self._arguments.save_total_limit = run.get("save_total_limit")
+
     def check_same_run(self, data_digest: str | None = None) -> None:
         if data_digest:
             self._run["data"] = data_digest
         source = Path(self.resume).parent if isinstance(self.resume, str) else self._path
-        if not self.resume or not (changes := _changes(_read_run(source), self._run)):
+        before = _read_run(source)
+        if not self.resume or not (changes := _changes(before, self._run)):
             return
+        other_rows = bool(data_digest and before.get("data") != data_digest)
+        why = _MENDED * (other_rows and "save_total_limit" not in before)
         if self.resume is not True:
-            report([f"{self.resume} was made with {changes}."], self._arguments.gaudi_strict)
+            why += _TOO_LOW * (other_rows and self._holds_out)
+            report([f"{self.resume} was made with {changes}.{why}"], self._arguments.gaudi_strict)
             return
         raise GaudiError(
-            f"--output_dir {self._path} holds an unfinished run that was made with {changes}. "
+            f"--output_dir {self._path} holds an unfinished run that was made with {changes}.{why} "
             "Start it as before to resume it, or name another folder. --overwrite_output_dir "
             f"starts anew, and --resume_from_checkpoint {_checkpoints(self._path)[-1]} goes on "
             "regardless."
@@ -129,7 +164,8 @@ class OutputFolder:
     def _write(self, finished: bool) -> None:
         self._path.mkdir(parents=True, exist_ok=True)
         draft = self._path / f"{RUN_FILE}.{self._arguments.process_index}"
-        draft.write_text(json.dumps({**self._run, "finished": finished}, indent=2))
+        run = {**self._run, "save_total_limit": self._arguments.save_total_limit}
+        draft.write_text(json.dumps({**run, "finished": finished}, indent=2))
         draft.replace(self._path / RUN_FILE)
 
     def _holds_a_result(self) -> bool:
@@ -150,7 +186,26 @@ class OutputFolder:
 
 def _decisive(given: dict[str, Any]) -> Any:
     flags = {name: value for name, value in given.items() if not _FREE_FLAGS.fullmatch(name)}
-    return json.loads(json.dumps(flags, default=str))
+    return _storable(flags)
+
+
+def _names(given: dict[str, Any]) -> Any:
+    return _storable(given.get("data"))
+
+
+def _storable(value: Any) -> Any:
+    return without_secrets(
+        json.loads(json.dumps(value, default=str), object_hook=_with_json_hidden)
+    )
+
+
+def _with_json_hidden(flags: dict[str, Any]) -> dict[str, Any]:
+    """A flag such as --lr_scheduler_kwargs holds JSON, whose keys may name a secret."""
+    for name, text in flags.items():
+        with suppress(ValueError, TypeError):
+            if (hidden := without_secrets(settings := json.loads(text))) is not settings:
+                flags[name] = json.dumps(hidden)
+    return flags
 
 
 def _changes(before: dict[str, Any], now: dict[str, Any]) -> str:
@@ -177,7 +232,12 @@ def _read_run(folder: Path) -> dict[str, Any]:
         run = json.loads((folder / RUN_FILE).read_bytes())
     except (OSError, ValueError):
         return {}
-    return run if isinstance(run, dict) and isinstance(run.get("flags"), dict) else {}
+    if not (isinstance(run, dict) and isinstance(run.get("flags"), dict)):
+        return {}
+    return {
+        **run,
+        **_storable({key: run.get(key) for key in ("flags", "names")}),
+    }  # 0.1.0 hid none.
 
 
 def _origin(checkpoint: str | None) -> str | None:

@@ -3,6 +3,7 @@
 import argparse
 import io
 import sys
+from typing import Any
 
 from optimum_gaudi_ext.cli.data.columns import ROLES, Columns
 from optimum_gaudi_ext.cli.data.preview import preview
@@ -10,15 +11,28 @@ from optimum_gaudi_ext.cli.data.reading import Data
 from optimum_gaudi_ext.cli.output_folder import OutputFolder, default_folder
 from optimum_gaudi_ext.cli.train_checks import check_flags, check_our_flags
 from optimum_gaudi_ext.cli.train_flags import parse, training_arguments
+from optimum_gaudi_ext.planning.messages import GaudiError
+from optimum_gaudi_ext.planning.secrets import hide
 
 
 def main(argv: list[str], purpose: str | None = None) -> None:
     """A run with a `purpose`, such as a rehearsal, keeps out of the folders of other runs."""
     if isinstance(sys.stdout, io.TextIOWrapper):  # The data may hold what a terminal can't show.
         sys.stdout.reconfigure(errors="backslashreplace")
-    flags, given = parse(argv)
+    words = list(argv)
+    try:
+        flags, given = parse(argv)
+        words += (f"--{name}={value}" for name, value in given.items())  # A file's flags too.
+        _run(flags, given, purpose)
+    except GaudiError as error:  # Libraries quote what they were given.
+        if (hidden := hide(str(error), words)) != str(error):
+            raise GaudiError(hidden) from None
+        raise
+
+
+def _run(flags: argparse.Namespace, given: dict[str, Any], purpose: str | None) -> None:
     check_our_flags(flags)
-    data, eval_data = _find_data(flags, argv)
+    data, eval_data = _find_data(flags)
     if flags.preview:
         print(preview("Data", data))
         if eval_data:
@@ -39,12 +53,10 @@ def main(argv: list[str], purpose: str | None = None) -> None:
     fine_tune(job, arguments, folder)
 
 
-def _find_data(flags: argparse.Namespace, argv: list[str]) -> tuple[Data, Data | None]:
+def _find_data(flags: argparse.Namespace) -> tuple[Data, Data | None]:
     columns = Columns(**{role: getattr(flags, f"{role}_column") for role in ROLES})
-    eval_data = Data(flags.eval_data, columns) if flags.eval_data else None
-    data = Data(flags.data, columns, without=eval_data)
-    names = [word.partition("=")[0].replace("-", "_") for word in argv]
-    for name, one in (("data", data), ("eval_data", eval_data)):
-        if one and names.count(f"__{name}") > 1:
-            one.tally.note(f"Only the last --{name} counts. For several, write --{name} ONE TWO.")
+    eval_data = Data(flags.eval_data, columns, None, flags.encoding) if flags.eval_data else None
+    data = Data(flags.data, columns, eval_data, flags.encoding)
+    if flags.encoding and not any(one and one.has_text_files for one in (data, eval_data)):
+        data.tally.note("--encoding has no effect on this data, which is in no file of text.")
     return data, eval_data

@@ -2,6 +2,7 @@
 
 import importlib.util
 import json
+import re
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -18,9 +19,14 @@ def as_flag_errors(about: str = "") -> Iterator[None]:
     except GaudiError:
         raise
     except json.JSONDecodeError as error:
-        raise GaudiError(f"{error.doc[:60]!r} is not valid JSON: {error}") from error
+        raise GaudiError(f"{_opening(error.doc)!r} is not valid JSON: {error}") from error
     except (ValueError, OSError, ImportError, TypeError, RuntimeError) as error:
         raise GaudiError(f"{about}{error}") from error
+
+
+def _opening(settings: str) -> str:
+    """Enough to know them by. A value may be a secret."""
+    return re.split("[:=]", settings)[0][:60]
 
 
 def check_our_flags(flags: Any) -> None:

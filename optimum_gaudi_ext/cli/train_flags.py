@@ -3,7 +3,9 @@
 import argparse
 import dataclasses
 import importlib.util
+import io
 import os
+import re
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NoReturn
 
@@ -28,34 +30,53 @@ _OUR_DEFAULTS = {
 
 class _OneMessage(argparse.ArgumentParser):
     def error(self, message: str) -> NoReturn:  # The usage text runs to pages.
-        if message.startswith("unrecognized") and os.path.exists(word := message.split(" ")[2]):
-            message += f". To train on {word}, put --data before it"
+        # Never the value of a flag that we don't know: it may be a mistyped --hub_token.
+        message = re.sub(r"^(ambiguous option: [^=]*)=.*( could match)", r"\1\2", message)
         raise GaudiError(f"{message}. See `gaudi-ext train --help`.")
+
+    def parse_all(
+        self, words: list[str], into: argparse.Namespace | None = None
+    ) -> argparse.Namespace:
+        flags, others = self.parse_known_args(words, into)
+        if others and os.path.exists(word := others[0]):
+            self.error(f"unrecognized argument: {word}. To train on it, put --data before it")
+        if names := [word.partition("=")[0].split()[0] for word in others if word[:1] == "-"]:
+            self.error(f"unrecognized arguments: {' '.join(names)}")
+        if others:
+            before = (w.partition("=")[0] for w in words[: words.index(others[0])] if w[:2] == "--")
+            place = [" before the first flag", *(f" after {name}" for name in before)][-1]
+            self.error(f"unrecognized arguments: there is a word too many{place}")
+        return flags
 
 
 def parse(argv: list[str]) -> tuple[argparse.Namespace, dict[str, Any]]:
     """Return every flag, and those that the user gave. Neither the SDK nor a model is loaded."""
-    from_file = {}
+    ours, from_file = _OneMessage(add_help=False, allow_abbrev=False), {}
+    _add_our_flags(ours)
     if argv and argv[0].lower().endswith(flags_file.SUFFIXES) and not argv[0].startswith("-"):
-        from_file, argv = flags_file.read_flags(Path(argv[0]).expanduser()), argv[1:]
+        path, argv = Path(argv[0]).expanduser(), argv[1:]
+        typed = ours.parse_known_args(argv)[0]
+        # Repeated on the command line, these add up. But together they replace the file's.
+        replaced = [f"--{name}" for name in ("data", "eval_data") if getattr(typed, name)]
+        entries = flags_file.read_flags(path, typed.encoding).items()
+        from_file = {at: one for at, one in entries if one[0].partition("=")[0] not in replaced}
     words = [word for entry in from_file.values() for word in entry] + argv
 
     if "--preview" in words:  # Alone with our own flags, it need not wait for torch's import.
-        parser: argparse.ArgumentParser = _OneMessage(add_help=False, allow_abbrev=False)
-        _add_our_flags(parser)
-        flags, others = parser.parse_known_args(words)
+        flags, others = ours.parse_known_args(words)
         if flags.preview and not others:
             return flags, {}
 
     parser = _whole_parser()
     for where, entry in from_file.items():
         try:
-            parser.parse_args(entry)
+            parser.parse_all(entry)
         except GaudiError as error:
             raise GaudiError(f"{where}: {error}") from error
-    flags, unset = parser.parse_args(words), object()
-    blank = argparse.Namespace(**dict.fromkeys(vars(flags), unset))
-    given = vars(parser.parse_args(words, blank))
+    flags, unset = parser.parse_all(words), object()
+    lists = [name for name in ("data", "eval_data") if getattr(flags, name)]
+    blank = argparse.Namespace(**{name: [] if name in lists else unset for name in vars(flags)})
+    given = vars(parser.parse_all(words, blank))
     return flags, {name: value for name, value in given.items() if value is not unset}
 
 
@@ -67,7 +88,7 @@ def training_arguments(flags: argparse.Namespace) -> "GaudiTrainingArguments":
         return GaudiTrainingArguments(**{name: getattr(flags, name) for name in names})
 
 
-def _whole_parser() -> argparse.ArgumentParser:
+def _whole_parser() -> _OneMessage:
     import_transformers()
     from transformers.hf_argparser import HfArgumentParser
 
@@ -98,6 +119,7 @@ def _add_our_flags(parser: argparse.ArgumentParser) -> None:
         spellings = dict.fromkeys([f"--{name}", f"--{name.replace('_', '-')}"])
         parser.add_argument(*spellings, help=text, **options)
 
+    several = {"nargs": "+", "action": "extend"}
     add(
         "model", "A causal language model: a Hub name or a folder.", default="distilbert/distilgpt2"
     )
@@ -105,9 +127,14 @@ def _add_our_flags(parser: argparse.ArgumentParser) -> None:
         "data",
         "Files (text, JSON Lines, JSON, CSV, TSV, Parquet), folders, or data sets of the Hub as "
         "OWNER/NAME[:CONFIG[:SPLIT]]. Unset, the Python manual.",
-        nargs="+",
+        **several,
     )
-    add("eval_data", "The same, to evaluate on. Unset, the end of --data is held out.", nargs="+")
+    add("eval_data", "The same, to evaluate on. Unset, a sample of --data is held out.", **several)
+    add(
+        "encoding",
+        "Of the files that have no byte-order mark, such as cp1252. Unset, UTF-8.",
+        type=_encoding,
+    )
     for role in ROLES:
         add(f"{role}_column", f"The column that holds the {role}, if not {role!r}.")
     add("max_length", "Tokens in each row of a batch.", type=int, default=128)
@@ -120,6 +147,16 @@ def _add_our_flags(parser: argparse.ArgumentParser) -> None:
         const=True,
         default=False,
     )
+
+
+def _encoding(name: str) -> str:
+    try:
+        io.TextIOWrapper(io.BytesIO(), name)
+    except (LookupError, ValueError) as error:
+        raise argparse.ArgumentTypeError(
+            f"{name!r} is no text encoding. Name one such as cp1252, cp1250 or shift_jis"
+        ) from error
+    return name
 
 
 def _truth(word: str) -> bool:

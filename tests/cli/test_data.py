@@ -7,6 +7,7 @@ import os
 import subprocess
 import sys
 import threading
+import tracemalloc
 from pathlib import Path
 
 import pyarrow
@@ -17,6 +18,7 @@ from hypothesis import strategies as st
 
 from optimum_gaudi_ext import GaudiError
 from optimum_gaudi_ext.cli.data import json_rows
+from optimum_gaudi_ext.cli.data.cells import parsed
 from optimum_gaudi_ext.cli.data.columns import Columns
 from optimum_gaudi_ext.cli.data.decoding import MAX_RECORD
 from optimum_gaudi_ext.cli.data.reading import Data, python_manual
@@ -29,6 +31,7 @@ OBJECTS = [{"id": number, "text": text} for number, text in enumerate(TEXTS)]
 JSON_LINES = "\n\n".join(json.dumps(one, ensure_ascii=False) for one in OBJECTS)
 CHAT = [{"role": "user", "content": "Hi"}, {"role": "assistant", "content": "Hello"}]
 UNLEARNT = [CHAT[0], {**CHAT[1], "weight": 0}]
+POINTER = b"version https://git-lfs.github.com/spec/v1\noid sha256:4d7a\nsize 12345\n"
 
 
 def table(rows, **dialect):
@@ -48,8 +51,8 @@ def plain(record):
     return record.messages, record.replies
 
 
-def read(*names, **columns):
-    return [plain(record) for record in Data(names, Columns(**columns))]
+def read(*names, encoding=None, **columns):
+    return [plain(record) for record in Data(names, Columns(**columns), None, encoding)]
 
 
 def write(name, content):
@@ -112,12 +115,52 @@ def test_a_file_reads_the_same_however_it_was_saved(name, content, expected):
     for encoding in ("utf-8", "utf-8-sig", "utf-16", "utf-16-be", "utf-32", "cp1252"):
         for line_end in ("\n", "\r\n", "\r"):
             write(name, content.replace("\n", line_end).encode(encoding))
-            assert read(name) == expected, (encoding, line_end)
+            named = encoding if encoding in ("utf-16-be", "cp1252") else None
+            assert read(name, encoding=named) == expected, (encoding, line_end)
 
 
-@pytest.mark.parametrize("text", ["Bɔ", "Hawai\u02bbi", "abc頻", "cœur", "ߒߞߏ"])
-def test_utf8_that_could_be_windows_1252_is_utf8(text):
-    assert read(write("a.txt", text)) == [text]
+def test_a_code_page_is_never_guessed(capsys):
+    text = "Dzień dobry, proszę pani."
+    command = ["train", "--preview", "--data", write("a.txt", text.encode("cp1250"))]
+    assert main(command) == 2
+    assert "--encoding" in capsys.readouterr().err
+    assert main([*command, "--encoding", "base64"]) == 2
+    assert main([*command, write("b.txt", text.encode("utf-16")), "--encoding", "cp1250"]) == 0
+    assert capsys.readouterr().out.count(text) == 2
+
+
+_LEAVES = st.text() | st.text("\\'\"x5c,)] ") | st.integers() | st.booleans() | st.none()
+
+
+@settings(max_examples=50, deadline=None, database=None)
+@given(st.lists(st.dictionaries(st.text(), _LEAVES | st.lists(_LEAVES, max_size=3), max_size=3)))
+def test_what_python_prints_is_read_back(value):
+    assert parsed("here", "messages", repr(value)) == value
+
+
+def test_a_cell_in_pythons_spelling_takes_memory_in_proportion():
+    cell = repr(CHAT * 5000)
+    tracemalloc.start()
+    assert parsed("here", "messages", cell) == CHAT * 5000
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    assert peak < 30 * len(cell)
+
+
+def test_parquet_gives_no_call_the_arguments_of_another():
+    calls = [{"name": "go", "arguments": {name: 1}} for name in ("up", "down")]
+    rows = [{"messages": [CHAT[0], {"role": "assistant", "tool_calls": [call]}]} for call in calls]
+    pyarrow.parquet.write_table(pyarrow.Table.from_pylist(rows), "a.parquet")
+    assert [chat[1]["tool_calls"][0]["function"] for chat, _ in read("a.parquet")] == calls
+
+
+def test_an_instruction_is_not_learnt_without_its_input():
+    row = {"instruction": "Translate", "input": "", "output": "cat"}
+    columns = {"prompt": "instruction", "completion": "output"}
+    assert read(write("a.jsonl", json.dumps(row)), **columns) == [("Translate", "cat")]
+    pyarrow.parquet.write_table(pyarrow.Table.from_pylist([row | {"input": "chat"}]), "a.parquet")
+    with pytest.raises(GaudiError, match=r"row 1: .* without the text in 'input'"):
+        read("a.parquet", **columns)
 
 
 @settings(max_examples=60, deadline=None, database=None)
@@ -152,7 +195,15 @@ def test_numbers_are_learnt_as_they_were_written():
         ({"messages": repr(CHAT)}, {}, (CHAT, [1])),
         ({"prompt": [*CHAT, CHAT[0]], "completion": CHAT[1:]}, {}, (CHAT * 2, [3])),
         ({"prompt": repr(CHAT[:1]), "completion": json.dumps(CHAT[1:])}, {}, (CHAT, [1])),
-        ({"messages": [*UNLEARNT, *CHAT]}, {}, ([*UNLEARNT, *CHAT], [3])),
+        *(
+            ({"messages": [CHAT[0], {**CHAT[1], "weight": no}, *CHAT]}, {}, (UNLEARNT + CHAT, [3]))
+            for no in (0, "0", 0.0, False, " False")
+        ),
+        (
+            {"system": "Be brief", "messages": CHAT},
+            {},
+            ([{"role": "system", "content": "Be brief"}, *CHAT], [2]),
+        ),
         (
             {"talk": [{"from": "human", "value": "Hi"}, {"from": "gpt", "value": "Hello"}]},
             {"messages": "talk"},
@@ -169,8 +220,13 @@ def test_each_kind_of_record_in_json_and_parquet(row, columns, expected):
     ("name", "content", "message"),
     [
         ("a.txt", b" \n", "holds no text"),
-        ("a.txt", "é\n".encode() + b"caf\xe9", "line 2: .*another encoding than line 1"),
-        ("a.txt", b"caf\xe9\n\n" + "é".encode(), "line 3: .*another encoding than line 1"),
+        ("a.txt", "é\n".encode() + b"caf\xe9", "line 2: this is not UTF-8.*--encoding"),
+        ("a.txt", "no mark".encode("utf-16-le"), "line 1: .*NUL.*--encoding"),
+        ("a.txt", b"line\n" * 9999 + b"caf\xe9", "line 10000: this is not UTF-8"),
+        *((f"a.{end}", POINTER, "Git LFS pointer") for end in ("txt", "jsonl", "csv", "parquet")),
+        ("a.txt", b"/annex/objects/SHA256E-s9--4d7a.txt\n", "git-annex pointer"),
+        ("a.jsonl", json.dumps({"messages": [{**CHAT[1], "weight": 0.5}]}), "weight must be 1"),
+        ("a.csv", "messages\n[{'role': open('a')}]", "line 2: 'messages' must hold a list"),
         ("a.txt", "one\nЖизнь".encode("cp1251"), "line 2: this is not UTF-8"),
         ("a.txt", "こんにちは".encode("cp932"), "line 1: this is not UTF-8"),
         ("a.txt", "one\ntwo".encode("utf-16")[:-1], "line 2: this is not UTF-16"),
@@ -205,8 +261,6 @@ def test_each_kind_of_record_in_json_and_parquet(row, columns, expected):
             b'{"data": [\n' + b'{"text": "a"},\n' * 9999 + b'{"text": "a"}], "text": "b"}',
             "too",
         ),
-        ("a.txt", b"caf\xe9\n" + "cœur".encode(), "line 2: .*another encoding than line 1"),
-        ("a.txt", b"caf\xe9\n" + "Škoda Δ".encode(), "line 2: .*another encoding than line 1"),
         ("a.csv", b"Text,TEXT\none,two", "line 1: .*could each be the text"),
         ("a.csv", b'id,text\n1,"a\nb"\n2,one, two', "line 4: .*2 columns, but this row has 3"),
         ("a.csv", b"text,id\none\ntwo,2", "line 2: .*2 columns, but this row has 1"),
@@ -264,7 +318,8 @@ def test_a_folder_is_read_in_order_without_its_clutter_and_its_evaluation_data()
         ("--data a.jsonl ./a.jsonl", 1, "a.jsonl is named more than once"),
         ("--data a.jsonl b.txt --eval_data b.txt", 1, "b.txt is in --eval_data"),
         ("--data a.jsonl --eval_data a.jsonl", 1, "not a held-out one"),
-        ("--data a.jsonl --data=b.txt", 1, "Only the last --data counts"),
+        ("--data a.jsonl --data=b.txt", 2, "in 2 files"),
+        ("--data a.parquet --encoding cp1250", 1, "--encoding has no effect"),
         ("--data a.jsonl", 1, "Columns not used: 'input'."),
         ("--data a.parquet", 1, "Columns not used: 'input'."),
         ("--data a.json", 1, "Left out of a.json: 'version', 'test'."),
@@ -337,10 +392,9 @@ def test_only_parquet_and_the_hub_need_the_extra(monkeypatch):
 def test_the_preview_counts_and_shows(capsys):
     write("a.csv", "Report\nQ;A;id\ncafé;007;1\nempty;;2\n".encode("cp1252") + b"q;a;3\n" * 4)
     flags = "train --preview --data a.csv --prompt_column q --completion_column a --model none"
-    assert main([*flags.split(), "--max_steps", "3"]) == 0
+    assert main([*flags.split(), "--max_steps", "3", "--encoding", "Windows-1252"]) == 0
     shown = capsys.readouterr().out
     assert "5 records in a.csv, from the columns 'Q' (prompt) and 'A' (completion)." in shown
-    assert "read as Windows-1252" in shown
     assert "Left out above it: 'Report'" in shown
     assert "1 record skipped, as empty or with no assistant's reply (first: a.csv, line 4)" in shown
     assert 'Record 1 (a.csv, line 3)\n  prompt: "café"\n  completion (learnt): "007"' in shown

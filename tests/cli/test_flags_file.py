@@ -28,7 +28,7 @@ VALUES = {
 }
 
 
-@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16", "cp1252"])
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16", "utf-32"])
 @pytest.mark.parametrize(("name", "text"), [("a.YML", YAML), ("a.json", json.dumps(VALUES))])
 def test_a_file_gives_what_flags_give_and_later_flags_win(name, text, encoding):
     Path(name).write_bytes(text.replace("\n", "\r\n").encode(encoding))
@@ -56,3 +56,17 @@ def test_a_mistake_is_named_with_its_line(name, text, message):
     Path(name).write_text(text)
     with pytest.raises(GaudiError, match=f"{name}.*{message}"):
         parse([name])
+
+
+def test_a_file_in_a_code_page_needs_its_name():
+    Path("a.yaml").write_bytes("text_column: treść".encode("cp1250"))
+    with pytest.raises(GaudiError, match=r"a\.yaml, line 1: this is not UTF-8.*--encoding"):
+        parse(["a.yaml"])
+    assert parse(["a.yaml", "--encoding", "cp1250"])[0].text_column == "treść"
+
+
+def test_repeated_data_adds_up_and_replaces_the_files():
+    Path("a.yaml").write_text("data: [old.txt]\neval_data: [e.txt, f.txt]")
+    flags, given = parse(["a.yaml", "--data", "a", "b", "--data=c"])
+    assert flags.data == given["data"] == ["a", "b", "c"]
+    assert flags.eval_data == given["eval_data"] == ["e.txt", "f.txt"]

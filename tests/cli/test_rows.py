@@ -18,7 +18,7 @@ from optimum_gaudi_ext.cli.data.rows import pack, pack_and_hold_out
 from optimum_gaudi_ext.cli.data.sequences import Sequences
 from tests.support import tiny
 
-TURNS = "{% for m in messages %}<{{ m.role[0] }}>OPEN{{ m.content }}<end>{% endfor %}"
+TURNS = "{% for m in messages %}<{{ m.role[0] }}>{{ m.content }}<end>{% endfor %}"
 PROMPT = "{% if add_generation_prompt %}<a>{% else %}LAST{% endif %}"
 CHAT = [
     {"role": role, "content": content}
@@ -44,18 +44,56 @@ def shown(rows, tokenizer):
     return learnt, [tokenizer.decode(row["input_ids"]) for row in rows]
 
 
-def test_a_long_text_is_split_with_nothing_lost_and_its_last_tenth_held_out(monkeypatch):
+@pytest.mark.parametrize("size", range(170, 180))
+def test_each_token_of_a_long_text_is_a_target_once(size, monkeypatch):
     monkeypatch.setattr(sequences, "_PIECE_CHARACTERS", 7)
     monkeypatch.setattr(sequences, "_BATCH_CHARACTERS", 200)
-    tokenizer, text = tiny.byte_tokenizer(), "a few short words\n" * 9 + "unbroken" * 2 + "."
+    tokenizer, text = tiny.byte_tokenizer(), ("a few short words\n" * 9 + "unbroken" * 3)[:size]
     Path("a.txt").write_text(text)
     source = Data(["a.txt"], Columns())
-    train, held_out = pack_and_hold_out(Sequences(source, tokenizer, 9), 9)
-    assert (len(train), len(held_out)) == (18, 2)
-    assert "".join(shown(train, tokenizer)[1] + shown(held_out, tokenizer)[1]) == text + "<end>"
+    learnt, whole = shown(pack(Sequences(source, tokenizer, 9), 9), tokenizer)
+    assert "".join(piece.removeprefix("_") for piece in learnt) == text[1:] + "<end>"
+    assert [piece[0] for piece in whole] == list(text[::8])
     assert source.tally.remarks() == [
         "1 record split at --max_length, with nothing lost (first: a.txt)."
     ]
+
+
+@pytest.mark.parametrize("length", [8, 128], ids=["64 rows", "a tenth"])
+def test_the_held_out_records_come_from_across_the_data(length):
+    def split():
+        rows = pack_and_hold_out(Sequences(data(*records), tokenizer, length), length)
+        return [shown(part, tokenizer)[1] for part in rows]
+
+    tokenizer = tiny.byte_tokenizer()
+    texts = [f"g{n:04}" for n in range(1000)] + [f"o{n:04}" for n in range(80)]
+    records = [{"text": text} for text in texts]
+    train, held_out = split()
+    assert sorted(train + held_out) == [text + "<end>" for text in texts]
+    assert len(held_out) == min(108, 64 * length // 6)
+    assert 64 <= sum(text[0] == "o" for text in train) < 80
+    assert {text[2] for text in held_out} == set("0123456789")
+    assert split() == [train, held_out]
+
+
+@pytest.mark.parametrize(
+    "record",
+    [
+        {"text": "ab"},
+        {"text": "<s>ab</s>"},
+        {"text": "\n<s>ab</s>\n"},
+        {"prompt": "<s>a", "completion": "b</s>\n"},
+        {"prompt": "<s>a", "completion": "b"},
+    ],
+    ids=str,
+)
+def test_a_record_has_one_opening_token_and_one_end_token(record):
+    core = Tokenizer(models.BPE({"<s>": 0, "</s>": 1, "a": 2, "b": 3, "\n": 4}, []))
+    core.post_processor = processors.TemplateProcessing("<s> $A", special_tokens=[("<s>", 0)])
+    tokenizer = PreTrainedTokenizerFast(tokenizer_object=core, bos_token="<s>", eos_token="</s>")
+    (row,) = pack(Sequences(data(record), tokenizer, 8), 8)
+    assert row["input_ids"].tolist() == [0, 2, 3, 1]
+    assert row["labels"].tolist() == [-100, 2 if "text" in record else -100, 3, 1]
 
 
 def test_packing_keeps_each_record_whole_and_fills_the_rows():
@@ -89,19 +127,16 @@ def test_the_opening_token_is_added_and_one_across_the_prompts_edge_is_learnt():
 
 
 @pytest.mark.parametrize(
-    ("opening", "ending", "last_reply"),
+    ("ending", "last_reply"),
     [
-        ("", "", "no<end>"),
-        ("", "!", "no<end>!"),
-        ("{% if loop.last and m.role == 'assistant' %}(hm){% endif %}", "", "(hm)no<end>"),
+        ("", "no<end>"),
+        ("!", "no<end>!"),
     ],
-    ids=["plain", "ends the last turn differently", "opens the last turn differently"],
+    ids=["plain", "ends the last turn differently"],
 )
-def test_a_chat_is_written_by_its_template_and_only_the_replies_are_learnt(
-    opening, ending, last_reply
-):
+def test_a_chat_is_written_by_its_template_and_only_the_replies_are_learnt(ending, last_reply):
     tokenizer = tiny.byte_tokenizer()
-    tokenizer.chat_template = TURNS.replace("OPEN", opening) + PROMPT.replace("LAST", ending)
+    tokenizer.chat_template = TURNS + PROMPT.replace("LAST", ending)
     rows = pack(Sequences(data({"messages": CHAT}), tokenizer, 64), 64)
     learnt, whole = shown(rows, tokenizer)
     assert whole == [tokenizer.apply_chat_template(CHAT, tokenize=False)]
@@ -123,6 +158,7 @@ def test_a_chat_that_cannot_be_written_is_named(template, message):
 def test_memory_does_not_grow_with_the_file(name):
     class Tokens:  # A token for 50 characters, to be quick.
         eos_token_id = sep_token_id = bos_token_id = 0
+        bos_token = eos_token = None
 
         def __call__(self, texts, **_):
             return {"input_ids": [[1] * (len(text) // 50) for text in texts]}

@@ -1,6 +1,7 @@
 import contextlib
 import io
 import os
+import random
 import re
 import signal
 import subprocess
@@ -12,25 +13,17 @@ import torch
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 from transformers import AutoModelForCausalLM, AutoTokenizer, BertConfig
 
-from optimum_gaudi_ext import GaudiError, GaudiTrainer, GaudiWarning
+from optimum_gaudi_ext import GaudiError, GaudiWarning
 from optimum_gaudi_ext.cli import train
 from optimum_gaudi_ext.cli.main import main
+from tests.cli.train_jobs import TEXT, interrupt, losses, small_job
 from tests.support import tiny
 from tests.support.processes import environment, gaudi_ext
-
-TEXT = ("the quick brown fox jumps over the lazy dog. " * 60)[: 160 * 16 - 1]
 
 
 @pytest.fixture
 def job():
-    Path("data.txt").write_text(TEXT)
-    model = tiny.save_language_model("tiny")
-    flags = f"train --model {model} --data data.txt --max_length 16 --learning_rate 1e-2"
-    return [*flags.split(), "--max_steps", "10"]
-
-
-def losses(output):
-    return [float(loss) for loss in re.findall(r"Held-out loss \w+: ([\d.]+)", output)]
+    return small_job()
 
 
 def test_it_saves_a_model_with_the_held_out_loss_that_it_printed(job, capsys):
@@ -42,7 +35,9 @@ def test_it_saves_a_model_with_the_held_out_loss_that_it_printed(job, capsys):
 
     model = AutoModelForCausalLM.from_pretrained("outputs/tiny")
     tokens = AutoTokenizer.from_pretrained("outputs/tiny")(TEXT + "<end>")["input_ids"]
-    held_out = torch.tensor(tokens).view(160, 16)[-16:]
+    generator = random.Random(0)
+    sample = sorted(range(160), key=lambda _: generator.random())[-16:]
+    held_out = torch.tensor(tokens).unfold(0, 16, 15)[sample]
     assert model(held_out, labels=held_out).loss.item() == pytest.approx(after, abs=1e-3)
 
     (logs,) = Path("outputs/tiny/runs").iterdir()
@@ -63,7 +58,7 @@ def test_lora_on_a_table_with_its_own_evaluation_data_from_a_file_of_flags(job, 
     Path("job.yaml").write_text(
         "lora_rank: 2\neval_data: check.jsonl\nprompt_column: q\ncompletion_column: a\n"
     )
-    job = ["train", "job.yaml", *job[1:], "--data", "sums.csv", "--output_dir", "out"]
+    job = ["train", "job.yaml", *job[1:-1], "sums.csv", "--output_dir", "out"]
     assert main(job) == 0
     before, after = losses(output := capsys.readouterr().out)
     assert "Data: 60 records" in output
@@ -102,23 +97,11 @@ def test_it_resumes(job):
     assert main([*job, "--resume_from_checkpoint", "out/checkpoint-5"]) == 2
 
 
-def interrupt(job, after_step):
-    def training_step(self, *positional, **keywords):
-        if self.state.global_step == after_step:
-            raise KeyboardInterrupt
-        return usual(self, *positional, **keywords)
-
-    usual = GaudiTrainer.training_step
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(GaudiTrainer, "training_step", training_step)
-        assert main(job) == 130
-
-
 @pytest.mark.parametrize("folder", [[], ["--output_dir", "outputs/tiny"]], ids=["default", "named"])
 def test_an_unfinished_run_goes_on_as_if_it_had_not_stopped(job, folder, capsys):
     tiny.model(dropout=0.1, vocabulary=257).save_pretrained("tiny")
     Path("data.jsonl").write_text("".join(f'{{"text": "{7**n % 10**9}"}}\n' for n in range(99)))
-    job += ["--data", "data.jsonl", "--save_steps", "4"]
+    job[-1:] = ["data.jsonl", "--save_steps", "4"]
     main([*job, "--output_dir", "unbroken"])
     interrupt([*job, *folder], after_step=6)
     assert main([*job, *folder, "--logging_steps", "1"]) == 0
@@ -248,7 +231,7 @@ def test_a_16_bit_checkpoint_is_trained_in_fp32(job):
         ("--model ./missing", "./missing can't be loaded"),
         ("--model bert", "not a causal language model"),
         ("--model adapter", "is a LoRA adapter"),
-        ("short.txt", "put --data before it"),
+        ("--seed 1 short.txt", "put --data before it"),
         ("--max_length 1", "--max_length must be"),
         ("--max_length 65", "more than the 64"),
         ("--max_length many", "invalid int value"),
@@ -286,7 +269,7 @@ def test_a_mistake_ends_with_one_message_before_any_training(job, flags, message
     os.mkdir("adapter")
     Path("adapter/adapter_config.json").touch()
     Path("short.txt").write_text("too short")
-    assert main([*job, *flags.split()]) == 2
+    assert main([*(job[:-2] if "--data " in flags else job), *flags.split()]) == 2
     printed = capsys.readouterr()
     assert printed.err.count("gaudi-ext: error") == 1
     assert message in printed.err

@@ -25,7 +25,7 @@ def parquet_rows(path: Path, columns: Columns) -> Iterator[tuple[str, Any]]:
             for batch in file.iter_batches(_ROWS_AT_ONCE, columns=names, use_threads=False):
                 for row in batch.to_pylist():
                     number += 1
-                    yield f"{path}, row {number}", unread | row
+                    yield f"{path}, row {number}", unread | _unfilled(row)
     except (ArrowException, OSError, UnicodeError) as error:
         after = f" after row {number}" if number else ""
         raise GaudiError(f"{path} can't be read as Parquet{after}: {error}") from error
@@ -46,7 +46,17 @@ def hub_rows(source: HubDataSet, columns: Columns) -> Iterator[tuple[str, Any]]:
     unread = dict.fromkeys(data.column_names)
     data = data.select_columns(columns.needed(source.name, data.column_names))
     for number, row in enumerate(data, start=1):
-        yield f"{source.name}, row {number}", unread | row
+        yield f"{source.name}, row {number}", unread | _unfilled(row)
+
+
+def _unfilled(value: Any, depth: int = 0) -> Any:
+    """Arrow gives each tool call the arguments of all, as nulls that a template would write."""
+    if isinstance(value, list):
+        return [_unfilled(item, depth) for item in value]
+    if not isinstance(value, dict):
+        return value
+    kept = (key for key in value if value[key] is not None or depth < 2)  # Rows and messages.
+    return {key: _unfilled(value[key], depth + 1) for key in kept}
 
 
 def _library(name: str, about: str) -> Any:

@@ -1,57 +1,116 @@
-"""Writes a chat with the tokenizer's template, and finds the replies in it."""
+"""Turns a chat into tokens, with each reply after the very prompt that inference would give it."""
 
-from collections.abc import Iterator, Sequence
+import bisect
+import datetime
+import functools
+import itertools
+import re
+from collections.abc import Collection, Iterator
+from contextlib import suppress
+from dataclasses import replace
 from typing import Any
 
+from optimum_gaudi_ext.cli.data.chat_check import closing_of
+from optimum_gaudi_ext.cli.data.chat_template import ChatTemplate, in_common
+from optimum_gaudi_ext.cli.data.messages import Message
 from optimum_gaudi_ext.cli.data.records import Chat
-from optimum_gaudi_ext.planning.messages import GaudiError
+
+Spans = list[tuple[int, int]]  # Where each run of learnt tokens starts and ends.
+
+_PROBE = [{"role": "user", "content": "Hi"}, {"role": "assistant", "content": "Hello"}]
 
 
-def written(chat: Chat, tokenizer: Any) -> tuple[str, Iterator[tuple[int, int]]]:
-    """The text, and where each reply starts and ends, with the mark that closes its turn.
+class ChatTokens:
+    def __init__(
+        self, tokenizer: Any, date: datetime.date, stops: Collection[int], is_adapter: bool
+    ) -> None:
+        """An adapter can't add to the `stops` of its base model, so it must learn one of those."""
+        self._tokenizer, self._stops, self._is_adapter = tokenizer, stops, is_adapter
+        self._template = ChatTemplate(tokenizer, date)
+        self.endings: set[int] = set()  # The tokens that replies have ended with.
 
-    Few templates mark the replies, so these are found by writing the chat up to each.
-    """
+    def sequences(self, chat: Chat, length: int, most: int) -> Iterator[tuple[list[int], Spans]]:
+        """One, unless the template writes a reply differently once the chat has gone on.
 
-    def up_to(count: int, prompting: bool = False) -> str:
-        try:
-            text: str = tokenizer.apply_chat_template(
-                chat.messages[:count], chat.tools, add_generation_prompt=prompting, tokenize=False
-            )
-        except Exception as error:  # A template is a program, and raises what it likes.
-            raise GaudiError(f"{chat.where}: the chat template refuses this: {error}") from error
-        return text
-
-    def spans() -> Iterator[tuple[int, int]]:
+        Replies past `length` tokens are left out, and no text past `most` characters is read.
+        """
+        chat = replace(chat, messages=list(map(self._without_end_token, chat.messages)))
+        tokens: list[int] = []
+        spans: Spans = []
+        needed = 0
         for index in chat.replies:
-            start = in_common(up_to(index, prompting=True), whole)
-            reply = chat.messages[index]["content"].strip()
-            yield start, _end(whole, start, up_to(index + 1), reply)
+            later, start, end = self._reply(chat, index, most)
+            if spans and (shared := in_common(tokens, later)) >= needed:
+                spans[-1] = (spans[-1][0], min(shared, start))
+            elif spans:
+                yield tokens, spans
+                spans = []
+            tokens, needed = later, end
+            spans.append((start, len(tokens)))
+            if start >= length:
+                break
+        yield tokens, spans
+        if index != chat.replies[-1]:  # Only so that its length can be told.
+            yield self._reply(chat, _last_reply_within(chat, most), most)[0], []
 
-    if not tokenizer.chat_template:
-        raise GaudiError(
-            f"{chat.where} is a chat, but the tokenizer of {tokenizer.name_or_path} has no chat "
-            "template. Choose an instruction-tuned --model, put a chat_template.jinja into the "
-            "model's folder, or write the records as prompt and completion."
-        )
-    whole = up_to(len(chat.messages))
-    return whole, spans()
+    def _reply(self, chat: Chat, index: int, most: int) -> tuple[list[int], int, int]:
+        """The tokens up to a reply, where it starts, and where the token that ends it does."""
+        prompt, written = self._template.reply(chat, index)
+        ending, end = self._ending(chat.messages[index], written)
+        if ending is None or (self._is_adapter and ending not in self._stops):
+            eos, stops = self._tokenizer.eos_token_id, self._stops
+            ending = min(stops) if self._is_adapter and stops and eos not in stops else eos
+            if ending is not None and not written[:end].endswith(mark := self._name(ending)):
+                written = written[:end] + mark
+                end = len(written)
+        if ending is not None:
+            self.endings.add(ending)
+        texts = [(prompt + part)[:most] for part in (written, "", written[:end])]
+        tokens, *before = self._tokenizer(texts, add_special_tokens=False, verbose=False).input_ids
+        # By what they share, since one token can span an edge.
+        return tokens, in_common(tokens, before[0]), in_common(tokens, before[1])
+
+    def _ending(self, reply: Message, written: str) -> tuple[int | None, int]:
+        """The token that closes the turn, and where it ends."""
+        marks = list(self._marks.finditer(written))
+        if "tool_calls" in reply or not reply["content"].strip():  # These have marks inside.
+            marks = [mark for mark in marks[-1:] if not written[mark.end() :].strip()]
+        else:  # Without the template's marks, or the reply "end" would be found in <|im_end|>.
+            own = self._marks.sub(
+                lambda mark: mark[0] if mark[0] in reply["content"] else "\0" * len(mark[0]),
+                written,
+            )
+            closing = closing_of(reply, own)
+            marks = [mark for mark in marks if mark.start() >= closing]
+        endings = [(self._tokenizer.convert_tokens_to_ids(mark[0]), mark.end()) for mark in marks]
+        known = [ending for ending in endings if ending[0] in self._stops]
+        return next(iter(known or endings), (None, len(written)))
+
+    def _name(self, token: int) -> str:
+        return str(self._tokenizer.convert_ids_to_tokens(token))
+
+    @functools.cached_property
+    def _marks(self) -> re.Pattern[str]:
+        """The special tokens, and any other added one that the template closes a turn with."""
+        closing = ""
+        with suppress(Exception):  # The template may ask for more than this chat has.
+            closing = self._template.write(_PROBE).rpartition("Hello")[2].strip()
+        marks = [
+            token.content
+            for token in self._tokenizer.added_tokens_decoder.values()
+            if token.content.strip() and (token.special or closing.startswith(token.content))
+        ]
+        return re.compile("|".join(map(re.escape, sorted(marks, key=len, reverse=True))) or "(?!)")
+
+    def _without_end_token(self, message: Message) -> Message:
+        """The template closes the turn itself."""
+        end, content = self._tokenizer.eos_token, message["content"].rstrip()
+        if message["role"] == "assistant" and end and content.endswith(end):
+            return {**message, "content": content.removesuffix(end)}
+        return message
 
 
-def in_common(one: Sequence[Any], other: Sequence[Any]) -> int:
-    """The length of the opening that they share."""
-    size = min(len(one), len(other))
-    if one[:size] == other[:size]:
-        return size
-    return next(place for place in range(size) if one[place] != other[place])
-
-
-def _end(whole: str, start: int, so_far: str, reply: str) -> int:
-    if whole.startswith(so_far):
-        return len(so_far)
-    # Some write the last turn differently: with its reasoning, or with the end token after it.
-    answer = reply.rpartition("</think>")[2].strip()
-    if not answer or (found := whole.find(answer, start)) < 0:
-        return in_common(so_far, whole)
-    end, closing = found + len(answer), so_far.rpartition(answer)[2]
-    return end + in_common(closing, whole[end:])
+def _last_reply_within(chat: Chat, most: int) -> int:
+    sizes = itertools.accumulate(len(message["content"]) + 1 for message in chat.messages)
+    within = bisect.bisect_left(chat.replies, bisect.bisect_left(list(sizes), most))
+    return chat.replies[min(within, len(chat.replies) - 1)]

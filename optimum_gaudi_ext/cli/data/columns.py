@@ -8,7 +8,9 @@ from optimum_gaudi_ext.planning.messages import GaudiError
 ROLES = ("text", "prompt", "completion", "messages")
 # In this order, where a record has the columns of several.
 _KINDS = (("text",), ("prompt", "completion"), ("messages",))
-TOOLS = "tools"  # What a chat's model may call. The chat template describes them.
+# What a chat may have beside its messages, and the names that each goes by.
+_OF_CHAT = {"tools": ("tools", "functions"), "system": ("system",)}
+_OF_INSTRUCTION = ("input", "context")
 
 Layout = dict[str, str]  # From a role to the name that its column has in the data.
 
@@ -43,7 +45,8 @@ class Columns:
         """For formats that can leave a column unread, such as one of images."""
         self.choose(where, names)
         used = {name for kind in self.fit(names) for role in kind for name in kind[role]}
-        return [name for name in names if name in used or name == TOOLS]
+        used |= {*of_chat(names).values(), *of_instruction(names)}
+        return [name for name in names if name in used]
 
     def missing(self, where: str, names: Sequence[str]) -> GaudiError:
         wanted = ", or ".join(" and ".join(map(repr, kind.values())) for kind in self._kinds)
@@ -55,6 +58,20 @@ class Columns:
         )
         found = [name[:40] for name in names[:20]]
         return GaudiError(f"{where}: a record needs {wanted}, but the columns are {found}. {fix}")
+
+
+def of_chat(names: Sequence[str]) -> Layout:
+    found = {
+        role: [n for one in known for n in _like(one, names)] for role, known in _OF_CHAT.items()
+    }
+    return {role: candidates[0] for role, candidates in found.items() if candidates}
+
+
+def of_instruction(names: Sequence[str]) -> list[str]:
+    """The columns that go with an instruction in Alpaca's and Dolly's records."""
+    if not _like("instruction", names):
+        return []
+    return [name for one in _OF_INSTRUCTION for name in _like(one, names)]
 
 
 def _like(wanted: str, names: Sequence[str]) -> list[str]:

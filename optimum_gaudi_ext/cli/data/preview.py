@@ -2,6 +2,7 @@
 
 import json
 
+from optimum_gaudi_ext.cli.data.messages import REASONING, Message
 from optimum_gaudi_ext.cli.data.reading import Data
 from optimum_gaudi_ext.cli.data.records import Chat, Pair, Record
 
@@ -25,13 +26,21 @@ def _fields(record: Record) -> list[tuple[str, str]]:
         return [("prompt", record.prompt), ("completion (learnt)", record.completion)]
     if isinstance(record, Chat):
         return [
-            (message["role"] + " (learnt)" * (index in record.replies), message["content"])
+            (message["role"] + " (learnt)" * (index in record.replies), _said(message))
             for index, message in enumerate(record.messages)
         ]
     opening = ""
     for part in record.parts:
         opening += part[: _CHARACTERS + 1 - len(opening)]
     return [("text", opening)]
+
+
+def _said(message: Message) -> str:
+    calls = (
+        json.dumps(call["function"], ensure_ascii=False, default=str)
+        for call in message.get("tool_calls", ())
+    )
+    return "\n".join(filter(None, [message.get(REASONING[0]), message["content"], *calls]))
 
 
 def _shortened(text: str) -> str:

@@ -8,10 +8,11 @@ from typing import Any
 
 from optimum_gaudi_ext.cli.data import decoding
 from optimum_gaudi_ext.cli.data.arrow_rows import hub_rows, parquet_rows
-from optimum_gaudi_ext.cli.data.columns import TOOLS, Columns
+from optimum_gaudi_ext.cli.data.columns import Columns, Layout, of_chat
 from optimum_gaudi_ext.cli.data.csv_header import HEADER_WITHIN, header_separators
 from optimum_gaudi_ext.cli.data.csv_rows import csv_rows
 from optimum_gaudi_ext.cli.data.json_rows import json_rows
+from optimum_gaudi_ext.cli.data.messages import REASONING, is_learnt
 from optimum_gaudi_ext.cli.data.records import Chat, Record, Text, make_record
 from optimum_gaudi_ext.cli.data.sources import FORMATS, Source, find_sources
 from optimum_gaudi_ext.cli.data.tally import Tally, counted
@@ -20,15 +21,20 @@ from optimum_gaudi_ext.planning.messages import GaudiError
 _OPENS_LIKE_JSON = re.compile(r'\s*(\[\s*)?\{\s*"')
 _LOOK_AHEAD = 65_536  # Characters.
 _ROLES = ("system", "user", "assistant", "tool")
+_FIELDS = {"role", "content", "name", "weight", "tool_calls", "tool_call_id", *REASONING}
 
 
 class Data:
     """The records that `names` hold, or with no names the Python manual. Read them once."""
 
     def __init__(
-        self, names: Sequence[str] | None, columns: Columns, without: "Data | None" = None
+        self,
+        names: Sequence[str] | None,
+        columns: Columns,
+        without: "Data | None" = None,
+        encoding: str | None = None,
     ) -> None:
-        self.tally, self._columns = Tally(), columns
+        self.tally, self._columns, self._encoding = Tally(), columns, encoding
         self.name = ", ".join(names or ["the Python manual"])
         self.sources: list[Source] | None = None
         if names is not None:
@@ -54,6 +60,11 @@ class Data:
         count, columns = counted(self.tally.records, "record"), "; ".join(self.tally.columns)
         return "\n  ".join([f"{title}: {count} in {place}, from {columns}.", *self.tally.remarks()])
 
+    @property
+    def has_text_files(self) -> bool:
+        files = (source for source in self.sources or () if isinstance(source, Path))
+        return any(FORMATS.get(file.suffix.lower()) != "parquet" for file in files)
+
     def _records(self, source: Source) -> Iterator[Record]:
         before = self.tally.records
         if not isinstance(source, Path):
@@ -66,7 +77,7 @@ class Data:
             self.tally.note(f"{source} holds no text.")
 
     def _from_file(self, path: Path) -> Iterator[Record]:
-        kind, parts = FORMATS.get(path.suffix.lower()), decoding.fragments(path, self.tally.note)
+        kind, parts = FORMATS.get(path.suffix.lower()), decoding.fragments(path, self._encoding)
         top = _first_lines(parts)
         opening, parts = "".join(top), itertools.chain(top, parts)
         separators = [] if kind in ("csv", "json") else header_separators(top, self._columns)
@@ -89,7 +100,9 @@ class Data:
             yield Text(str(path), parts)
 
     def _from_rows(self, rows: Iterator[tuple[str, Any]]) -> Iterator[Record]:
-        names, layout = None, {}
+        names = None
+        layout: Layout = {}
+        extras: Layout = {}
         for where, row in rows:
             if not isinstance(row, dict):
                 raise GaudiError(
@@ -97,25 +110,38 @@ class Data:
                     f"{repr(row)[:40]}."
                 )
             if names != (names := tuple(row)):  # The records of JSON need not all have the same.
-                layout = self._layout(where, names)
-            if not (record := make_record(where, row, layout)):
+                layout, extras = self._layout(where, names)
+            if not (record := make_record(where, row, layout, extras)):
                 self.tally.count("skipped, as empty or with no assistant's reply", where)
                 continue
-            if isinstance(record, Chat) and any(m["role"] not in _ROLES for m in record.messages):
-                self.tally.count(f"with a role other than {', '.join(_ROLES)}", where)
+            if isinstance(record, Chat):
+                self._note_oddities(record)
+            else:
+                for name in extras.values():
+                    self.tally.leave_out(name)
             yield record
 
-    def _layout(self, where: str, names: tuple[str, ...]) -> dict[str, str]:
+    def _note_oddities(self, chat: Chat) -> None:
+        if any(message["role"] not in _ROLES for message in chat.messages):
+            self.tally.count(f"with a role other than {', '.join(_ROLES)}", chat.where)
+        if is_learnt(chat.messages[0]):
+            self.tally.count("with a first reply that has no prompt, and is not learnt", chat.where)
+        if any(message.keys() - _FIELDS for message in chat.messages):
+            fate = "with a field in a message that is only passed on to the chat template"
+            self.tally.count(fate, chat.where)
+
+    def _layout(self, where: str, names: tuple[str, ...]) -> tuple[Layout, Layout]:
         layout = self._columns.choose(where, names)
+        extras = of_chat([name for name in names if name not in layout.values()])
         used = " and ".join(f"{name!r} ({role})" for role, name in layout.items())
         self.tally.columns[f"the column{'s' * (len(layout) > 1)} {used}"] = None
         for name in names:
-            if name and name not in layout.values() and (name != TOOLS or "text" in layout):
+            if name and name not in (*layout.values(), *extras.values()):
                 self.tally.leave_out(name)
         for unused in self._columns.fit(names)[1:]:
             role, (name, *_) = unused.popitem()
             self.tally.note(f"--{role}_column would choose the column {name!r} instead.")
-        return layout
+        return layout, extras
 
 
 def _first_lines(parts: Iterator[str]) -> list[str]:

@@ -1,10 +1,12 @@
 """Packs sequences into rows, which are kept in a temporary file so that memory stays flat."""
 
 import hashlib
+import heapq
+import itertools
 import os
+import random
 import tempfile
 from array import array
-from collections import deque
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from multiprocessing.reduction import DupFd
@@ -15,7 +17,7 @@ import torch
 from torch.nn.functional import pad
 from torch.utils.data import Dataset
 
-from optimum_gaudi_ext.cli.data.sequences import FIRST, UNLEARNT, Tokens
+from optimum_gaudi_ext.cli.data.sequences import FIRST, UNLEARNT, Tokens, apart
 from optimum_gaudi_ext.planning.messages import GaudiError
 from optimum_gaudi_ext.training.bucket_collator import IGNORED_LABEL
 
@@ -61,7 +63,7 @@ class Rows(Dataset[Row]):
     def unpacked(self) -> "Rows":
         """The same, with a row for each sequence."""
         rows = map(self._read, range(len(self)))
-        return Rows(part for row in rows for part in np.split(row, np.flatnonzero(row & FIRST)[1:]))
+        return Rows(part for row in rows for part in apart(row))
 
     def _read(self, index: int) -> Tokens:
         # Not mapped: each page that training had touched would count as the process's memory.
@@ -80,26 +82,45 @@ def pack(sequences: Iterable[Tokens], length: int) -> Rows:
     return Rows(_first_fit(sequences, length))
 
 
-def pack_and_hold_out(sequences: Iterable[Tokens], length: int) -> tuple[Rows, Rows]:
-    """Holds out the last sequences: a tenth of the tokens, at most 64 rows' worth, at least one."""
-    last: deque[Tokens] = deque()
+def pack_and_hold_out(
+    sequences: Iterable[Tokens], length: int, the_last: bool = False
+) -> tuple[Rows, Rows]:
+    """Holds out a sample: a tenth of the tokens, at most 64 rows' worth, at least one record.
+
+    Its seed is its own, so that runs with another --seed can be compared by their held-out loss.
+    """
+    generator = random.Random(0)
+    drawn: list[tuple[float, int, Tokens]] = []  # A heap. Those with the highest lots stay.
 
     def the_others() -> Iterator[Tokens]:
-        total = held = 0
-        for sequence in sequences:
-            last.append(sequence)
-            total, held = total + len(sequence), held + len(sequence)
-            while len(last) > 1 and held > min(total // 10, MAX_HELD_OUT_ROWS * length):
-                held -= len(last[0])
-                yield last.popleft()
+        total, held, lowest = 0, 0, -1.0
 
-    return pack(the_others(), length), pack(last, length)
+        def beyond(limit: int) -> Iterator[Tokens]:
+            nonlocal held, lowest
+            while len(drawn) > 1 and held > limit:
+                lowest, _, sequence = heapq.heappop(drawn)
+                held -= len(sequence)
+                yield sequence
+
+        for place, sequence in enumerate(sequences):
+            total += len(sequence)
+            if (lot := place if the_last else generator.random()) < lowest:
+                yield sequence  # Or the last short records would fill the gap that is left.
+                continue
+            heapq.heappush(drawn, (lot, place, sequence))
+            held += len(sequence)
+            yield from beyond(MAX_HELD_OUT_ROWS * length)
+        yield from beyond(total // 10)
+
+    rows = pack(the_others(), length)
+    return rows, pack((one for _, _, one in sorted(drawn, key=lambda one: one[1])), length)
 
 
 def _first_fit(sequences: Iterable[Tokens], length: int) -> Iterator[Tokens]:
     rows: list[list[Tokens]] = []
     gaps: list[int] = []
-    for sequence in sequences:
+    parts = (apart(joined) if len(joined) > length else [joined] for joined in sequences)
+    for sequence in itertools.chain.from_iterable(parts):
         size = len(sequence)
         place = next((place for place, gap in enumerate(gaps) if gap >= size), len(gaps))
         if place == len(gaps):

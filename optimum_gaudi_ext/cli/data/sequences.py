@@ -1,15 +1,17 @@
 """Turns records into sequences of at most `length` tokens, each of which is learnt on its own."""
 
+import datetime
 import itertools
 import re
-from collections.abc import Iterable, Iterator
-from dataclasses import dataclass
+from collections.abc import Collection, Iterable, Iterator
+from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from optimum_gaudi_ext.cli.data.chat import in_common, written
+from optimum_gaudi_ext.cli.data.chat import ChatTokens, Spans
+from optimum_gaudi_ext.cli.data.chat_template import in_common
 from optimum_gaudi_ext.cli.data.reading import Data
 from optimum_gaudi_ext.cli.data.records import Chat, Pair, Record, Text
 
@@ -23,63 +25,113 @@ _LAST_WORD_BOUNDARY = re.compile(r".*\S(?= \S)|.*\S(?=\n)", re.DOTALL)
 
 
 @dataclass(frozen=True)
+class Recipe:
+    """What else decides a run's rows, beside its data, tokenizer and length."""
+
+    date: datetime.date = field(default_factory=datetime.date.today)  # For chat templates.
+    stops: Collection[int] = ()  # The tokens at which the model stops generating.
+    is_adapter: bool = False
+    # A run that 0.1.0 began keeps its rows: the last are held out, and pieces don't overlap.
+    first_release: bool = False
+
+
+@dataclass(frozen=True)
 class _Job:
-    """One piece of a text. Or else the whole record, then what precedes each edge of a prompt."""
+    """One piece of a text. Or else a prompt with its completion, and then without."""
 
     record: Record
     texts: list[str]
 
 
 class Sequences:
-    def __init__(self, data: Data, tokenizer: Any, length: int) -> None:
+    """Yields a piece of a text, or else all the sequences of one record, joined."""
+
+    def __init__(
+        self, data: Data, tokenizer: Any, length: int, recipe: Recipe | None = None
+    ) -> None:
         self._data, self._tokenizer, self._length = data, tokenizer, length
+        recipe = recipe or Recipe()
+        self._overlap = int(not recipe.first_release)
+        self._most = max(_PIECE_CHARACTERS, 32 * length)  # What lies beyond is cut in any case.
+        self._chats = ChatTokens(tokenizer, recipe.date, recipe.stops, recipe.is_adapter)
+        self.endings = self._chats.endings  # The tokens that replies have ended with so far.
         ends = (tokenizer.eos_token_id, tokenizer.sep_token_id)
         self._closing = [token for token in ends if token is not None][:1]
         opening = tokenizer("a")["input_ids"][:1]
         self._opening = opening if opening == [tokenizer.bos_token_id] else []
 
     def __iter__(self) -> Iterator[Tokens]:
-        for record, jobs in itertools.groupby(self._tokenised(), key=lambda job: job[0]):
-            tokens = (part for _, parts in jobs for part in parts)
-            if isinstance(record, Text):
-                yield from self._split(record, tokens)
-            else:
-                yield from self._with_prompts_unlearnt(record, *tokens)
+        source: Iterable[Any] = self._data
+        for kind, records in itertools.groupby(source, type):
+            if kind is Chat:
+                for chat in records:
+                    yield from self._cut(
+                        chat, self._chats.sequences(chat, self._length, self._most)
+                    )
+                continue
+            for record, jobs in itertools.groupby(self._tokenised(records), key=lambda job: job[0]):
+                tokens = (part for _, parts in jobs for part in parts)
+                if isinstance(record, Text):
+                    yield from self._split(record, tokens)
+                else:
+                    yield from self._cut(record, [self._pair(*tokens)])
 
     def _split(self, record: Text, pieces: Iterator[list[int]]) -> Iterator[Tokens]:
-        tokens = itertools.chain(
-            self._opening, itertools.chain.from_iterable(pieces), self._closing
-        )
-        count = 0
-        while len(sequence := list(itertools.islice(tokens, self._length))) > 1:
+        """A sequence's first token is no target, so each opens with the last of the one before."""
+        tokens = itertools.chain.from_iterable(self._with_marks(pieces))
+        count, sequence = 0, list(itertools.islice(tokens, self._length))
+        while len(sequence) > 1:
             yield _marked(sequence, [(0, len(sequence))])
-            count += 1
+            kept = sequence[len(sequence) - self._overlap :]
+            count, sequence = (
+                count + 1,
+                [*kept, *itertools.islice(tokens, self._length - len(kept))],
+            )
         if count > 1:
             self._data.tally.count("split at --max_length, with nothing lost", record.where)
 
-    def _with_prompts_unlearnt(
-        self, record: Record, tokens: list[int], *before_edges: list[int]
-    ) -> Iterator[Tokens]:
+    def _pair(self, tokens: list[int], prompt: list[int]) -> tuple[list[int], Spans]:
+        opening, _, closing = self._with_marks([tokens])
+        whole = [*opening, *tokens, *closing]
         # By what they share, since one token can span the edge of a prompt.
-        edges = [in_common(tokens, before) for before in before_edges]
-        if isinstance(record, Pair):  # A chat's template writes these tokens itself.
-            tokens = [*self._opening, *tokens, *self._closing]
-            edges = [len(self._opening) + edges[0], len(tokens)]
-        sequence = _marked(tokens[: self._length], zip(edges[::2], edges[1::2], strict=True))
-        tally, too_long = self._data.tally, len(tokens) > self._length
-        if too_long:
-            tally.longest = max(tally.longest, len(tokens))
-        if (sequence & UNLEARNT).all():
+        return whole, [(len(opening) + in_common(tokens, prompt), len(whole))]
+
+    def _with_marks(self, pieces: Iterable[list[int]]) -> Iterator[list[int]]:
+        """The opening token, the pieces and the end token. A text may have its own already."""
+        last: list[int] = []
+        for number, piece in enumerate(pieces):
+            if not number:
+                yield [] if piece[:1] == self._opening else self._opening
+            yield piece
+            last = piece[-1:] or last
+        yield [] if last == self._closing else self._closing
+
+    def _cut(
+        self, record: Record, sequences: Iterable[tuple[list[int], Spans]]
+    ) -> Iterator[Tokens]:
+        kept, longest, tally = [], 0, self._data.tally
+        for tokens, spans in sequences:
+            longest = max(longest, len(tokens))
+            if not ((sequence := _marked(tokens[: self._length], spans)) & UNLEARNT).all():
+                kept.append(sequence)
+        if too_long := longest > self._length:
+            tally.longest = max(tally.longest, longest)
+        if not kept:
             why = "the prompt fills --max_length" if too_long else "no token is left to learn"
             tally.count(f"skipped, as {why}", record.where)
             return
         if too_long:
             tally.count("cut short at --max_length", record.where)
-        yield sequence
+        if len(kept) > 1:
+            why = "the template writes a reply differently once the chat goes on"
+            tally.count(f"learnt in several sequences, as {why}", record.where)
+        yield np.concatenate(kept)
 
-    def _tokenised(self) -> Iterator[tuple[Record, list[list[int]]]]:
+    def _tokenised(
+        self, records: Iterable[Text | Pair]
+    ) -> Iterator[tuple[Record, list[list[int]]]]:
         """In batches, which a tokenizer shares out among the cores."""
-        jobs = itertools.chain.from_iterable(map(self._jobs, self._data))
+        jobs = itertools.chain.from_iterable(map(self._jobs, records))
         while batch := _take(jobs):
             texts = [text for job in batch for text in job.texts]
             options = {"add_special_tokens": False, "return_attention_mask": False}
@@ -87,18 +139,27 @@ class Sequences:
             for job in batch:
                 yield job.record, [next(tokens) for _ in job.texts]
 
-    def _jobs(self, record: Record) -> Iterator[_Job]:
-        # What lies beyond this is cut in any case.
-        most = max(_PIECE_CHARACTERS, 32 * self._length)
+    def _jobs(self, record: Text | Pair) -> Iterator[_Job]:
         if isinstance(record, Pair):
-            yield _Job(record, [(record.prompt + record.completion)[:most], record.prompt[:most]])
-        elif isinstance(record, Chat):
-            text, spans = written(record, self._tokenizer)
-            in_reach = itertools.takewhile(lambda span: span[0] < 32 * self._length, spans)
-            text = text[:most]
-            yield _Job(record, [text, *(text[:edge] for span in in_reach for edge in span)])
-        else:
-            yield from (_Job(record, [piece]) for piece in _pieces(record.parts))
+            whole = self._trimmed(record.prompt + record.completion)
+            prompt = self._trimmed(record.prompt, last=False)
+            yield _Job(record, [whole[: self._most], prompt[: self._most]])
+            return
+        pieces = itertools.pairwise(itertools.chain(_pieces(record.parts), [""]))
+        for number, (piece, following) in enumerate(pieces):
+            yield _Job(record, [self._trimmed(piece, first=not number, last=not following)])
+
+    def _trimmed(self, text: str, first: bool = True, last: bool = True) -> str:
+        """With no space outside its own opening and end tokens, such as a file's last newline."""
+        opening, closing = self._tokenizer.bos_token, self._tokenizer.eos_token
+        if first and opening and text.lstrip().startswith(opening):
+            text = text.lstrip()
+        return text.rstrip() if last and closing and text.rstrip().endswith(closing) else text
+
+
+def apart(tokens: Tokens) -> list[Tokens]:
+    """The sequences that were joined."""
+    return np.split(tokens, np.flatnonzero(tokens & FIRST)[1:])
 
 
 def _marked(tokens: list[int], learnt: Iterable[tuple[int, int]]) -> Tokens:

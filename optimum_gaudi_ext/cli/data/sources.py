@@ -4,6 +4,7 @@ import glob
 import os
 import re
 from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -25,6 +26,9 @@ _TAKES = "plain text, JSON Lines, JSON, CSV, TSV or Parquet"
 _HUB_NAME = re.compile(r"(\w[\w.-]*)/[\w.-]+(:[^:]*){0,2}")
 _NOT_DATA = ("readme", "license", "licence")
 _CLUTTER = (".", "~$", "__MACOSX", "__pycache__")
+_POINTER = re.compile(
+    rb"(\xef\xbb\xbf)?(version https://git-lfs\.github\.com/spec/|(?P<annex>/annex/objects/))"
+)
 _FOR_TESTING = re.compile(r"(^|[/_.-])(test|val|valid|validation|dev|eval)([/_.-]|$)")
 
 
@@ -57,6 +61,8 @@ def find_sources(names: Sequence[str], note: Note, without: Sequence[Source] = (
             found += (_supported(Path(match)) for match in matches if os.path.isfile(match))
         else:
             found.append(_on_the_hub(name, path))
+    for source in found:
+        _refuse_a_pointer(source)
     unique: dict[Source, Source] = {}
     for source in found:
         if unique.setdefault(_identity(source), source) is not source:
@@ -73,6 +79,17 @@ def _identity(source: Source) -> Source:
     return Path(os.path.realpath(source)) if isinstance(source, Path) else source
 
 
+def _refuse_a_pointer(source: Source) -> None:
+    with suppress(OSError):  # The reader names such a fault.
+        is_small = isinstance(source, Path) and source.is_file() and source.stat().st_size < 1024
+        if is_small and (found := _POINTER.match(Path(str(source)).read_bytes())):
+            fetch = "git annex get" if found["annex"] else "git lfs pull"
+            raise GaudiError(
+                f"{source} is a {'git-annex' if found['annex'] else 'Git LFS'} pointer, not the "
+                f"data. Fetch the file with `{fetch}`."
+            )
+
+
 def _supported(path: Path) -> Path:
     if path.suffix.lower() in _OTHER_FORMATS:
         raise GaudiError(
@@ -85,7 +102,7 @@ def _on_the_hub(name: str, path: Path) -> HubDataSet:
     """A mistyped path is not sent to the Hub."""
     found = _HUB_NAME.fullmatch(name)
     if not found or os.path.exists(found[1]) or path.suffix.lower() in (*FORMATS, *_OTHER_FORMATS):
-        raise GaudiError(f"{path} can't be read: there is no such file or folder.")
+        raise GaudiError(f"{name} can't be read: there is no such file or folder.")
     return HubDataSet(*name.split(":"))
 
 

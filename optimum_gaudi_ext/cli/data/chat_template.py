@@ -1,0 +1,157 @@
+"""Has a tokenizer's chat template write one reply, as the model would have to generate it."""
+
+import datetime
+import functools
+import importlib
+import json
+import re
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
+from typing import Any
+
+from optimum_gaudi_ext.cli.data.chat_check import faults_in_prompt, faults_in_reply
+from optimum_gaudi_ext.cli.data.messages import REASONING, Message
+from optimum_gaudi_ext.cli.data.records import Chat
+from optimum_gaudi_ext.planning.messages import GaudiError
+
+_THOUGHT = re.compile(r"\s*<think>(.*?)</think>\s*(.*)", re.DOTALL)
+_NOW = re.compile(r"""strftime_now\((['"])([^'"]*)\1\)""")
+_HALF_A_TAG = re.compile(r"<[^<>\s]{0,30}\Z")
+
+
+class ChatTemplate:
+    def __init__(self, tokenizer: Any, date: datetime.date) -> None:
+        """Some templates write the `date`, and a resumed run needs the same tokens."""
+        self._tokenizer, self._date = tokenizer, date
+
+    def reply(self, chat: Chat, index: int) -> tuple[str, str]:
+        """The prompt and the reply, in the first form that loses nothing of either."""
+        if not self._tokenizer.chat_template:
+            raise GaudiError(
+                f"{chat.where} is a chat, but the tokenizer of {self._tokenizer.name_or_path} has "
+                "no chat template. Choose an instruction-tuned --model, put a chat_template.jinja "
+                "into the model's folder, or write the records as prompt and completion."
+            )
+        *context, reply = chat.messages[: index + 1]
+        failures, refusals = [], []
+        for template, messages in self._forms([*context, reply]):
+            try:
+                prompt = self.write(messages[:-1], chat.tools, template, prompting=True)
+                whole = self.write(messages, chat.tools, template)
+            except Exception as error:  # A template is a program, and raises what it likes.
+                refusals.append(f"refuses this ({error})")
+                continue
+            prompt, written = _split(prompt, whole, context[-1]["content"].strip())
+            faults = [
+                *faults_in_reply({**reply, **_calls_of(messages[-1])}, written),
+                *faults_in_prompt(messages[:-1], chat.tools, prompt),
+            ]
+            if not faults:
+                return prompt, written
+            failures.append(faults)
+        fault = min(failures, key=len, default=refusals)[0]
+        try_trl = "reasoning" in fault and not _trl()
+        raise GaudiError(
+            f"{chat.where}: the reply in message {index + 1} can't be learnt, since the chat "
+            f"template of {self._tokenizer.name_or_path} {fault}. Change the record, "
+            "choose another --model, or put another chat_template.jinja into its folder."
+            + " TRL has a form for training of some templates: pip install trl."
+            * try_trl
+        )
+
+    def write(
+        self,
+        messages: list[Message],
+        tools: Sequence[Any] = (),
+        template: str | None = None,
+        prompting: bool = False,
+    ) -> str:
+        text: str = self._tokenizer.apply_chat_template(
+            messages,
+            tools=tools or None,
+            chat_template=_dated(
+                self._tokenizer.get_chat_template(template, tools or None), self._date
+            ),
+            add_generation_prompt=prompting,
+            tokenize=False,
+        )
+        return text
+
+    def _forms(self, messages: list[Message]) -> Iterator[tuple[str | None, list[Message]]]:
+        """Templates differ in where they take reasoning and arguments from."""
+        for template in self._templates():
+            has_tags = "</think>" in str(template or self._tokenizer.chat_template)
+            for way in (_with_reasoning_apart, _with_reasoning_inline if has_tags else dict.copy):
+                yield template, (respelt := [way(message) for message in messages])
+                if any("tool_calls" in message for message in messages):
+                    yield template, [_with_arguments_as_json(message) for message in respelt]
+
+    def _templates(self) -> Iterator[str | None]:
+        yield None  # The tokenizer's own, which inference will use.
+        if self._training_form:
+            yield self._training_form
+
+    @functools.cached_property
+    def _training_form(self) -> str | None:
+        """Some templates, such as DeepSeek-R1's, drop even the last reply's reasoning."""
+        with suppress(Exception):  # TRL tries a template that it doesn't know, which may raise.
+            form: str | None = _trl().get_training_chat_template(self._tokenizer)
+            return form
+        return None
+
+
+def in_common(one: Sequence[Any], other: Sequence[Any]) -> int:
+    """The length of the opening that they share."""
+    size = min(len(one), len(other))
+    if one[:size] == other[:size]:
+        return size
+    return next(place for place in range(size) if one[place] != other[place])
+
+
+@functools.lru_cache(maxsize=8)
+def _dated(template: str, date: datetime.date) -> str:
+    return _NOW.sub(lambda call: json.dumps(date.strftime(call[2])), template)
+
+
+def _trl() -> Any:
+    with suppress(ImportError):
+        return importlib.import_module("trl.chat_template_utils")
+    return None
+
+
+def _split(prompt: str, whole: str, last_words: str) -> tuple[str, str]:
+    shared, ending = in_common(prompt, whole), prompt.rfind(last_words)
+    # What precedes a reply may change once that is there: Mistral's drops the system message.
+    if last_words and shared <= ending and (found := whole.rfind(prompt[ending:])) >= 0:
+        return prompt, whole[found + len(prompt) - ending :]
+    if shared < len(prompt) and (half := _HALF_A_TAG.search(prompt, max(shared - 31, 0), shared)):
+        shared = half.start()  # The prompt's <think>, say, and a reply that opens with <b>.
+    return whole[:shared], whole[shared:]
+
+
+def _calls_of(message: Message) -> Message:
+    return {key: value for key, value in message.items() if key == "tool_calls"}
+
+
+def _with_reasoning_apart(message: Message) -> Message:
+    thought, content = message.get(REASONING[0]), message["content"]
+    if message["role"] == "assistant" and not thought and (found := _THOUGHT.match(content)):
+        thought, content = found[1].strip(), found[2]
+    return {**message, "content": content, **dict.fromkeys(REASONING if thought else (), thought)}
+
+
+def _with_reasoning_inline(given: Message) -> Message:
+    message = dict(given)
+    if thought := message.pop(REASONING[0], None):
+        message["content"] = f"<think>\n{thought}\n</think>\n\n{message['content']}"
+    return message
+
+
+def _with_arguments_as_json(message: Message) -> Message:
+    def respelt(call: dict[str, Any]) -> dict[str, Any]:
+        if not isinstance(arguments := call["function"]["arguments"], str):
+            arguments = json.dumps(arguments, ensure_ascii=False, default=str)
+        return {**call, "function": {**call["function"], "arguments": arguments}}
+
+    calls = message.get("tool_calls")
+    return {**message, "tool_calls": list(map(respelt, calls))} if calls else message

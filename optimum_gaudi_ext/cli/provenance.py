@@ -1,0 +1,94 @@
+"""What a checkpoint of `gaudi-ext train` records of its run, and what a resume makes of that."""
+
+import contextlib
+import json
+import math
+from collections.abc import Iterable
+from datetime import date, timedelta
+from pathlib import Path
+from typing import Any
+
+import torch
+import xxhash
+from transformers import TrainerCallback
+
+from optimum_gaudi_ext.parallel.hosts import Hosts
+from optimum_gaudi_ext.planning.messages import GaudiError
+
+# In the trainer's state, so that it is saved with each checkpoint and goes wherever that does.
+_KEY = "gaudi-ext train"
+
+
+class Provenance(TrainerCallback):
+    def __init__(self, checkpoints: Iterable[Path] = ()) -> None:
+        """Takes those that the run may resume from, the likeliest first."""
+        found = next(filter(None, map(_read, checkpoints)), None)
+        self._checkpoint = found[0] if found else None
+        self._before = _recorded(found[1].get("stateful_callbacks") if found else None)
+        self.first_release: bool = self._before.get("first_release", bool(self._checkpoint))
+        self.day = date.fromisoformat(self._before.get("date", date.today().isoformat()))
+        self._now = {"first_release": self.first_release, "date": self.day.isoformat()}
+        self._loss_to_repeat: float | None = None
+
+    def set_held_out(self, digest: str) -> None:
+        self._now["held_out"] = digest
+
+    def set_base(self, model: Any, name: str, timeout: timedelta) -> None:
+        """For LoRA, whose checkpoints don't hold these weights."""
+        # Under FSDP, the other ranks may not have loaded any.
+        self._now["base"] = digest = Hosts(timeout).gather(_digest(model))[0]
+        if self._before.get("base", digest) != digest:
+            raise GaudiError(
+                f"The adapter in {self._checkpoint} was trained on other weights than --model "
+                f"{name} has now. Name the model that it began with, or start anew: with another "
+                "--output_dir or --overwrite_output_dir, and without --resume_from_checkpoint."
+            )
+
+    def on_train_begin(self, args: Any, state: Any, control: Any, **_: Any) -> None:
+        held_out = _recorded(state.stateful_callbacks).get("held_out")
+        if held_out is None:  # As from 0.1.0. The first evaluation tells whether it is the same.
+            logs = (log for log in state.log_history if log["step"] == state.global_step)
+            self._loss_to_repeat = next((g["eval_loss"] for g in logs if "eval_loss" in g), None)
+        elif held_out != self._now["held_out"]:
+            _forget_the_best(state)
+        state.stateful_callbacks[_KEY] = self._now
+
+    def on_evaluate(self, args: Any, state: Any, control: Any, **keywords: Any) -> None:
+        expected, self._loss_to_repeat = self._loss_to_repeat, None
+        if expected and not math.isclose(keywords["metrics"]["eval_loss"], expected, rel_tol=1e-3):
+            _forget_the_best(state)
+
+
+def _forget_the_best(state: Any) -> None:
+    """A loss on other data is no measure for this."""
+    state.best_metric = state.best_model_checkpoint = state.best_global_step = None
+
+
+def _read(checkpoint: Path) -> tuple[Path, dict[str, Any]] | None:
+    with contextlib.suppress(OSError, ValueError):  # The trainer names the damage.
+        if isinstance(state := json.loads((checkpoint / "trainer_state.json").read_bytes()), dict):
+            return checkpoint, state
+    return None
+
+
+def _recorded(callbacks: dict[str, Any] | None) -> dict[str, Any]:
+    return dict((callbacks or {}).get(_KEY, {}))
+
+
+def _digest(model: Any) -> str:
+    """Of the values alone, since the names and their order change with Transformers."""
+    digests = []
+    for weight in model.parameters():
+        with _whole(weight):
+            if not weight.is_meta:
+                content = weight.detach().cpu().flatten().view(torch.uint8)
+                digests.append(xxhash.xxh3_128_digest(content.numpy().data))
+    return xxhash.xxh3_128_hexdigest(b"".join(sorted(digests)))
+
+
+def _whole(weight: Any) -> Any:
+    if not hasattr(weight, "ds_id"):
+        return contextlib.nullcontext()
+    import deepspeed  # ZeRO-3 has left a part of the weight on each rank.
+
+    return deepspeed.zero.GatheredParameters(weight)

@@ -1,0 +1,121 @@
+"""What a resumed `gaudi-ext train` keeps, forgets and refuses."""
+
+import datetime
+import json
+import re
+import shutil
+from pathlib import Path
+
+import pytest
+import torch
+
+from optimum_gaudi_ext import GaudiWarning
+from optimum_gaudi_ext.cli.main import main
+from optimum_gaudi_ext.cli.provenance import Provenance
+from tests.cli.train_jobs import interrupt, losses, small_job
+from tests.support import tiny
+
+STORED = Path(__file__).parents[1] / "stored" / "0.1.0" / "train"
+STORED_JOB = (
+    "train --model tiny --data data.jsonl --max_length 16 --learning_rate 0.1 --optim sgd "
+    "--max_steps 10 --save_steps 4 --report_to none"
+)
+
+
+@pytest.fixture
+def job():
+    return small_job()
+
+
+def steps_in(folder):
+    return sorted(int(path.name.partition("-")[2]) for path in Path(folder).glob("checkpoint-*"))
+
+
+def state_of(checkpoint):
+    return json.loads(Path(checkpoint, "trainer_state.json").read_text())
+
+
+@pytest.mark.parametrize("asked", [[], ["--resume_from_checkpoint", "out/checkpoint-2"]], ids=str)
+def test_a_resume_keeps_as_many_checkpoints_as_the_run_was_asked_to(job, asked):
+    job += ["--output_dir", "out", "--save_steps", "2"]
+    interrupt([*job, "--save_total_limit", "4"], after_step=7)
+    assert main([*job, *asked]) == 0
+    assert steps_in("out") == [4, 6, 8, 10]
+
+
+@pytest.mark.parametrize("recorded", [True, False], ids=["now", "by 0.1.0"])
+@pytest.mark.filterwarnings("ignore:The resume from")
+def test_the_best_loss_on_other_evaluation_data_is_forgotten(job, recorded):
+    Path("easy.txt").write_text("the quick brown fox jumps over the lazy dog.")
+    Path("hard.txt").write_text("QZX#@!KJW%^&QQ1")
+    job += ["--output_dir", "out", "--load_best_model_at_end", "--eval_strategy", "steps"]
+    job += ["--eval_steps", "2", "--save_steps", "2"]
+    interrupt([*job, "--eval_data", "easy.txt"], after_step=5)
+    if not recorded:
+        state = state_of("out/checkpoint-4")
+        del state["stateful_callbacks"]["gaudi-ext train"]["held_out"]
+        Path("out/checkpoint-4/trainer_state.json").write_text(json.dumps(state))
+        for ours in ("gaudi_manifest.json", "gaudi_resume_0.json"):
+            Path("out/checkpoint-4", ours).unlink()
+    interrupt([*job, "--eval_data", "hard.txt"], after_step=5)  # Before it has saved anything.
+    assert main([*job, "--eval_data", "hard.txt"]) == 0
+    state = state_of(f"out/checkpoint-{steps_in('out')[-1]}")
+    later = [
+        log["eval_loss"] for log in state["log_history"] if log["step"] > 4 and "eval_loss" in log
+    ]
+    assert state["best_metric"] == min(later)
+
+
+def test_an_adapter_is_not_resumed_on_other_base_weights(job, capsys):
+    job += ["--output_dir", "out", "--save_steps", "4", "--lora_rank", "2"]
+    interrupt(job, after_step=6)
+    shutil.copytree("out/checkpoint-4", "copy/checkpoint-4")
+    other = tiny.model(vocabulary=257)
+    with torch.no_grad():
+        other.transformer.h[1].mlp.c_fc.weight[3, 5] += 1
+    other.save_pretrained("tiny")
+    for flags in ([], ["--output_dir", "new", "--resume_from_checkpoint", "copy/checkpoint-4"]):
+        assert main([*job, *flags]) == 2
+        assert "was trained on other weights" in capsys.readouterr().err
+    tiny.save_language_model("tiny")
+    assert main(job) == 0
+    assert "Resuming after step 4" in capsys.readouterr().out
+
+
+def test_a_checkpoint_keeps_the_day_on_which_its_run_began(job, monkeypatch):
+    class Earlier(datetime.date):
+        today = classmethod(lambda _: datetime.date(2020, 2, 3))
+
+    with monkeypatch.context() as patch:
+        patch.setattr("optimum_gaudi_ext.cli.provenance.date", Earlier)
+        main(job)
+    assert Provenance([Path("outputs/tiny/checkpoint-10")]).day == datetime.date(2020, 2, 3)
+
+
+@pytest.fixture
+def stored_job():
+    shutil.copytree(STORED, ".", dirs_exist_ok=True)
+    tiny.save_language_model("tiny")
+    return STORED_JOB.split()
+
+
+def test_a_run_of_the_first_release_goes_on_with_its_own_rows(stored_job, capsys):
+    with pytest.warns(GaudiWarning, match="split of 0.1.0"):
+        interrupt(stored_job, after_step=9)
+    with pytest.warns(GaudiWarning, match="split of 0.1.0"):
+        assert main(stored_job) == 0
+    output = capsys.readouterr().out
+    assert re.findall(r"Resuming after step (\d+)", output) == ["4", "8"]
+    unbroken = json.loads(Path("unbroken.json").read_text())["held_out_loss_after"]
+    assert losses(output)[-1] == pytest.approx(unbroken, abs=2e-4)
+    assert steps_in("outputs/tiny") == [4, 8, 10]  # Its --save_total_limit is not known.
+
+
+def test_a_run_of_the_first_release_whose_tokens_differ_is_left_as_it_is(stored_job, capsys):
+    Path("data.jsonl").write_text(Path("data.jsonl").read_text().replace("2+1", "1+2"))
+    assert main(stored_job) == 2
+    assert "begun by release 0.1.0" in capsys.readouterr().err
+    assert steps_in("outputs/tiny") == [4]
+    with pytest.warns(GaudiWarning) as heard:
+        assert main([*stored_job, "--resume_from_checkpoint", "outputs/tiny/checkpoint-4"]) == 0
+    assert "some that it was trained on" in " ".join(tiny.our_warnings(heard))
