@@ -167,3 +167,25 @@ def test_hub_kernels_can_be_turned_off_on_the_hpu():
     model._kernels_device = torch.device("cpu")
     model.set_use_kernels(False)
     assert not model.train().use_kernels, "upstream moved this: pretrained models can't train"
+
+
+def test_recomputed_layers_go_through_a_function_that_takes_use_reentrant():
+    model, calls = tiny.model("llama"), []
+    model.gradient_checkpointing_enable()
+    layer = model.model.layers[0]
+    stock = layer._gradient_checkpointing_func
+    layer._gradient_checkpointing_func = lambda *call: stock(*call, use_reentrant=True)
+    layer.mlp.register_forward_hook(lambda *_: calls.append(torch.is_grad_enabled()))
+    model.train()(input_ids=torch.ones(1, 3).long()).logits.sum().backward()
+    assert calls == [False, True], "fp8 layers can't tell their two passes apart"
+
+
+def test_models_name_the_weights_that_must_stay_in_fp32():
+    assert hasattr(type(tiny.model()), "_keep_in_fp32_modules_strict")
+
+
+def test_a_write_in_place_changes_a_tensors_version():
+    mask = torch.ones(2)
+    before = mask._version
+    mask[0] = 0
+    assert mask._version != before

@@ -68,7 +68,8 @@ def test_arguments_use_their_secrets_but_never_show_or_store_them():
     args = OwnArguments(**tiny.FLAGS, **copy.deepcopy(SECRETS), eos_token="</s>")
     for shown in (str(args), repr(args), args.to_json_string(), str(args.to_sanitized_dict())):
         assert "hunter2" not in shown
-    assert b"hunter2" not in (stored := pickle.dumps(args))
+    stored = pickle.dumps(args)
+    assert b"hunter2" not in stored
     opened = pickle.loads(stored)
     assert (opened.hub_token, opened.eos_token) == (None, "</s>")
     assert opened.load_options == {"token": None, "revision": "main"}

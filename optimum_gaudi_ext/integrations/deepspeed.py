@@ -12,6 +12,7 @@ from optimum_gaudi_ext.parallel.parameters import parameter_groups  # isort: ski
 import torch
 
 from optimum_gaudi_ext.planning.messages import GaudiError
+from optimum_gaudi_ext.runtime import environment
 
 _RATES = ("warmup_min_lr", "warmup_max_lr", "cycle_min_lr", "cycle_max_lr", "lr_range_test_min_lr")
 
@@ -90,6 +91,21 @@ def _optimizer_class(path: str) -> Any:
     if not (isinstance(found, type) and issubclass(found, torch.optim.Optimizer)):
         raise GaudiError(f"optimizer.type {path} is not a subclass of torch.optim.Optimizer.")
     return found
+
+
+def is_zero3(config: Any) -> bool:
+    """Of a config, a dictionary or its file, or else of what `accelerate launch` has exported."""
+    from accelerate.utils import HfDeepSpeedConfig  # It does not import DeepSpeed, or the SDK.
+
+    if not config and environment.is_true("ACCELERATE_USE_DEEPSPEED"):
+        config = os.environ.get("ACCELERATE_DEEPSPEED_CONFIG_FILE", "none")
+        if config == "none":
+            return os.environ.get("ACCELERATE_DEEPSPEED_ZERO_STAGE") == "3"
+    try:
+        given = config if isinstance(config, dict) else str(config)
+        return bool(config and HfDeepSpeedConfig(given).is_zero3())
+    except (OSError, ValueError, AttributeError):  # Whoever uses the config says what is wrong.
+        return False
 
 
 def promote_to_leaves(model: torch.nn.Module) -> bool:

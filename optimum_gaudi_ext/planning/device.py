@@ -24,6 +24,12 @@ def decide_device(options: Options, host: Host) -> Decision[str]:
             "that `hl-smi` lists one, and that a container was started with --runtime=habana and "
             "HABANA_VISIBLE_DEVICES=all. To train on the CPU instead, pass --use_cpu."
         )
+    if options.use_habana and host.incomplete_sdk:
+        raise GaudiError(
+            "--use_habana was given, but the Gaudi SDK is incomplete: habana_frameworks, in "
+            f"{host.incomplete_sdk}, has no torch package. Install habana-torch-plugin, as in "
+            "Intel's Gaudi image. To train on the CPU instead, pass --use_cpu."
+        )
     stock_choice = host.other_accelerator or "cpu"
     if options.use_habana:
         return Decision(

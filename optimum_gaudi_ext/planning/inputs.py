@@ -17,9 +17,11 @@ class Options:
     torch_compile: bool = False
     compile_backend: str | None = None
     mixed_precision: str = "no"
+    pure_bf16: bool = False
     fp8: bool = False
     cpu_amp: bool = False
     deepspeed: bool = False
+    zero3: bool = False
     fsdp: bool = False
     ddp_backend: str | None = None
     gaudi_config_name: str | None = None
@@ -38,6 +40,7 @@ class OpLists:
 @dataclass(frozen=True)
 class Host:
     sdk_installed: bool = False
+    incomplete_sdk: str | None = None  # Where a package of its name lacks its contents.
     sdk_version: tuple[int, int] | None = None
     # The mode of an SDK that was loaded before this plan was asked for.
     loaded_mode: SdkMode | None = None

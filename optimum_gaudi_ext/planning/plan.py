@@ -10,7 +10,11 @@ from optimum_gaudi_ext.planning.device import decide_device, must_force_cpu, wan
 from optimum_gaudi_ext.planning.fused import decide_fused_adam, decide_fused_clip_norm
 from optimum_gaudi_ext.planning.inputs import Host, Mode, OpLists, Options, SdkMode
 from optimum_gaudi_ext.planning.mode import decide_compile_backend, decide_mode, decide_sdk_mode
-from optimum_gaudi_ext.planning.precision import decide_autocast_ops, decide_precision
+from optimum_gaudi_ext.planning.precision import (
+    decide_autocast_ops,
+    decide_precision,
+    decide_weights,
+)
 from optimum_gaudi_ext.planning.unused import off_hpu_notice, set_aside_notice
 
 
@@ -22,11 +26,13 @@ class Plan:
     mode: Mode = "eager"
     compile_backend: str | None = None
     mixed_precision: str = "no"
+    trained_weights: str = "as loaded"
     autocast_ops: OpLists = OpLists()
     fused_adam: bool = False
     fused_clip_norm: bool = False
 
     sdk_mode: SdkMode | None = None  # None leaves the SDK alone.
+    max_ops_per_graph: int | None = None
     force_cpu: bool = False
     gaudi_defaults: bool = False
     reasons: tuple[tuple[str, str], ...] = ()
@@ -55,6 +61,8 @@ def make_plan(options: Options, config: GaudiConfig | None, host: Host) -> Plan:
     plan = _with_decisions(
         Plan(
             sdk_mode=_sdk_mode(options, host, device.value, mode.value),
+            # As in optimum-habana's 70B command. A long graph holds every layer that it gathers.
+            max_ops_per_graph=10 if options.zero3 and mode.value == "lazy" else None,
             force_cpu=must_force_cpu(options, host, device.value),
             gaudi_defaults=device.value == "hpu" or bool(options.use_habana),
         ),
@@ -80,9 +88,11 @@ def _with_config(plan: Plan, options: Options, given: GaudiConfig | None, host: 
     clip_norm = decide_fused_clip_norm(options, config, plan.device)
     if given and plan.device == "hpu":
         clip_norm = replace(clip_norm, notice=set_aside_notice(options, given, adam, clip_norm))
+    precision = decide_precision(options, config, plan.device)
     return _with_decisions(
         plan,
-        mixed_precision=decide_precision(options, config, plan.device),
+        mixed_precision=precision,
+        trained_weights=decide_weights(options, precision.value, plan.device),
         autocast_ops=decide_autocast_ops(options, config, host, plan.device),
         fused_adam=adam,
         fused_clip_norm=clip_norm,

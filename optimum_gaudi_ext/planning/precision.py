@@ -17,6 +17,15 @@ SDK_BF16_OPS = (
     *("dropout", "feature_dropout", "leaky_relu", "mean", "mul"),
     *("softmax", "log_softmax", "scaled_dot_product_attention"),
 )
+# Where autocast departs from the SDK's default lists, for CUDA's rules.
+UNCAST_OPS = ("mul", "mean", "embedding", "dropout", "feature_dropout")
+FP32_OPS = (
+    *("softmax", "log_softmax", "layer_norm", "group_norm"),
+    # The card hands these to the CPU, which has them in no 16-bit type.
+    *("linalg_solve_triangular", "triangular_solve", "linalg_solve", "linalg_inv", "inverse"),
+    *("linalg_cholesky", "cholesky_solve", "linalg_qr", "linalg_svd", "linalg_eigh"),
+    *("linalg_det", "linalg_slogdet", "logdet", "linalg_pinv"),
+)
 
 
 def decide_precision(options: Options, config: GaudiConfig, device: str) -> Decision[str]:
@@ -35,6 +44,20 @@ def decide_precision(options: Options, config: GaudiConfig, device: str) -> Deci
     if device == "hpu" and config.use_torch_autocast:
         return Decision("bf16", "use_torch_autocast in the Gaudi config")
     return Decision("no", "no lower precision was asked for")
+
+
+def decide_weights(options: Options, precision: str, device: str) -> Decision[str]:
+    """The dtype of the weights that train: "fp32", "bf16" or "as loaded"."""
+    if options.pure_bf16 and precision == "fp16":
+        raise GaudiError("--pure_bf16 and --fp16 exclude each other. Drop one of the two.")
+    if options.deepspeed or options.fsdp:
+        notice = "--pure_bf16 has no effect: DeepSpeed and FSDP keep weights in fp32. Drop it."
+        return Decision("as loaded", "the engine casts them", notice if options.pure_bf16 else None)
+    if options.pure_bf16:
+        return Decision("bf16", "--pure_bf16")
+    if device == "hpu" and precision != "no":
+        return Decision("fp32", "16 bits would lose most updates")
+    return Decision("as loaded", "mixed precision is off" if device == "hpu" else "not on the HPU")
 
 
 def decide_autocast_ops(
@@ -79,7 +102,8 @@ def _wanted_lists(config: GaudiConfig, user_ops: OpLists) -> OpLists:
     bf16 = None if config.autocast_bf16_ops is None else tuple(config.autocast_bf16_ops)
     fp32 = None if config.autocast_fp32_ops is None else tuple(config.autocast_fp32_ops)
     if fp32:  # The SDK lets its bf16 list win, so these must leave it.
-        bf16 = tuple(op for op in _first(bf16, user_ops.bf16, SDK_BF16_OPS) or () if op not in fp32)
+        default = tuple(op for op in SDK_BF16_OPS if op not in (*UNCAST_OPS, *FP32_OPS))
+        bf16 = tuple(op for op in _first(bf16, user_ops.bf16, default) or () if op not in fp32)
     return OpLists(bf16, fp32)
 
 

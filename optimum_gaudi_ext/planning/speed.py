@@ -61,9 +61,15 @@ class Run:
     model_can_fuse: bool | None = True
     splits_sequences: bool = False
     zero3: bool = False
+    recomputes: bool = False
 
 
 _OFF: dict[str, Any] = {field.name: field.default for field in fields(Speed)}
+
+
+def fuses_by_default(plan: Plan) -> bool:
+    """The kernels ignore autocast's lists, so a user who wrote some has to ask for them."""
+    return plan.device == "hpu" and plan.autocast_ops == OpLists()
 
 
 def settle_speed(asked: Speed, plan: Plan, options: Options, run: Run) -> tuple[Speed, list[str]]:
@@ -83,9 +89,7 @@ def settle_speed(asked: Speed, plan: Plan, options: Options, run: Run) -> tuple[
     drop((*fused, *FLASH_FLAGS, *lazy_flags, *graph_options), plan.device != "hpu", "no Gaudi")
 
     drop(fused, not run.model_can_fuse, "this model can't take fused attention")
-    # The kernel ignores autocast's lists, so a user who wrote some has to ask for it.
-    by_default = plan.device == "hpu" and run.model_can_fuse and plan.autocast_ops == OpLists()
-    if speed.attn_implementation is None and by_default:
+    if speed.attn_implementation is None and run.model_can_fuse and fuses_by_default(plan):
         speed = replace(speed, attn_implementation=FUSED_ATTENTION)
     unfused = speed.attn_implementation != FUSED_ATTENTION
     needs_fused = f"needs a model with --attn_implementation {FUSED_ATTENTION}"
@@ -108,6 +112,8 @@ def settle_speed(asked: Speed, plan: Plan, options: Options, run: Run) -> tuple[
     drop(GRAPH_FLAGS, unfused and run.model_can_fuse is not None, needs_fused)
     drop(GRAPH_FLAGS, options.deepspeed or options.fsdp, "DeepSpeed and FSDP move the weights")
     drop(GRAPH_FLAGS, run.splits_sequences, "a graph can't hold the ranks' exchanges")
+    drop(GRAPH_FLAGS[:1], run.recomputes, "a graph can't hold --gradient_checkpointing")
+    drop(GRAPH_FLAGS[:1], plan.mixed_precision == "fp8", "a graph would freeze fp8's scales")
     drop(GRAPH_FLAGS[1:], run.generates, "a graph can't replay the cache that generate() keeps")
     no_graphs = not any(getattr(speed, name) for name in GRAPH_FLAGS)
     drop(graph_options, no_graphs, "needs HPU graphs")

@@ -1,7 +1,7 @@
 """Calls into the loaded SDK. Each imports it late, because an import would load it."""
 
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from typing import Any
 
 import torch
@@ -41,6 +41,12 @@ def fused_rotary(*arguments: Any) -> torch.Tensor:
     from habana_frameworks.torch.hpex.kernels import RotaryPosEmbeddingHelperV2
 
     return RotaryPosEmbeddingHelperV2.apply(*arguments)
+
+
+def fp8_activation_checkpointing() -> AbstractContextManager[None]:
+    from intel_transformer_engine.distributed import activation_checkpointing
+
+    return activation_checkpointing()
 
 
 def synchronize() -> None:

@@ -1,6 +1,11 @@
-"""HPU graphs around a model's forward pass, without changing the model for good."""
+"""HPU graphs around a model's forward pass, without changing the model for good.
 
-from collections.abc import Iterator
+A graph keeps its first inputs, its outputs and its gradients as buffers, and overwrites them at
+each replay. So nothing that the caller holds may be one of those.
+"""
+
+import itertools
+from collections.abc import Callable, Hashable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
@@ -8,6 +13,8 @@ import torch
 from torch.utils import _pytree
 
 from optimum_gaudi_ext.planning.messages import GaudiError
+
+_SDK_MAX_GRAPHS = 10  # For training.
 
 
 class _Forward(torch.nn.Module):
@@ -18,25 +25,37 @@ class _Forward(torch.nn.Module):
         self.model = model
         self._forward = model.forward
 
-    def forward(self, positional: tuple[Any, ...], keywords: dict[str, Any]) -> Any:
+    def forward(self, positional: tuple[Any, ...], keywords: dict[str, Any], variant: int) -> Any:
+        """The SDK keeps a graph for each `variant`, as for each shape."""
         return self._forward(*positional, **keywords)
 
 
 class Graphs:
-    """The graphs of one model, for training or for inference. Kept, so they are captured once."""
+    """The graphs of one model, for training or for inference. Kept, so they are captured once.
 
-    def __init__(self, flag: str, max_graphs: int | None, disable_tensor_cache: bool) -> None:
-        self._flag = flag
+    `settings` returns whatever else the forward pass depends on.
+    """
+
+    def __init__(
+        self,
+        flag: str,
+        max_graphs: int | None,
+        disable_tensor_cache: bool,
+        settings: Callable[[], Hashable],
+    ) -> None:
+        self._flag, self._settings = flag, settings
         self._limit = {} if max_graphs is None else {"max_graphs": max_graphs}
         self._disable_tensor_cache = disable_tensor_cache
         self._wrapped: Any = None
-        self._made_for: list[tuple[int, torch.dtype]] = []
+        self._made_for: list[Hashable] = []
+        self._captured: set[Hashable] = set()
 
     @contextmanager
     def for_training(self, model: Any, accumulates: bool, micro_batch: int) -> Iterator[None]:
         from habana_frameworks.torch import hpu
 
         if self._is_stale(model):
+            self._captured = set()
             self._wrapped = hpu.ModuleCacher(**self._limit)(
                 _Forward(model),
                 allow_unused_input=True,
@@ -44,7 +63,20 @@ class Graphs:
                 disable_tensor_cache=self._disable_tensor_cache,
             )
         self._wrapped.set_iteration_count(micro_batch)
-        with self._in_place_of_forward(model, copy_outputs=False):
+        for weight in model.parameters():
+            if weight.requires_grad and weight.grad is None:  # Or autograd takes the graph's.
+                weight.grad = torch.zeros_like(weight)
+
+        def run(*call: Any) -> Any:
+            kind = (_shapes(call), micro_batch == 0)
+            has_room = len(self._captured) < self._limit.get("max_graphs", _SDK_MAX_GRAPHS)
+            if has_room and kind not in self._captured and torch.is_grad_enabled():
+                self._captured.add(kind)
+                with _without_a_trace(model):  # A capture runs the model twice.
+                    self._wrapped(*_copied(call))
+            return self._wrapped(*call)
+
+        with self._in_place_of_forward(model, run):
             yield
 
     @contextmanager
@@ -57,29 +89,28 @@ class Graphs:
                 disable_tensor_cache=self._disable_tensor_cache,
                 max_graphs=self._limit.get("max_graphs"),
             )
-        # The Trainer keeps each batch's outputs, and the next replay overwrites the graph's own.
-        with self._in_place_of_forward(model, copy_outputs=True):
+        with self._in_place_of_forward(model, self._wrapped):
             yield
 
     def _is_stale(self, model: torch.nn.Module) -> bool:
-        weights = [(id(weight), weight.dtype) for weight in model.parameters()]
+        weights: list[Hashable] = [(id(w), w.dtype, w.requires_grad) for w in model.parameters()]
         stale = self._wrapped is None or weights != self._made_for
         self._made_for = weights
         return stale
 
     @contextmanager
-    def _in_place_of_forward(self, model: Any, copy_outputs: bool) -> Iterator[None]:
+    def _in_place_of_forward(self, model: Any, run: Callable[..., Any]) -> Iterator[None]:
+        calls = itertools.count()  # A second call must not overwrite what backward needs.
+
         def forward(*positional: Any, **keywords: Any) -> Any:
+            variant = hash((next(calls), _switches(model), self._settings()))
             try:
-                outputs = self._wrapped(positional, keywords)
+                return _copied(run(*_copied((positional, keywords)), variant))
             except RuntimeError as error:
                 raise GaudiError(
                     f"The model failed inside an HPU graph ({error}). A graph can't hold a model "
                     f"that reads from the device or falls back to the CPU. Drop --{self._flag}."
                 ) from error
-            if copy_outputs:
-                return _pytree.tree_map_only(torch.Tensor, torch.clone, outputs)
-            return outputs
 
         own_forward = vars(model).get("forward")  # Accelerate's autocast wrapper, if any.
         model.forward = forward
@@ -90,3 +121,29 @@ class Graphs:
                 del model.forward
             else:
                 model.forward = own_forward
+
+
+def _copied(values: Any) -> Any:
+    return _pytree.tree_map_only(torch.Tensor, torch.clone, values)
+
+
+def _shapes(values: Any) -> str:
+    return str(_pytree.tree_map_only(torch.Tensor, lambda tensor: str(tensor.shape), values))
+
+
+def _switches(model: torch.nn.Module) -> Hashable:
+    """A replay skips the Python that reads these, such as `training` or an adapter's being off."""
+    values = (value for module in model.modules() for value in vars(module).values())
+    return tuple(value for value in values if type(value) in (bool, float))
+
+
+@contextmanager
+def _without_a_trace(model: torch.nn.Module) -> Iterator[None]:
+    from habana_frameworks.torch import hpu
+
+    random_state, buffers = hpu.get_rng_state(), _copied(list(model.buffers()))
+    yield
+    hpu.set_rng_state(random_state)
+    with torch.no_grad():
+        for buffer, before in zip(model.buffers(), buffers, strict=True):
+            buffer.copy_(before)

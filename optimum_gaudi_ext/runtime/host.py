@@ -16,6 +16,7 @@ def read_host() -> Host:
     user_ops, declared_ops = autocast_lists.current()
     host = Host(
         sdk_installed=installed,
+        incomplete_sdk=sdk.incomplete_install(),
         sdk_version=_sdk_version() if installed else None,
         loaded_mode=sdk.loaded_mode(),
         lazy_mode_variable=os.environ.get(LAZY_MODE_VARIABLE),

@@ -2,7 +2,9 @@
 
 import importlib
 import importlib.util
+import os
 import sys
+from importlib.machinery import PathFinder
 
 from optimum_gaudi_ext.planning.inputs import OpLists, SdkMode
 from optimum_gaudi_ext.planning.messages import GaudiError
@@ -13,8 +15,21 @@ _SDK = "habana_frameworks.torch"
 
 
 def is_installed() -> bool:
-    # Looking for anything below this package would load the SDK.
-    return is_loaded() or importlib.util.find_spec("habana_frameworks") is not None
+    return is_loaded() or (_package_folders() is not None and incomplete_install() is None)
+
+
+def incomplete_install() -> str | None:
+    """The folder of a `habana_frameworks` that lacks the SDK, as an uninstall can leave it."""
+    folders = None if is_loaded() else _package_folders()
+    if folders is None or PathFinder.find_spec(_SDK, folders):
+        return None
+    return folders[0] if folders else "sys.path"
+
+
+def _package_folders() -> list[str] | None:
+    # Asking importlib for anything below this package would import it.
+    spec = importlib.util.find_spec("habana_frameworks")
+    return None if spec is None else list(spec.submodule_search_locations or ())
 
 
 def is_loaded() -> bool:
@@ -36,11 +51,13 @@ def card_count() -> int:
     return hpu.device_count() if hpu.is_available() else 0
 
 
-def load(mode: SdkMode, autocast_ops: OpLists) -> None:
-    """Load the SDK in this mode, with these lists. Once it is loaded, only the variable is set."""
+def load(mode: SdkMode, autocast_ops: OpLists, max_ops_per_graph: int | None = None) -> None:
+    """Load the SDK in this mode, with these lists. Once it is loaded, only variables are set."""
     with environment.restored_on_failure():
         # Written even when unset means the same: Transformers and Accelerate read unset as lazy.
         environment.write({LAZY_MODE_VARIABLE: VARIABLE_VALUES[mode]})
+        if max_ops_per_graph:
+            os.environ.setdefault("PT_HPU_MAX_COMPOUND_OP_SIZE", str(max_ops_per_graph))
         if is_loaded():
             return
         if mode == "lazy":

@@ -138,24 +138,24 @@ class GaudiArgumentsMixin(GaudiFields, RemovedFields, _StockArguments):  # type:
         return values
 
     def __str__(self) -> str:
-        return TrainingArguments.__str__(without_secrets(self))  # type: ignore[no-untyped-call,no-any-return]
+        return TrainingArguments.__str__(without_secrets(self))  # type: ignore[no-any-return]
 
     __repr__ = __str__
 
     def __getstate__(self) -> dict[str, Any]:
         """Trainers pickle this into `training_args.bin`, and publish that with the model."""
         for_a_child_process = get_spawning_popen() is not None
-        return vars(self) if for_a_child_process else without_secrets(vars(self), None)
+        return dict(vars(self) if for_a_child_process else without_secrets(vars(self), None))
 
     def __copy__(self) -> Any:
         """Copies keep the secrets, which they would lose through `__getstate__`."""
         duplicate = object.__new__(type(self))
-        vars(duplicate).update(vars(self))
+        duplicate.__dict__.update(vars(self))
         return duplicate
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Any:
         duplicate = memo[id(self)] = object.__new__(type(self))
-        vars(duplicate).update(copy.deepcopy(vars(self), memo))
+        duplicate.__dict__.update(copy.deepcopy(vars(self), memo))
         return duplicate
 
 

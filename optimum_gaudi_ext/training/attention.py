@@ -1,8 +1,8 @@
 """`gaudi_fused_sdpa`: the SDK's attention kernel, behind Transformers' attention interface."""
 
 from collections.abc import Iterator
-from contextlib import contextmanager
-from dataclasses import dataclass
+from contextlib import AbstractContextManager, contextmanager
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -42,6 +42,14 @@ def kernel_settings(settings: KernelSettings) -> Iterator[None]:
         _settings = before
 
 
+def current_settings() -> KernelSettings:
+    return _settings
+
+
+def right_padded(known: bool) -> AbstractContextManager[None]:
+    return kernel_settings(replace(_settings, right_padded=known))
+
+
 def fused_mask(*positional: Any, **keywords: Any) -> torch.Tensor | None:
     """The stock mask, without the stock look at its values, which reads from the device."""
     if keywords.get("attention_mask") is not None:
@@ -56,7 +64,7 @@ def fused_mask(*positional: Any, **keywords: Any) -> torch.Tensor | None:
             keywords.update(allow_is_causal_skip=False, allow_is_bidirectional_skip=False)
     mask: torch.Tensor | None = sdpa_mask(*positional, **keywords)
     if mask is not None and mask.device.type == "hpu" and not torch.compiler.is_compiling():
-        mask.gaudi_parts = _open_empty_rows(mask)  # type: ignore[attr-defined]  # For all layers.
+        mask.kernel_forms = {}  # type: ignore[attr-defined]  # Made once, for all layers.
     return mask
 
 
@@ -94,7 +102,7 @@ def fused_attention(
     causal = bool(is_causal and attention_mask is None and length > 1)
     if causal:  # A static cache's unused slots.
         key, value = key[:, :, :length], value[:, :, :length]
-    mask, empty_rows = _kernel_mask(attention_mask, query, key, dtype)
+    mask, attending_rows = _kernel_mask(attention_mask, query, key, dtype)
     fast = (
         _settings.fast_softmax and dtype == torch.bfloat16 and (causal or not _settings.recompute)
     )
@@ -102,8 +110,8 @@ def fused_attention(
         *(query.to(dtype), key.to(dtype), value.to(dtype), mask, dropout, causal, scaling),
         *("fast" if fast else "None", _settings.recompute),
     )
-    if empty_rows is not None:
-        output = output.masked_fill(empty_rows, 0)
+    if attending_rows is not None:  # Left padding attends to nothing, and torch gives it zeros.
+        output = output * attending_rows
     return output.transpose(1, 2).contiguous(), None
 
 
@@ -112,17 +120,18 @@ def _kernel_mask(
 ) -> tuple[torch.Tensor | None, torch.Tensor | None]:
     if mask is None:
         return None, None
-    empty_rows = None
-    if mask.dtype == torch.bool:
-        parts = None if torch.compiler.is_compiling() else getattr(mask, "gaudi_parts", None)
-        mask, empty_rows = parts or _open_empty_rows(mask)
-    elif mask.dtype != dtype:  # The lowest fp32 value would round to minus infinity.
-        mask = mask.clamp(min=torch.finfo(dtype).min).to(dtype)
-    mask = mask[(None,) * (4 - mask.dim())][..., : key.shape[2]]
-    return mask.expand(query.shape[0], -1, -1, -1), empty_rows
+    forms = {} if torch.compiler.is_compiling() else getattr(mask, "kernel_forms", {})
+    if dtype not in forms:
+        forms[dtype] = _additive(mask, dtype)
+    additive, attending_rows = forms[dtype]
+    additive = additive[(None,) * (4 - additive.dim())][..., : key.shape[2]]
+    return additive.expand(query.shape[0], -1, -1, -1), attending_rows
 
 
-def _open_empty_rows(mask: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
-    """Left padding attends to nothing, and the kernel may answer NaN where torch's gives zeros."""
-    empty_rows = ~mask.any(dim=-1, keepdim=True)
-    return mask | empty_rows, empty_rows
+def _additive(mask: torch.Tensor, dtype: torch.dtype) -> tuple[torch.Tensor, torch.Tensor | None]:
+    """Intel tests the kernel's training only with finite masks that are added to the scores."""
+    lowest = torch.finfo(dtype).min / 2  # With room for a score.
+    if mask.dtype != torch.bool:
+        return mask.to(dtype).clamp(min=lowest), None
+    additive = torch.full_like(mask, lowest, dtype=dtype).masked_fill_(mask, 0)
+    return additive, mask.any(dim=-1, keepdim=True)

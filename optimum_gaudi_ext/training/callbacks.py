@@ -20,30 +20,15 @@ class CutGraphs(TrainerCallback):
         card.mark_step()
 
 
-class KeepGradients(TrainerCallback):
-    """HPU graphs write gradients to fixed addresses, but the Trainer frees them at each step."""
-
-    def __init__(self) -> None:
-        self._held: list[tuple[torch.Tensor, torch.Tensor]] = []
-
-    def on_optimizer_step(self, *_: Any, model: Any = None, **__: Any) -> None:
-        self._held = [(w, w.grad) for w in model.parameters() if w.grad is not None]
-
-    def on_step_end(self, *_: Any, **__: Any) -> None:
-        for weight, gradient in self._held:
-            weight.grad = gradient.zero_()
-        self._held = []
-        card.mark_step()
-
-
 class ShapeWatch:
     """Says once that a run keeps meeting new shapes. Each costs a compilation."""
 
     USUAL_SHAPES = 8
 
-    def __init__(self, buckets: int) -> None:
-        self._buckets = buckets
-        self._allowed = self.USUAL_SHAPES + 2 * buckets**2  # An encoder-decoder has two lengths.
+    def __init__(self, args: Any) -> None:
+        self._buckets, self._strict = args.shape_buckets, args.gaudi_strict
+        # An encoder-decoder has two lengths.
+        self._allowed = self.USUAL_SHAPES + 2 * self._buckets**2
         self._seen: set[tuple[torch.Size, ...]] | None = set()
         self._full_rows: int | None = 0
 
@@ -60,9 +45,8 @@ class ShapeWatch:
                     "--shape_buckets can't pad these batches: pad them to one size in the collator."
                 )
             count, self._seen = len(self._seen), None
-            report(
-                [f"Training has met {count} batch shapes, and a Gaudi compiles for each. {cure}"]
-            )
+            notice = f"Training has met {count} batch shapes, and a Gaudi compiles for each. {cure}"
+            report([notice], self._strict)
 
     def _see_rows(self, rows: int) -> None:
         if self._full_rows is None:

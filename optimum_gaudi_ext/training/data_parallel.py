@@ -1,10 +1,8 @@
 """Weights the ranks' losses so that their average is the loss of one process."""
 
-import functools
-import inspect
 import math
-from collections.abc import Mapping
-from contextlib import ExitStack
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -17,42 +15,41 @@ from optimum_gaudi_ext.training.bucket_collator import IGNORED_LABEL
 from optimum_gaudi_ext.training.models import on_trial, stock_model
 from optimum_gaudi_ext.training.row_sharing import RowSharingMixin
 
-_RANK_COUNTS = {"num_processes", "world_size", "get_world_size"}
-
 
 class DataParallelMixin(RowSharingMixin):
     _ignores_count: bool | None = None  # Whether the loss takes `num_items_in_batch` to no effect.
 
-    @functools.cached_property
-    def _divides_the_count(self) -> bool:
+    _returns_the_models_loss = False  # As an override of `compute_loss` did in the trial.
+    _counts_per_rank = False
+
+    @contextmanager
+    def _count_per_rank(self) -> Iterator[bool]:
         """Ranks' gradients are averaged, so a summed loss needs the factor of their number.
 
         Stock multiplies the whole loss, router losses too, and only in its own `compute_loss`. We
-        divide the label count instead, unless an override of that method counts the ranks itself.
+        divide the label count instead, where we know that nothing else applies the factor.
+        Yields whether the count is to be divided.
         """
-        if not (self._shares_rows and self.args.average_tokens_across_devices):
-            return False
-        classes = type(self).__mro__[: type(self).__mro__.index(Trainer)]
-        overrides = [
-            inspect.unwrap(vars(c)["compute_loss"]) for c in classes if "compute_loss" in vars(c)
-        ]
-        return not any(_RANK_COUNTS & set(method.__code__.co_names) for method in overrides)
+        is_stock = getattr(self.compute_loss, "__func__", None) is Trainer.compute_loss
+        if not (
+            self.args.average_tokens_across_devices and (is_stock or self._returns_the_models_loss)
+        ):
+            yield False
+            return
+        with (
+            swapped(self.args, "average_tokens_across_devices", False),
+            swapped(self, "_counts_per_rank", True),
+        ):
+            yield True
 
     def _get_num_items_in_batch(self, batch_samples: list[Any], device: torch.device) -> Any:
         if self._ignores_count:
             return None
-        if not self._divides_the_count:
+        if not self._counts_per_rank:
             return super()._get_num_items_in_batch(batch_samples, device)
-        # Transformers 5.3 evaluates this inside the context below.
         with swapped(self.args, "average_tokens_across_devices", True):
             count = super()._get_num_items_in_batch(batch_samples, device)
         return None if count is None else count / self.args.world_size
-
-    def compute_loss_context_manager(self) -> ExitStack:
-        stack = super().compute_loss_context_manager()
-        if self._divides_the_count:
-            stack.enter_context(swapped(self.args, "average_tokens_across_devices", False))
-        return stack
 
     def _try_the_loss(self, model: Any, inputs: Any) -> None:
         """Stock takes any `**kwargs` to mean that the loss is divided by `num_items_in_batch`.
@@ -71,13 +68,24 @@ class DataParallelMixin(RowSharingMixin):
             or not self._loss_is_a_sum(True)
         ):
             return
-        with on_trial(model):
+        returned: list[tuple[Any, Any]] = []
+
+        def note(module: Any, call: Any, output: Any) -> None:
+            if isinstance(output, Mapping) and torch.is_tensor(loss := output.get("loss")):
+                returned.append((loss, loss.clone()))
+
+        with on_trial(model), model.register_forward_hook(note):
             one, two = (
-                self.compute_loss(model, dict(inputs), num_items_in_batch=count)
+                self.compute_loss(
+                    model, self._prepare_inputs(dict(inputs)), num_items_in_batch=count
+                )
                 for count in torch.tensor([1, 2]).to(self.args.device)
             )
-        dist.all_reduce(uses_count := ((one - two).abs() > one.abs() / 100).sum().float())  # type: ignore[operator,union-attr]
-        self._ignores_count = not uses_count.item()
+        uses_count = ((one - two).abs() > one.abs() / 100).sum()  # type: ignore[operator,union-attr]
+        copies = [copy for loss, copy in returned if loss is two]
+        altered = (copies[0] != two).sum() if copies else torch.ones_like(uses_count)
+        dist.all_reduce(votes := torch.stack([uses_count, altered]).float())
+        self._ignores_count, self._returns_the_models_loss = (not vote for vote in votes.tolist())
 
     def training_step(self, model: Any, inputs: Any, num_items_in_batch: Any = None) -> Any:
         if self.args.world_size == 1:
@@ -98,6 +106,11 @@ class DataParallelMixin(RowSharingMixin):
         if not self._shares_rows:
             return super().training_step(model, inputs, items)
         self._try_the_loss(model, inputs)
+        with self._count_per_rank() as divides:
+            items = items / self.args.world_size if divides and items is not None else items
+            return self._scaled_step(model, inputs, items, is_last)
+
+    def _scaled_step(self, model: Any, inputs: Any, items: Any, is_last: bool) -> Any:
         by_rows = self._last_batch_weight if is_last else 1.0
         if self._loss_is_a_sum(items is not None):
             weightless = items is not None and not by_rows
@@ -124,7 +137,7 @@ class DataParallelMixin(RowSharingMixin):
 
     def _weight(self, batch: Any, by_rows: float) -> torch.Tensor:
         """What turns the average of the ranks' mean losses into the mean over the global batch."""
-        model: Any = self.model and stock_model(self.model)
+        model: Any = stock_model(self.model)
         labels: Any = batch.get("labels") if isinstance(batch, Mapping) else None
         countable = labels is not None and not labels.is_floating_point()
         if model is None or not countable or "CTC" in type(model).__name__:

@@ -85,11 +85,12 @@ class DistributedEvaluationMixin(DataParallelMixin):
         self, model: Any, inputs: Any, prediction_loss_only: bool, *positional: Any, **keywords: Any
     ) -> Any:
         def step(batch: Any, loss_only: bool) -> Any:
-            return parent(model, batch, loss_only, *positional, **keywords)
+            with self._count_per_rank():
+                return parent(model, batch, loss_only, *positional, **keywords)
 
         parent = super().prediction_step
         if not self._shares_rows:
-            return step(inputs, prediction_loss_only)
+            return parent(model, inputs, prediction_loss_only, *positional, **keywords)
         self._try_the_loss(model, inputs)
         loss, *outputs = step(inputs, prediction_loss_only)
         if loss is None:

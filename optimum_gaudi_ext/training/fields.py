@@ -53,6 +53,9 @@ class GaudiFields:
         "Autocast follows the device. cpu_amp leaves the Gaudi config's operator lists undeclared.",
         choices=["auto", "hpu_amp", "cpu_amp", "apex"],
     )
+    pure_bf16: bool = flag(
+        False, "--bf16, with the weights in bf16 too: half the memory, but small updates are lost."
+    )
     fp8: bool = flag(False, "Train in fp8 with Intel's Transformer Engine.")
     minimize_memory: bool = flag(False, "Save fp8 memory, in optimum-habana's trainer only.")
 

@@ -78,7 +78,7 @@ class FiguresMixin(GaudiTrainerBase):
 
     def log(self, logs: dict[str, float], start_time: float | None = None) -> None:
         """Keys added here, unlike in a callback, reach the history and the returned metrics."""
-        final = "train_loss" in logs
+        final = "train_loss" in logs and "total_flos" in logs  # An evaluation may be named train.
         if self._throughput and (final or "loss" in logs):
             speeds = self._throughput.training_speeds(self.args, self.state)
             logs.update({f"train_{name}" if final else name: speeds[name] for name in speeds})

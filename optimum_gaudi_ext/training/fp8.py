@@ -4,7 +4,10 @@ Left to `prepare()`, its conversion unties and unfreezes weights, stops at the f
 odd size and fails on LayerNorm, and its autocast misses the layers that checkpointing recomputes.
 """
 
+import os
 from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import torch
@@ -17,7 +20,11 @@ from accelerate.utils import (
 )
 
 from optimum_gaudi_ext.planning.messages import GaudiError
+from optimum_gaudi_ext.runtime import card
 from optimum_gaudi_ext.training.models import stock_models
+
+_OPTIMUM_HABANAS_RECIPE = {"fp8_format": "HYBRID", "interval": 16, "reduce_amax": False}
+_VARIABLES = {"interval": "INTERVAL", "amax_history_len": "AMAX_HISTORY_LEN"}
 
 
 def convert_linear_layers(model: torch.nn.Module) -> None:
@@ -53,7 +60,39 @@ class _Call(torch.nn.Module):
         return function()
 
 
+@dataclass
+class Recipe(TERecipeKwargs):  # type: ignore[misc]
+    """Accelerate passes on only what differs from its own defaults, and Intel's are others."""
+
+    def to_kwargs(self) -> dict[str, Any]:
+        exported = {
+            name: getattr(self, name)
+            for name, variable in _VARIABLES.items()
+            if f"ACCELERATE_FP8_{variable}" in os.environ
+        }
+        return {**_OPTIMUM_HABANAS_RECIPE, **exported, **super().to_kwargs()}
+
+
 def fp8_runner() -> torch.nn.Module:
     """Call it with a function to run that under fp8 autocast; in `eval()`, as the recipe says."""
-    runner: torch.nn.Module = apply_fp8_autowrap(_Call(), TERecipeKwargs())
+    runner: torch.nn.Module = apply_fp8_autowrap(_Call(), Recipe())
     return runner
+
+
+def mark_recomputed_layers(model: torch.nn.Module) -> None:
+    """Or each would advance its scales twice a step, and be recomputed with other scales."""
+    for module in model.modules():
+        checkpoint = vars(module).get("_gradient_checkpointing_func")
+        if checkpoint and getattr(checkpoint, "func", None) is not _checkpoint:
+            vars(module)["_gradient_checkpointing_func"] = partial(_checkpoint, checkpoint)
+
+
+def _checkpoint(checkpoint: Any, layer: Callable[..., Any], *inputs: Any, **keywords: Any) -> Any:
+    """The engine knows the first pass by its lack of gradients, so it needs the reentrant kind."""
+
+    def run(_: torch.Tensor, *inputs: Any) -> Any:
+        with card.fp8_activation_checkpointing():
+            return layer(*inputs, **keywords)
+
+    # That kind gives the weights no gradient unless an input needs one.
+    return checkpoint(run, torch.empty(0, requires_grad=True), *inputs, use_reentrant=True)

@@ -22,9 +22,13 @@ class GenerationMixin(GaudiTrainerBase):
         return super().predict(*positional, **{**self._generation_defaults(), **keywords})
 
     def prediction_step(self, *positional: Any, **keywords: Any) -> Any:
-        model = self.model and (stock_model(self.model) or self.model)
+        inner = stock_model(self.model)
+        model = self.model if inner is None else inner
         with ExitStack() as stack:
-            if model and self._generates and self.gaudi_plan.mode == "lazy":
+            if self._generates and self.gaudi_plan.trained_weights == "fp32":
+                # generate() calls the encoder itself, whose frozen weights may have 16 bits.
+                stack.enter_context(self.accelerator.autocast())
+            if model is not None and self._generates and self.gaudi_plan.mode == "lazy":
                 # Both sides: the tokens so far grow, and must stay out of the model's graph.
                 stack.enter_context(model.register_forward_pre_hook(_cut_graph))
                 stack.enter_context(model.register_forward_hook(_cut_graph))
@@ -34,8 +38,8 @@ class GenerationMixin(GaudiTrainerBase):
         defaults: dict[str, Any] = {}
         if self._speed.ignore_eos:
             defaults["eos_token_id"] = None
-        model = self.model and stock_model(self.model)
-        if model and self._generates and self.gaudi_plan.device == "hpu":
+        model = stock_model(self.model)
+        if model is not None and self._generates and self.gaudi_plan.device == "hpu":
             settings = model.generation_config
             chosen = settings.cache_implementation is not None or settings.use_cache is False
             adapter = getattr(self.model, "active_peft_config", None)

@@ -1,18 +1,15 @@
-"""The trainer's data loaders: shape buckets, and the check that the causal fast path needs."""
+"""The trainer's data loaders, with shape buckets."""
 
 import itertools
 from collections.abc import Callable
-from dataclasses import dataclass
 from typing import Any
 
 from torch.utils.data import DataLoader, IterableDataset
 from transformers.trainer import Trainer
 from transformers.trainer_seq2seq import Seq2SeqTrainer
 
-from optimum_gaudi_ext.planning.messages import GaudiError
 from optimum_gaudi_ext.training.attributes import swapped
 from optimum_gaudi_ext.training.bucket_collator import (
-    IGNORED_LABEL,
     BucketCollator,
     BucketRules,
     rules_for,
@@ -26,39 +23,12 @@ from optimum_gaudi_ext.training.sampling import random_state_kept, sample_batche
 from optimum_gaudi_ext.training.trainer_base import GaudiTrainerBase
 
 
-@dataclass(frozen=True)
-class RequireRightPadding:
-    """Checks on the host, where it costs nothing, that the causal mask can stand in."""
-
-    collate: Callable[[Any], Any]
-    mask_key: str
-
-    def __call__(self, rows: Any) -> Any:
-        batch = self.collate(rows)
-        mask, labels = batch.get(self.mask_key), batch.get("labels")
-        if mask is None or mask.dim() != 2:
-            return batch
-        after_padding = mask[:, :-1] == 0
-        wrong = after_padding & (mask[:, 1:] != 0)
-        if labels is not None and labels.shape == mask.shape:
-            wrong |= after_padding & (labels[:, 1:] != IGNORED_LABEL)
-        if wrong.any():
-            raise GaudiError(
-                "--flash_attention_causal_mask needs batches that are padded on the right, with "
-                "-100 as the padding's label. Pad that way, or drop the flag."
-            )
-        return batch
-
-
 class LoaderMixin(GaudiTrainerBase):
     _padding_tried = False
 
     def get_train_dataloader(self) -> DataLoader[Any]:
-        collate = self.data_collator
-        if self._speed.flash_attention_causal_mask:
-            key = "decoder_attention_mask" if self._is_encoder_decoder() else "attention_mask"
-            collate = RequireRightPadding(collate, key)
-        return self._loader(super().get_train_dataloader, collate, self.train_dataset, True)
+        make = super().get_train_dataloader
+        return self._loader(make, self.data_collator, self.train_dataset, True)
 
     def get_eval_dataloader(self, eval_dataset: Any = None) -> DataLoader[Any]:
         make, source = super().get_eval_dataloader, self.eval_dataset
@@ -111,13 +81,13 @@ class LoaderMixin(GaudiTrainerBase):
 
     def _try_padding(self, buckets: BucketCollator, batches: list[Any]) -> None:
         """A causal language model can't see what follows, and a sharded one can't run yet."""
-        model = self.model and stock_model(self.model)
+        model = stock_model(self.model)
         sharded = self.is_deepspeed_enabled or self.is_fsdp_enabled
         own_loss = (
             type(self).compute_loss is not Trainer.compute_loss
         )  # Its batches may be its own.
         if (
-            not model
+            model is None
             or sharded
             or own_loss
             or is_causal_language_model(model)
@@ -159,6 +129,3 @@ class LoaderMixin(GaudiTrainerBase):
             or self.args.batch_eval_metrics
             or self.args.eval_use_gather_object
         )
-
-    def _is_encoder_decoder(self) -> bool:
-        return bool(getattr(getattr(self.model, "config", None), "is_encoder_decoder", False))

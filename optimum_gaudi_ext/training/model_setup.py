@@ -5,6 +5,8 @@ from typing import Any
 import torch
 
 from optimum_gaudi_ext.integrations.deepspeed import promote_to_leaves
+from optimum_gaudi_ext.modeling.rotary_angles import keep_angles_in_fp32
+from optimum_gaudi_ext.modeling.weights import cast_weights
 from optimum_gaudi_ext.planning.speed import FUSED_ATTENTION
 from optimum_gaudi_ext.training import context_checks, engines, models
 from optimum_gaudi_ext.training.context_parallel import use_ulysses
@@ -14,6 +16,8 @@ from optimum_gaudi_ext.training.trainer_base import GaudiTrainerBase
 
 
 class ModelSetupMixin(GaudiTrainerBase):
+    _has_training_data: bool
+
     def create_accelerator_and_postprocess(self) -> None:
         # The first hook that sees the model: TRL and PEFT have made it, and it has not moved yet.
         super().create_accelerator_and_postprocess()
@@ -27,8 +31,7 @@ class ModelSetupMixin(GaudiTrainerBase):
 
     def _ready_model(self, model: torch.nn.Module, trained: bool = True) -> None:
         insisted = self.args.attn_implementation == FUSED_ATTENTION
-        can_fuse = models.can_fuse_attention(model, insisted)
-        self._speed = self._planner.speed(self.args, self.gaudi_plan, self._generates, can_fuse)
+        self._speed = self._planner.speed(self.args, self.gaudi_plan, model, self._generates)
         attention = self._speed.attn_implementation
         if attention and not models.set_attention(model, attention, insisted):
             self._planner.report(
@@ -39,6 +42,7 @@ class ModelSetupMixin(GaudiTrainerBase):
             )
         if self.gaudi_plan.device == "hpu":
             models.turn_off_what_the_hpu_lacks(model)
+            keep_angles_in_fp32(model)
         if attention == FUSED_ATTENTION:
             fuse_layers(model)
         elif attention:
@@ -48,6 +52,9 @@ class ModelSetupMixin(GaudiTrainerBase):
                 convert_linear_layers(model)
             self._ties = models.Ties(model)
             self._ready_for_engines(model)
+            # Before the move, so that the card holds one copy. Evaluation needs no fp32 weights.
+            if self._has_training_data or self.args.pure_bf16:
+                cast_weights(model, self.gaudi_plan)
 
     def _ready_for_engines(self, model: torch.nn.Module) -> None:
         self._marks = engines.read_marks(model, self.args)

@@ -18,9 +18,10 @@ def stock_models(model: torch.nn.Module) -> list[Any]:
     return [module for module in model.modules() if isinstance(module, PreTrainedModel)]
 
 
-def stock_model(model: torch.nn.Module) -> Any:
+def stock_model(model: Any) -> Any:
     """The Transformers model that gets the batch as it is: `model` itself, or PEFT's base."""
-    base = model.get_base_model() if hasattr(model, "get_base_model") else model  # type: ignore[operator]
+    model = getattr(model, "_orig_mod", model)  # Below `torch.compile`.
+    base = model.get_base_model() if hasattr(model, "get_base_model") else model
     return base if isinstance(base, PreTrainedModel) else None
 
 
@@ -38,7 +39,9 @@ def on_trial(model: torch.nn.Module) -> Iterator[None]:
 
 def trial_tolerance(model: torch.nn.Module | None, autocast: bool) -> float:
     """The relative error up to which two forward passes count as the same."""
-    full_width = model and all(weight.element_size() >= 4 for weight in model.parameters())
+    full_width = model is not None and all(
+        weight.element_size() >= 4 for weight in model.parameters()
+    )
     return 1e-4 if full_width and not autocast else 3e-2
 
 
@@ -48,7 +51,9 @@ def is_causal_language_model(model: Any) -> bool:
 
 
 def takes_attention_mask(model: torch.nn.Module) -> bool:
-    return "attention_mask" in inspect.signature((stock_model(model) or model).forward).parameters
+    inner = stock_model(model)
+    forward = (getattr(model, "_orig_mod", model) if inner is None else inner).forward
+    return "attention_mask" in inspect.signature(forward).parameters
 
 
 def can_fuse_attention(model: torch.nn.Module, insisted: bool) -> bool | None:

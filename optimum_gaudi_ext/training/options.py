@@ -3,6 +3,7 @@
 import os
 from typing import Any
 
+from optimum_gaudi_ext.integrations.deepspeed import is_zero3
 from optimum_gaudi_ext.planning.inputs import Options
 from optimum_gaudi_ext.planning.plan import Plan
 from optimum_gaudi_ext.runtime import environment
@@ -26,22 +27,31 @@ def read_options(arguments: Any) -> Options:
     backend = backend or (None if inherited_backend == "no" else inherited_backend)
     precision = os.environ.get("ACCELERATE_MIXED_PRECISION", "no")
     optim = "adafactor" if arguments.adafactor else given_value(arguments, "optim")
+    in_bf16 = arguments.bf16 or arguments.pure_bf16
     return Options(
         use_habana=_three_state(arguments.use_habana),
         use_lazy_mode=_three_state(arguments.use_lazy_mode),
         use_cpu=bool(given_value(arguments, "use_cpu") or arguments.no_cuda),
         torch_compile=bool(arguments.torch_compile or arguments.torch_compile_mode or backend),
         compile_backend=backend,
-        mixed_precision="fp16" if arguments.fp16 else "bf16" if arguments.bf16 else precision,
+        mixed_precision="fp16" if arguments.fp16 else "bf16" if in_bf16 else precision,
+        pure_bf16=bool(arguments.pure_bf16),
         fp8=bool(arguments.fp8),
         cpu_amp=arguments.half_precision_backend == "cpu_amp",
         deepspeed=bool(arguments.deepspeed) or environment.is_true("ACCELERATE_USE_DEEPSPEED"),
+        zero3=is_zero3(arguments.deepspeed),
         fsdp=bool(arguments.fsdp) or environment.is_true("ACCELERATE_USE_FSDP"),
         ddp_backend=given_value(arguments, "ddp_backend"),
         gaudi_config_name=arguments.gaudi_config_name,
         chosen_optimizer=optim and f"--optim {getattr(optim, 'value', optim)}",
         clips_gradients=bool(arguments.max_grad_norm and arguments.max_grad_norm > 0),
     )
+
+
+def recomputes(arguments: Any) -> bool:
+    """Transformers is renaming this flag."""
+    chosen = getattr(arguments, "activation_checkpointing", None)
+    return bool(arguments.gradient_checkpointing if chosen is None else chosen)
 
 
 def planned_values(arguments: Any, options: Options, plan: Plan) -> dict[str, Any]:
@@ -53,6 +63,8 @@ def planned_values(arguments: Any, options: Options, plan: Plan) -> dict[str, An
     }
     if arguments.logging_nan_inf_filter is None:  # It would log a NaN as a finite loss.
         values["logging_nan_inf_filter"] = False
+    if arguments.pure_bf16:
+        values["bf16"] = True
     if plan.force_cpu:
         values["use_cpu"] = True
     if plan.device == "hpu" and arguments.half_precision_backend == "auto":

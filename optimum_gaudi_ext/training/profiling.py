@@ -1,5 +1,6 @@
 """The `--profiling_*` windows, as traces that TensorBoard and Perfetto open."""
 
+import functools
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -16,6 +17,7 @@ class Profiling(TrainerCallback):
         self._profiler: Any = None
         self._kind, self._steps_left = "", 0
         self._evaluation_traced = False
+        self._notices: list[str] = []
 
     @contextmanager
     def window(self, kind: str, warm_up: int, steps: int, args: Any) -> Iterator[None]:
@@ -33,9 +35,7 @@ class Profiling(TrainerCallback):
         self._profiler = torch.profiler.profile(
             activities=activities,
             schedule=torch.profiler.schedule(wait=0, warmup=warm_up, active=steps, repeat=1),
-            on_trace_ready=torch.profiler.tensorboard_trace_handler(
-                str(folder), worker_name=f"rank{args.process_index}"
-            ),
+            on_trace_ready=functools.partial(self._export, folder, args.process_index),
             record_shapes=args.profiling_record_shapes,
             with_stack=args.profiling_with_stack,
         )
@@ -43,9 +43,21 @@ class Profiling(TrainerCallback):
         try:
             yield
             if self._kind == kind and self._profiler and self._steps_left >= steps:
-                report([f"The {kind} loop ended during the profiler's warm-up. Shorten that."])
+                self._notices += [
+                    f"The {kind} loop ended during the profiler's warm-up. Shorten that."
+                ]
         finally:
             self._stop(kind)
+        notices, self._notices = self._notices, []
+        report(notices, args.gaudi_strict)
+
+    def _export(self, folder: Path, rank: int, profiler: Any) -> None:
+        try:
+            torch.profiler.tensorboard_trace_handler(str(folder), f"rank{rank}")(profiler)
+        except Exception as error:  # SDK 1.24.2 raises a TypeError. No trace is worth the run.
+            self._notices += [
+                f"No trace was written to {folder} ({type(error).__name__}: {error})."
+            ]
 
     def on_step_end(self, *_: Any, **__: Any) -> None:
         self._step("train")

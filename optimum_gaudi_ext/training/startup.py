@@ -7,6 +7,7 @@ import torch
 from transformers.trainer_utils import set_seed
 from transformers.utils import import_utils
 
+from optimum_gaudi_ext.integrations import optimum_habana
 from optimum_gaudi_ext.planning import config_file
 from optimum_gaudi_ext.planning.config import GaudiConfig, fill_from_file
 from optimum_gaudi_ext.planning.device import decide_device
@@ -14,6 +15,7 @@ from optimum_gaudi_ext.planning.inputs import Host, Options
 from optimum_gaudi_ext.planning.messages import refuse_if_strict, report
 from optimum_gaudi_ext.planning.plan import Plan, make_plan
 from optimum_gaudi_ext.runtime import sdk
+from optimum_gaudi_ext.runtime.autocast_ops import correct_default_lists
 from optimum_gaudi_ext.runtime.host import read_host, with_devices
 
 _seeds_for_the_card: list[int] = []  # The last one that was set before the SDK loaded.
@@ -35,6 +37,8 @@ def settle_plan(
     load_sdk(plan)
     if plan.device == "hpu":
         sdk.require_working_backward()
+        if not optimum_habana.is_available():  # Its own models are written for the SDK's lists.
+            correct_default_lists()
         _forget_early_probes()
         if _seeds_for_the_card:
             torch.get_device_module("hpu").manual_seed_all(_seeds_for_the_card.pop())
@@ -56,7 +60,7 @@ def seed_without_loading(seed: int) -> None:
 def load_sdk(plan: Plan) -> None:
     """Declare the autocast lists, set the mode and load the SDK. Safe to repeat."""
     if plan.sdk_mode:
-        sdk.load(plan.sdk_mode, plan.autocast_ops)
+        sdk.load(plan.sdk_mode, plan.autocast_ops, plan.max_ops_per_graph)
 
 
 def named_config(options: Options, host: Host) -> tuple[GaudiConfig | None, list[str]]:

@@ -10,51 +10,60 @@ import torch
 from optimum_gaudi_ext.planning.speed import FUSED_ATTENTION
 from optimum_gaudi_ext.runtime import card, switches
 from optimum_gaudi_ext.runtime.graphs import Graphs
-from optimum_gaudi_ext.training.attention import KernelSettings, kernel_settings
-from optimum_gaudi_ext.training.callbacks import CutGraphs, KeepGradients, ShapeWatch
+from optimum_gaudi_ext.training.attention import KernelSettings, current_settings, kernel_settings
+from optimum_gaudi_ext.training.callbacks import CutGraphs, ShapeWatch
 from optimum_gaudi_ext.training.evaluation_results import (
     JoinAtTheEnd,
     can_join_at_the_end,
     no_padding_across_one_process,
 )
 from optimum_gaudi_ext.training.figures import FiguresMixin
-from optimum_gaudi_ext.training.fp8 import fp8_runner
+from optimum_gaudi_ext.training.fp8 import fp8_runner, mark_recomputed_layers
 from optimum_gaudi_ext.training.models import (
     is_causal_language_model,
     stock_model,
     takes_attention_mask,
 )
+from optimum_gaudi_ext.training.right_padding import RightPaddedMasks
 
 
 class StepMixin(FiguresMixin):
     def _set_up_steps(self) -> None:
         on_hpu = self.gaudi_plan.device == "hpu"
-        self._shape_watch = ShapeWatch(self.args.shape_buckets) if on_hpu else None
+        self._shape_watch = ShapeWatch(self.args) if on_hpu else None
         self._fp8 = fp8_runner() if self._uses_fp8 else None
         self._start_steps_anew()
         self._inference_graphs = self._graphs("use_hpu_graphs_for_inference")
         self._has_stepped = False
         if self.gaudi_plan.mode == "lazy":
             self.add_callback(CutGraphs())
-        if self._training_graphs:
-            self.add_callback(KeepGradients())
+        key = "decoder_attention_mask" if self._is_encoder_decoder() else "attention_mask"
+        self._right_padded = RightPaddedMasks(key)
+        if self._speed.flash_attention_causal_mask:
+            self.add_callback(self._right_padded)
 
     def _start_steps_anew(self) -> None:
-        """Each `train()` frees the gradients that the graphs of the last one wrote to."""
         self._training_graphs = self._graphs("use_hpu_graphs_for_training")
         self._micro_batch = 0
 
     def _graphs(self, flag: str) -> Graphs | None:
         if not getattr(self._speed, flag):
             return None
-        return Graphs(flag, self._speed.max_hpu_graphs, self._speed.disable_tensor_cache_hpu_graphs)
+        options = (self._speed.max_hpu_graphs, self._speed.disable_tensor_cache_hpu_graphs)
+        return Graphs(flag, *options, current_settings)
+
+    def get_batch_samples(self, *positional: Any, **keywords: Any) -> Any:
+        batches, count = super().get_batch_samples(*positional, **keywords)
+        self._right_padded.loaded(batches)
+        return batches, count
 
     def training_step(self, model: Any, inputs: Any, *positional: Any, **keywords: Any) -> Any:
         if self._shape_watch:
             self._shape_watch.see(inputs)
         batch = self._with_mask(inputs)
         step = functools.partial(super().training_step, model, batch, *positional, **keywords)
-        right_padded = self._speed.flash_attention_causal_mask or batch is not inputs
+        if self._fp8 and not self._micro_batch:
+            mark_recomputed_layers(model)
         with ExitStack() as stack:
             is_first = not (self._has_stepped or self.state.global_step)
             if self._speed.compile_from_sec_iteration and is_first:
@@ -62,7 +71,7 @@ class StepMixin(FiguresMixin):
             elif self._speed.use_compiled_autograd:
                 backend, dynamic = self.gaudi_plan.compile_backend, self._speed.compile_dynamic
                 stack.enter_context(switches.compiled_autograd(backend, dynamic))
-            loss = self._run(step, training=True, right_padded=right_padded)
+            loss = self._run(step, model, batch, training=True)
         self._has_stepped = True
         self._micro_batch = 0 if self.accelerator.sync_gradients else self._micro_batch + 1
         self._count_batch(inputs)
@@ -84,17 +93,24 @@ class StepMixin(FiguresMixin):
     def prediction_step(self, model: Any, inputs: Any, *positional: Any, **keywords: Any) -> Any:
         batch = inputs if self._generates else self._with_mask(inputs)
         step = functools.partial(super().prediction_step, model, batch, *positional, **keywords)
-        outputs = self._run(step, training=False, right_padded=batch is not inputs)
+        outputs = self._run(step, model, batch, training=False)
         self._cut_graph()
         return outputs
 
-    def _run(self, step: Callable[[], Any], training: bool, right_padded: bool) -> Any:
+    def _run(self, step: Callable[[], Any], model: Any, batch: Any, training: bool) -> Any:
         speed = self._speed
+        # The model gets slices of the mask then, but no loss of the user's own comes between.
+        sliced = self.args.context_parallel_size > 1
         settings = KernelSettings(
-            speed.flash_attention_recompute, speed.flash_attention_fast_softmax, right_padded
+            speed.flash_attention_recompute,
+            speed.flash_attention_fast_softmax,
+            sliced and self._right_padded.has(batch),
         )
         with ExitStack() as stack:
             stack.enter_context(kernel_settings(settings))
+            if not sliced and stock_model(self.model) is not None:
+                stack.enter_context(self._right_padded.used_by(model))
+            stack.callback(self._right_padded.forget, batch)
             if self.gaudi_plan.device == "hpu" and self.gaudi_config.use_dynamic_shapes:
                 stack.enter_context(card.dynamic_shapes())
             return self._fp8.train(training)(step) if self._fp8 else step()
@@ -135,10 +151,12 @@ class StepMixin(FiguresMixin):
             or "position_ids" in inputs
         ):
             return inputs
-        model = self.model and stock_model(self.model)
-        if not model or not is_causal_language_model(model) or not takes_attention_mask(model):
+        model = stock_model(self.model)
+        if model is None or not (is_causal_language_model(model) and takes_attention_mask(model)):
             return inputs
-        return {**inputs, "attention_mask": torch.ones_like(inputs["input_ids"])}
+        batch = {**inputs, "attention_mask": torch.ones_like(inputs["input_ids"])}
+        self._right_padded.add(batch)
+        return batch
 
     def _cut_graph(self) -> None:
         if self.gaudi_plan.mode == "lazy":

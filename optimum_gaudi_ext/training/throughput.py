@@ -34,7 +34,8 @@ class Throughput(TrainerCallback):
         self._warm_up_left = args.throughput_warmup_steps
         if self._warm_up_left and self._warm_up_left >= state.max_steps - state.global_step:
             self._warm_up_left = 0
-            report(["--throughput_warmup_steps leaves no step to time, so all count. Lower it."])
+            notice = "--throughput_warmup_steps leaves no step to time, so all count. Lower it."
+            report([notice], args.gaudi_strict)
 
     def count(self, batch: Any, main_input: str, processes: int) -> None:
         window = self._training if self._paused_at is None else self._resumed()

@@ -10,6 +10,7 @@ from transformers.trainer_seq2seq import Seq2SeqTrainer
 from transformers.trainer_utils import TrainOutput
 from transformers.training_args import TrainingArguments
 
+from optimum_gaudi_ext.modeling.weights import cast_weights, warn_of_narrow_weights
 from optimum_gaudi_ext.planning.config import GaudiConfig
 from optimum_gaudi_ext.planning.messages import GaudiError
 from optimum_gaudi_ext.training.arguments import (
@@ -66,6 +67,7 @@ class GaudiTrainerMixin(
         self._fused_clipping = FusedClipping()
         self._fitted_buckets = {}
         self._workers = Workers()
+        self._has_training_data = call.arguments.get("train_dataset") is not None
         if isinstance(reference := call.arguments.get("ref_model"), torch.nn.Module):
             self._ready_model(reference, trained=False)
 
@@ -114,6 +116,15 @@ class GaudiTrainerMixin(
         # Scripts edit the arguments and the config between making the trainer and this call.
         self.gaudi_plan = self._planner.plan(self.args, self.gaudi_config)
         self._planner.report_late_flags(self.args)
+        self._has_training_data = True
+        if self.model is not None:
+            cast_weights(self.model, self.gaudi_plan)
+            if not self.is_deepspeed_enabled:
+                warn_of_narrow_weights(self.model, self.gaudi_plan)
+            if self._speed.use_hpu_graphs_for_training:  # Recomputation may be on by now.
+                self._speed = self._planner.speed(
+                    self.args, self.gaudi_plan, self.model, self._generates, self._speed
+                )
         self._undo_preparation_for_evaluation()
         self._start_steps_anew()
         with (

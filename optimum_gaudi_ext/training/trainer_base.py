@@ -28,6 +28,9 @@ class GaudiTrainerBase(_StockTrainer):
     def _trial_tolerance(self) -> float:
         return trial_tolerance(self.model, self.accelerator.mixed_precision != "no")
 
+    def _is_encoder_decoder(self) -> bool:
+        return bool(getattr(getattr(self.model, "config", None), "is_encoder_decoder", False))
+
     def _evaluation_gather(self) -> Any:
         """What gathers one batch's results from all processes."""
         return self.gather_function

@@ -8,9 +8,10 @@ from transformers.utils.import_utils import is_habana_gaudi1
 from optimum_gaudi_ext.planning.config import GaudiConfig, checked_copy, default_config, restored
 from optimum_gaudi_ext.planning.messages import GaudiError, report
 from optimum_gaudi_ext.planning.plan import Plan, revise_plan
-from optimum_gaudi_ext.planning.speed import Run, Speed, settle_speed
+from optimum_gaudi_ext.planning.speed import FUSED_ATTENTION, Run, Speed, settle_speed
 from optimum_gaudi_ext.runtime.host import read_host
-from optimum_gaudi_ext.training.options import read_options
+from optimum_gaudi_ext.training.models import can_fuse_attention
+from optimum_gaudi_ext.training.options import read_options, recomputes
 
 _READ_EARLY = (
     *(field.name for field in fields(Speed)),
@@ -62,18 +63,25 @@ class TrainerPlanner:
         self.report(list(plan.notices))
         return plan
 
-    def speed(self, arguments: Any, plan: Plan, generates: bool, can_fuse: bool | None) -> Speed:
-        given = {field.name: getattr(arguments, field.name) for field in fields(Speed)}
-        asked = Speed(**{name: value for name, value in given.items() if value is not None})
-        if arguments.use_hpu_graphs:
-            asked = replace(asked, use_hpu_graphs_for_inference=True)
-        zero3 = (
-            arguments.deepspeed_plugin is not None and arguments.deepspeed_plugin.zero_stage == 3
-        )
+    def speed(
+        self, arguments: Any, plan: Plan, model: Any, generates: bool, asked: Speed | None = None
+    ) -> Speed:
+        """What takes effect of the flags, or of `asked`."""
+        if asked is None:
+            given = {field.name: getattr(arguments, field.name) for field in fields(Speed)}
+            given["use_hpu_graphs_for_inference"] |= arguments.use_hpu_graphs
+            asked = Speed(**{name: value for name, value in given.items() if value is not None})
+        options = read_options(arguments)
         run = Run(
-            arguments.world_size, generates, can_fuse, arguments.context_parallel_size > 1, zero3
+            processes=arguments.world_size,
+            generates=generates,
+            model_can_fuse=can_fuse_attention(model, asked.attn_implementation == FUSED_ATTENTION),
+            splits_sequences=arguments.context_parallel_size > 1,
+            zero3=getattr(arguments.deepspeed_plugin, "zero_stage", None) == 3,
+            recomputes=recomputes(arguments)
+            or any(getattr(part, "gradient_checkpointing", False) for part in model.modules()),
         )
-        speed, notices = settle_speed(asked, plan, read_options(arguments), run)
+        speed, notices = settle_speed(asked, plan, options, run)
         self.report(notices)
         return speed
 

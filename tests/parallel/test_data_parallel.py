@@ -70,6 +70,8 @@ def own_loss(request):
     [
         ("llama", jobs.summing_override),
         ("llama", jobs.rank_counting_override),
+        ("llama", jobs.override_with_a_helper),
+        ("llama", jobs.in_place_override),
         ("token labels", jobs.summing_override),
         ("regression", jobs.summed_loss),
         pytest.param(("classes", jobs.mean_loss), marks=needs_a_declarable_loss),

@@ -104,3 +104,20 @@ def test_the_list_files_are_private_outlive_a_forked_child_and_go_at_exit():
     access_for_others = json.loads(python(script(code), simulated=True).stdout)
     assert list(access_for_others.values()) == [0, 0, 0]
     assert not any(Path(path).exists() for path in access_for_others)
+
+
+def test_an_empty_package_of_the_sdks_name_is_no_sdk():
+    Path("habana_frameworks").mkdir()
+    Path("habana_frameworks/__init__.py").touch()
+    code = """
+        from optimum_gaudi_ext import GaudiError, GaudiTrainingArguments
+        from tests.support import tiny
+        print(tiny.trainer().train().global_step)
+        try:
+            GaudiTrainingArguments("out", use_habana=True)
+        except GaudiError as error:
+            print(error)
+    """
+    *_, steps, error = python(script(code)).stdout.splitlines()
+    assert steps == "4"
+    assert "the Gaudi SDK is incomplete" in error

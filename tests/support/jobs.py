@@ -116,6 +116,21 @@ def rank_counting_override(self, model, inputs, return_outputs=False, num_items_
     return (loss, outputs) if return_outputs else loss
 
 
+def times_the_ranks(trainer, loss):
+    return loss * int(os.environ.get("WORLD_SIZE", 1))
+
+
+def override_with_a_helper(self, model, inputs, return_outputs=False, num_items_in_batch=None):
+    loss, outputs = summing_override(self, model, inputs, True, num_items_in_batch)
+    return (times_the_ranks(self, loss), outputs) if return_outputs else times_the_ranks(self, loss)
+
+
+def in_place_override(self, model, inputs, return_outputs=False, num_items_in_batch=None):
+    loss, outputs = summing_override(self, model, inputs, True, num_items_in_batch)
+    loss *= times_the_ranks(self, 1)
+    return (loss, outputs) if return_outputs else loss
+
+
 def trainer(name, make=tiny.trainer, change_model=None, loss=None, **flags):
     data_ranks = int(os.environ.get("WORLD_SIZE", 1)) // flags.get("context_parallel_size", 1)
     sizes = {

@@ -162,7 +162,7 @@ def test_a_configured_state_on_another_device_is_an_error():
 @pytest.mark.parametrize(
     ("settings", "in_bf16"),
     [
-        ({}, {"mm", "softmax"}),
+        ({}, {"mm"}),
         ({"autocast_fp32_ops": ["softmax"]}, {"mm"}),
         ({"autocast_bf16_ops": ["sin "]}, {"sin"}),
         ({"autocast_bf16_ops": ["sin", "mm"], "autocast_fp32_ops": ["softmax"]}, {"sin", "mm"}),
@@ -191,7 +191,7 @@ def test_no_lists_are_declared_under(flags, notice):
     name = config_file(autocast_bf16_ops=["sin"])
     with pytest.warns(GaudiWarning, match=notice):
         GaudiTrainingArguments("out", bf16=True, gaudi_config_name=name, **flags)
-    assert autocast_dtypes() == {"mm", "softmax"}
+    assert autocast_dtypes() == {"mm"}
 
 
 @pytest.mark.hpu
@@ -211,3 +211,17 @@ def test_deepspeed_gets_its_state_on_hccl_and_leaves_no_variable():
     if transformers.__version__.startswith("5."):
         assert "ACCELERATE_USE_DEEPSPEED" not in os.environ
     dist.barrier()
+
+
+@pytest.mark.simulated
+@pytest.mark.parametrize(
+    ("stage", "lazy", "exported", "expected"),
+    [(3, True, None, "10"), (3, True, "500", "500"), (2, True, None, None), (3, False, None, None)],
+)
+def test_zero3_in_lazy_mode_gets_short_graphs(stage, lazy, exported, expected):
+    if exported:
+        os.environ["PT_HPU_MAX_COMPOUND_OP_SIZE"] = exported
+    with open("zero.json", "w") as file:
+        json.dump({"zero_optimization": {"stage": stage}}, file)
+    GaudiTrainingArguments("out", use_lazy_mode=lazy, deepspeed="zero.json")
+    assert os.environ.get("PT_HPU_MAX_COMPOUND_OP_SIZE") == expected

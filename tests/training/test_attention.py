@@ -6,8 +6,9 @@ from unittest import mock
 import pytest
 import torch
 import transformers
+from torch.utils.data import DataLoader
 
-from optimum_gaudi_ext import GaudiError, GaudiWarning
+from optimum_gaudi_ext import GaudiError, GaudiTrainer, GaudiWarning
 from optimum_gaudi_ext.runtime import card
 from tests.support import tiny
 
@@ -103,6 +104,63 @@ def test_the_causal_flag_keeps_the_results_and_refuses_left_padding(kind):
     tiny.assert_same(found, tiny.on_cpu(network(kind), **tiny.SGD), tolerance=1e-5)
     with pytest.raises(GaudiError, match="padded on the right"):
         tiny.trainer(network(kind), options=tiny.causal_options("left"), **flags).train()
+
+
+class OwnLoader(GaudiTrainer):
+    def get_train_dataloader(self):
+        return DataLoader(self.train_dataset, 4, collate_fn=self.data_collator)
+
+
+class OwnBatches(GaudiTrainer):
+    def get_train_dataloader(self):
+        return [self.data_collator(self.train_dataset[:4])] * 4
+
+
+def flipping(base):
+    class PadsOnTheLeft(base):
+        def compute_loss(self, model, inputs, **_):
+            mask = torch.arange(12, device=inputs["input_ids"].device).expand(4, -1) > 3
+            labels = inputs["input_ids"].masked_fill(~mask, -100)
+            return model(input_ids=inputs["input_ids"], attention_mask=mask, labels=labels).loss
+
+    return PadsOnTheLeft
+
+
+@pytest.mark.hpu
+def test_the_causal_flag_checks_a_subclasses_own_loader():
+    def trainer(trainer_class, **flags):
+        return tiny.trainer(network("llama"), trainer_class, tiny.causal_options("left"), **flags)
+
+    with pytest.raises(GaudiError, match="padded on the right"):
+        trainer(OwnLoader, flash_attention_causal_mask=True).train()
+    with pytest.warns(GaudiWarning, match="can be checked only in a plain DataLoader"):
+        found = tiny.outcome(trainer(OwnBatches, flash_attention_causal_mask=True))
+    tiny.assert_same(found, tiny.outcome(trainer(OwnBatches)))
+
+
+@pytest.mark.hpu
+@pytest.mark.parametrize("flag", [True, False])
+def test_a_mask_that_a_loss_brings_itself_is_applied(flag):
+    keys = ("input_ids", "labels", "attention_mask")[: 2 + flag]
+    options = {"train_dataset": [{key: row[key] for key in keys} for row in tiny.rows()]}
+    flags = {"flash_attention_causal_mask": flag, **tiny.SGD}
+    found = tiny.outcome(tiny.trainer(network("llama"), flipping(GaudiTrainer), options, **flags))
+    stock = flipping(transformers.Trainer)
+    expected = tiny.on_cpu(network("llama"), options, trainer_class=stock, **tiny.SGD)
+    tiny.assert_same(found, expected, tolerance=1e-5)
+
+
+@pytest.mark.hpu
+@pytest.mark.parametrize("own_mask", [False, True])
+def test_the_kernel_trains_with_a_finite_additive_mask(own_mask):
+    model, inputs = tiny.trainer(network("llama")).model, batch("left")
+    if own_mask:
+        inputs["attention_mask"] = torch.full((3, 1, 10, 10), -torch.inf).triu(1)
+    with spy_on_the_kernel() as kernel:
+        model.train()(**{name: values.to("hpu") for name, values in inputs.items()})
+    mask = kernel.call_args.args[3]
+    assert mask.dtype == torch.float32
+    assert -torch.inf < mask.min() < -1e30
 
 
 @pytest.mark.hpu

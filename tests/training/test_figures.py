@@ -3,9 +3,10 @@ from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
+import torch
 from transformers import TrainerCallback
 
-from optimum_gaudi_ext import GaudiWarning
+from optimum_gaudi_ext import GaudiError, GaudiWarning
 from optimum_gaudi_ext.simulator import read_counts
 from optimum_gaudi_ext.training import throughput
 from tests.support import tiny
@@ -97,6 +98,29 @@ def test_the_profiling_windows_become_traces():
     trainer.evaluate()
     assert traced_steps("train") == ["ProfilerStep#1", "ProfilerStep#2"]
     assert traced_steps("eval") == ["ProfilerStep#0"]
+
+
+def test_a_trace_that_cannot_be_exported_does_not_end_the_run(monkeypatch):
+    def fail(*_, **__):
+        raise TypeError("incompatible function arguments")
+
+    monkeypatch.setattr(torch.profiler.profile, "export_chrome_trace", fail)
+    with pytest.warns(GaudiWarning, match="No trace was written .*TypeError"):
+        found = tiny.outcome(tiny.trainer(profiling_steps=1))
+    tiny.assert_same(found, tiny.on_cpu())
+
+
+UNEVEN = {"options": tiny.causal_options(), "per_device_train_batch_size": 1, "max_steps": 22}
+
+
+@pytest.mark.hpu
+@pytest.mark.parametrize(
+    "flags",
+    [{"throughput_warmup_steps": 4}, {"profiling_steps": 1, "profiling_warmup_steps": 9}, UNEVEN],
+)
+def test_strict_makes_the_warnings_of_a_running_trainer_errors(flags):
+    with pytest.raises(GaudiError, match="--gaudi_strict makes this an error"):
+        tiny.trainer(**flags, gaudi_strict=True).train()
 
 
 def test_a_failing_run_closes_its_trace_and_a_short_one_says_that_it_has_none():

@@ -6,7 +6,7 @@ import pytest
 import torch
 import transformers
 
-from optimum_gaudi_ext import GaudiError
+from optimum_gaudi_ext import GaudiAccelerator, GaudiError
 from tests.support import tiny
 
 
@@ -58,8 +58,32 @@ def test_fp8_autocast_covers_recomputed_layers_but_not_evaluation():
     )
     trainer.train()
     trainer.evaluate(tiny.rows(4))
-    recipe = engine.recipe.DelayedScaling()
+    recipe = engine.recipe.DelayedScaling(0, 16, engine.recipe.Format.HYBRID, reduce_amax=False)
     assert seen == [(recipe, torch.bfloat16)] * 2 + [(None, torch.bfloat16)]
+
+
+@pytest.mark.simulated(env={"ACCELERATE_FP8_INTERVAL": "1", "ACCELERATE_FP8_MARGIN": "2"})
+def test_a_loops_fp8_recipe_is_hybrid_too_and_takes_accelerates_variables():
+    accelerator, seen = GaudiAccelerator(mixed_precision="fp8"), []
+    model = torch.nn.Sequential(torch.nn.Linear(16, 16))
+    model, _ = accelerator.prepare(model, torch.optim.SGD(model.parameters()))
+    engine = importlib.import_module("intel_transformer_engine")
+    model[0].register_forward_hook(lambda *_: seen.append(engine._recipes[-1]))
+    model(torch.ones(16, device="hpu"))
+    assert seen == [
+        engine.recipe.DelayedScaling(2, 1, engine.recipe.Format.HYBRID, reduce_amax=False)
+    ]
+
+
+@pytest.mark.simulated
+def test_a_recomputed_fp8_layer_advances_its_scales_once_a_step():
+    def run(**flags):
+        model = tiny.model("llama")
+        model.model.embed_tokens.requires_grad_(False)
+        found = tiny.outcome(tiny.trainer(model, fp8=True, **tiny.SGD, **flags))
+        return found, model.model.layers[0].mlp.up_proj.run_cnt
+
+    tiny.assert_same(run(gradient_checkpointing=True), run(), tolerance=1e-6)
 
 
 @pytest.mark.simulated

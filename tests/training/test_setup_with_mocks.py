@@ -57,6 +57,7 @@ def fake(monkeypatch):
         (sdk, "card_count", lambda: fake.cards),
         (sdk, "require_working_backward", fake.record("backward check")),
         (autocast_lists, "_at_load", None),
+        (startup, "correct_default_lists", lambda: None),
         (startup, "_forget_early_probes", lambda: None),
         (switches, "allow_bf16_attention_reduction", fake.record("sdp")),
         (switches, "set_dynamo_flags", fake.record("dynamo", [])),

@@ -12,6 +12,8 @@ from transformers import AutoModelForCausalLM, MixtralConfig, TrainerCallback
 from optimum_gaudi_ext import (
     GaudiConfig,
     GaudiError,
+    GaudiSeq2SeqTrainer,
+    GaudiSeq2SeqTrainingArguments,
     GaudiTrainer,
     GaudiWarning,
 )
@@ -261,3 +263,18 @@ def test_a_mixture_of_experts_trains(asked, used):
     trainer = tiny.trainer(network(), **tiny.SGD)
     assert trainer.model.config._experts_implementation == used
     tiny.assert_same(tiny.outcome(trainer), tiny.on_cpu(network(), **tiny.SGD), tolerance=1e-4)
+
+
+@pytest.mark.hpu
+def test_a_model_that_the_user_compiled():
+    options = {**tiny.causal_options(count=4), "eval_dataset": tiny.uneven_rows(4)}
+    flags = {**tiny.SGD, "max_steps": 1, "shape_buckets": 1, "bf16": True}
+    flags |= {"remove_unused_columns": False, "label_names": ["labels"]}  # As stock needs.
+    args = GaudiSeq2SeqTrainingArguments(**{**tiny.FLAGS, **flags})
+    compiled = torch.compile(tiny.model(), backend="eager")
+    trainer = GaudiSeq2SeqTrainer(compiled, args, **options)
+    loss = trainer.train().training_loss
+    assert trainer.evaluate()["eval_loss"] < loss
+    trainer.save_model("saved")
+    expected = tiny.on_cpu(None, options, **tiny.SGD, max_steps=1)["losses"][0]
+    assert loss == pytest.approx(expected.item(), abs=0.02)

@@ -17,7 +17,7 @@ from optimum_gaudi_ext.planning.plan import Plan, make_plan, plan_to_data
 from optimum_gaudi_ext.planning.speed import Run, Speed, settle_speed
 from optimum_gaudi_ext.training.fields import check_values
 from optimum_gaudi_ext.training.filled import Filler
-from optimum_gaudi_ext.training.options import read_options
+from optimum_gaudi_ext.training.options import read_options, recomputes
 from optimum_gaudi_ext.training.removed_flags import translate_removed_flags
 from optimum_gaudi_ext.training.startup import named_config
 
@@ -58,6 +58,7 @@ class Request:
             generates=self.arguments.predict_with_generate,
             splits_sequences=self.arguments.context_parallel_size > 1,
             zero3=self.options.deepspeed,
+            recomputes=recomputes(self.arguments),
         )
         return settle_speed(asked, plan, self.options, run)[1]
 

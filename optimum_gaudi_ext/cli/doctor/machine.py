@@ -12,6 +12,7 @@ from pathlib import Path
 
 from optimum_gaudi_ext import __version__
 from optimum_gaudi_ext.cli.doctor import child, variables
+from optimum_gaudi_ext.runtime.sdk import is_installed
 
 ROOT = Path("/")
 _HABANA_PCI_VENDOR = "0x1da3"
@@ -59,7 +60,7 @@ def read_machine(timeout: float) -> Machine:
         executable=sys.executable,
         in_container=any(map(os.path.exists, markers)) or "KUBERNETES_SERVICE_HOST" in os.environ,
         versions={"optimum-gaudi-ext": __version__, **{name: _version(name) for name in _PACKAGES}},
-        sdk_installed=sdk is not None,
+        sdk_installed=is_installed(),
         sdk_version=_version("habana-torch-plugin"),
         sdk_needs_torch=next(filter(None, needed), None),
         driver_version=driver or _read(ROOT / "sys/module/habanalabs/version"),

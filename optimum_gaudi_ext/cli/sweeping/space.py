@@ -97,9 +97,7 @@ def _choices(values: list[Any]) -> list[Any]:
                 "put quotes around JSON."
             )
         if without_secrets(value) is not value:
-            raise GaudiError(
-                "has a choice with a password or a token, which the study would store."
-            )
+            raise GaudiError("has a choice with a password or a token, which a study would store.")
         if value in values[:index]:
             raise GaudiError(f"has the choice {value} twice. Keep one; decimals take a point.")
     return values

@@ -3,6 +3,7 @@
 import inspect
 import os
 from collections.abc import Iterable
+from dataclasses import fields
 from datetime import timedelta
 from typing import Any
 
@@ -11,13 +12,16 @@ from accelerate import Accelerator, DistributedType
 from torch.utils.data import DataLoader
 from torch.utils.weak import WeakIdKeyDictionary
 
+from optimum_gaudi_ext.modeling.rotary_angles import keep_angles_in_fp32
+from optimum_gaudi_ext.modeling.weights import cast_weights
 from optimum_gaudi_ext.parallel.hosts import Hosts
 from optimum_gaudi_ext.planning.config import GaudiConfig
 from optimum_gaudi_ext.planning.messages import GaudiError, report
 from optimum_gaudi_ext.planning.plan import Plan
-from optimum_gaudi_ext.planning.speed import FUSED_ATTENTION
+from optimum_gaudi_ext.planning.speed import FUSED_ATTENTION, fuses_by_default
 from optimum_gaudi_ext.runtime import card, launcher
 from optimum_gaudi_ext.training import engines, models
+from optimum_gaudi_ext.training.fp8 import Recipe
 from optimum_gaudi_ext.training.fused import FusedClipping, make_like_torchs
 from optimum_gaudi_ext.training.layers import fuse_layers
 from optimum_gaudi_ext.training.loops.buckets import add_buckets
@@ -38,6 +42,7 @@ class GaudiAccelerator(SafeStates, Accelerator):  # type: ignore[misc]
 
     gaudi_plan: Plan
     gaudi_config: GaudiConfig
+    te_recipe_handler: Any
 
     def __init__(
         self,
@@ -45,12 +50,13 @@ class GaudiAccelerator(SafeStates, Accelerator):  # type: ignore[misc]
         use_habana: bool | None = None,
         use_lazy_mode: bool | None = None,
         torch_compile: bool = False,
+        pure_bf16: bool = False,
         gaudi_config: GaudiConfig | str | os.PathLike[str] | None = None,
         **keywords: Any,
     ) -> None:
         given = inspect.signature(super().__init__).bind(*positional, **keywords).arguments
         self.gaudi_plan, self.gaudi_config, planned = plan_accelerator(
-            given, use_habana, use_lazy_mode, torch_compile, gaudi_config
+            given, use_habana, use_lazy_mode, torch_compile, pure_bf16, gaudi_config
         )
         launcher.meet_on_this_machine()
         super().__init__(**{**given, **planned})
@@ -63,6 +69,10 @@ class GaudiAccelerator(SafeStates, Accelerator):  # type: ignore[misc]
         timeout: timedelta | None = getattr(self.init_handler, "timeout", None)
         self._hosts = Hosts(timeout)
         self._fused_clipping = FusedClipping()
+        if self._on_hpu and (recipe := self.te_recipe_handler):
+            self.te_recipe_handler = Recipe(
+                **{f.name: getattr(recipe, f.name) for f in fields(Recipe)}
+            )
         if self._on_hpu and self.gaudi_config.use_dynamic_shapes:
             card.enable_dynamic_shapes()
 
@@ -84,6 +94,8 @@ class GaudiAccelerator(SafeStates, Accelerator):  # type: ignore[misc]
         self, model: Any, device_placement: Any = None, evaluation_mode: bool = False
     ) -> Any:
         self._ready_model(model)
+        if not evaluation_mode:
+            cast_weights(model, self.gaudi_plan)
         places = self.device_placement if device_placement is None else device_placement
         if self.gaudi_plan.mode == "lazy" and places and self.distributed_type not in _SHARDING:
             self._move(model)
@@ -94,7 +106,9 @@ class GaudiAccelerator(SafeStates, Accelerator):  # type: ignore[misc]
             return
         vars(model)["_is_ready_for_gaudi"] = True
         models.turn_off_what_the_hpu_lacks(model)
-        if TRANSFORMERS_RELEASE >= (5,) and models.can_fuse_attention(model, insisted=False):
+        keep_angles_in_fp32(model)
+        fuses = TRANSFORMERS_RELEASE >= (5,) and fuses_by_default(self.gaudi_plan)
+        if fuses and models.can_fuse_attention(model, insisted=False):
             models.set_attention(model, FUSED_ATTENTION, insisted=False)
             fuse_layers(model)
         if self.gaudi_plan.mode == "lazy":

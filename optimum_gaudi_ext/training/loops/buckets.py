@@ -28,7 +28,7 @@ def add_buckets(loader: Any, model: torch.nn.Module, limit: int, sharded: bool) 
         first = list(itertools.islice(batches, bucket_trial.CANDIDATES))
         buckets.fit(itertools.chain(first, batches))
         stock = stock_model(model)
-        if stock and not sharded and not is_causal_language_model(stock):
+        if stock is not None and not sharded and not is_causal_language_model(stock):
             autocast = hasattr(model, "_original_forward")
             bucket_trial.try_padding(model, buckets, first, trial_tolerance(model, autocast))
     if not buckets.axes:

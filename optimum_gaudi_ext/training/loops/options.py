@@ -7,6 +7,7 @@ from typing import Any
 
 from accelerate.utils import DynamoBackend
 
+from optimum_gaudi_ext.integrations.deepspeed import is_zero3
 from optimum_gaudi_ext.planning.config import GaudiConfig, checked_copy, default_config
 from optimum_gaudi_ext.planning.inputs import Options
 from optimum_gaudi_ext.planning.messages import GaudiError
@@ -20,11 +21,12 @@ def plan_accelerator(
     use_habana: bool | None,
     use_lazy_mode: bool | None,
     torch_compile: bool,
+    pure_bf16: bool,
     gaudi_config: object,
 ) -> tuple[Plan, GaudiConfig, dict[str, Any]]:
     """Returns the plan, its config, and the arguments through which the parent learns of it."""
     switches = {"use_habana": use_habana, "use_lazy_mode": use_lazy_mode}
-    for name, value in {**switches, "torch_compile": torch_compile}.items():
+    for name, value in {**switches, "torch_compile": torch_compile, "pure_bf16": pure_bf16}.items():
         if value not in (True, False, None):
             raise GaudiError(f"{name} must be True or False, not {value!r}.")
     if not isinstance(gaudi_config, GaudiConfig | str | os.PathLike | None):
@@ -32,14 +34,18 @@ def plan_accelerator(
 
     backend = _backend(given)
     precision = str(given.get("mixed_precision") or os.getenv("ACCELERATE_MIXED_PRECISION", "no"))
+    plugin = given.get("deepspeed_plugin") or given.get("deepspeed_plugins") or {}
+    plugins = list(plugin.values()) if isinstance(plugin, Mapping) else [plugin]
     options = Options(
         use_habana=use_habana,
         use_lazy_mode=use_lazy_mode,
         use_cpu=bool(given.get("cpu")),
         torch_compile=bool(torch_compile or backend),
         compile_backend=backend,
-        mixed_precision=precision,
+        mixed_precision="bf16" if pure_bf16 and precision == "no" else precision,
+        pure_bf16=pure_bf16,
         deepspeed=_uses(given, "deepspeed"),
+        zero3=any(plugin.zero_stage == 3 for plugin in plugins) if plugins else is_zero3(None),
         fsdp=_uses(given, "fsdp"),
         gaudi_config_name=str(gaudi_config)
         if isinstance(gaudi_config, str | os.PathLike)

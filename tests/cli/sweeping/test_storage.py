@@ -159,8 +159,8 @@ def test_a_metric_with_dollar_signs_is_plotted():
     Path("costly.py").write_text(
         "from optimum_gaudi_ext import report_to_sweep; report_to_sweep({'cost_$_per_$': 1}, 1)"
     )
+    options = ["--metric", "cost_$_per_$", "--direction", "minimize"]
     with pytest.warns(match="lists no flags"):
-        options = ["--metric", "cost_$_per_$", "--direction", "minimize"]
         assert sweep("x: ['$_$', b]", 2, *options, job="costly.py") == 0
     assert Path("out/sweep.png").stat().st_size
 

@@ -5,9 +5,9 @@ from contextlib import contextmanager
 
 import torch
 
-from intel_transformer_engine import recipe
+from intel_transformer_engine import distributed, recipe
 
-__all__ = ["Linear", "fp8_autocast", "recipe"]
+__all__ = ["Linear", "distributed", "fp8_autocast", "recipe"]
 
 _recipes: list[recipe.DelayedScaling | None] = [None]
 
@@ -40,6 +40,11 @@ class Linear(torch.nn.Module):
         zeros = torch.zeros(out_features, in_features, dtype=params_dtype)
         self.weight = torch.nn.Parameter(zeros)
         self.bias = torch.nn.Parameter(zeros[:, 0].clone()) if bias else None
+        self.run_cnt = 0  # The steps that its scales have advanced by.
+        self._awaits_recomputation = False
 
     def forward(self, inp: torch.Tensor) -> torch.Tensor:
+        recomputed = self._awaits_recomputation and torch.is_grad_enabled()
+        self._awaits_recomputation = distributed.checkpointed and not torch.is_grad_enabled()
+        self.run_cnt += not recomputed
         return torch.nn.functional.linear(inp, self.weight, self.bias)

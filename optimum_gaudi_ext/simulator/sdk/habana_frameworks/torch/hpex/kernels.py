@@ -99,4 +99,6 @@ class RotaryPosEmbeddingHelperV2:
     def apply(
         p: torch.Tensor, cos: torch.Tensor, sin: torch.Tensor, position_ids: torch.Tensor, /
     ) -> torch.Tensor:
+        if torch.float32 in (cos.dtype, sin.dtype):  # Any fp32 input makes the result fp32.
+            p = p.float()
         return _rotation(p, cos, sin, position_ids)
