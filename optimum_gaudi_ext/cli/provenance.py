@@ -36,7 +36,7 @@ class Provenance(TrainerCallback):
     def set_base(self, model: Any, name: str, timeout: timedelta) -> None:
         """For LoRA, whose checkpoints don't hold these weights."""
         # Under FSDP, the other ranks may not have loaded any.
-        self._now["base"] = digest = Hosts(timeout).gather(_digest(model))[0]
+        self._now["base"] = digest = Hosts(timeout).gather(weights_digest(model))[0]
         if self._before.get("base", digest) != digest:
             raise GaudiError(
                 f"The adapter in {self._checkpoint} was trained on other weights than --model "
@@ -75,7 +75,7 @@ def _recorded(callbacks: dict[str, Any] | None) -> dict[str, Any]:
     return dict((callbacks or {}).get(_KEY, {}))
 
 
-def _digest(model: Any) -> str:
+def weights_digest(model: Any) -> str:
     """Of the values alone, since the names and their order change with Transformers."""
     digests = []
     for weight in model.parameters():

@@ -147,6 +147,13 @@ def test_a_cell_in_pythons_spelling_takes_memory_in_proportion():
     assert peak < 30 * len(cell)
 
 
+def test_the_preview_shows_a_replys_reasoning_and_calls(capsys):
+    reply = {"role": "assistant", "thinking": "Hm.", "tool_calls": [{"name": "go"}]}
+    write("a.jsonl", json.dumps({"messages": [CHAT[0], reply]}))
+    assert main(["train", "--preview", "--data", "a.jsonl"]) == 0
+    assert r'assistant (learnt): "Hm.\n{\"name\": \"go\"' in capsys.readouterr().out
+
+
 def test_parquet_gives_no_call_the_arguments_of_another():
     calls = [{"name": "go", "arguments": {name: 1}} for name in ("up", "down")]
     rows = [{"messages": [CHAT[0], {"role": "assistant", "tool_calls": [call]}]} for call in calls]

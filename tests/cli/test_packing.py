@@ -12,6 +12,7 @@ from optimum_gaudi_ext.cli.data.columns import Columns
 from optimum_gaudi_ext.cli.data.reading import Data
 from optimum_gaudi_ext.cli.fine_tune import Job, make_trainer
 from optimum_gaudi_ext.cli.packed_attention import obstacle_to_packing
+from optimum_gaudi_ext.cli.provenance import weights_digest
 from optimum_gaudi_ext.simulator import read_counts
 from tests.support import tiny
 
@@ -130,6 +131,20 @@ def test_under_zero3_where_no_rank_has_the_weights_for_a_trial():
     trainer = make(model, use_cpu=True, deepspeed=config, **flags)
     assert len(trainer.train_dataset) < len(PAIRS) / 2
     assert trainer.train().training_loss == pytest.approx(expected, abs=1e-4)
+
+
+@pytest.mark.long
+@pytest.mark.without_sdk(ranks=2, env={"DS_ACCELERATOR": "cpu"})
+def test_under_zero3_an_adapters_base_is_known_by_its_whole_weights():
+    import deepspeed
+
+    deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False
+    expected = weights_digest(model := build("llama"))
+    config = {"zero_optimization": {"stage": 3}, "train_micro_batch_size_per_gpu": "auto"}
+    flags = {"optim": "adamw_torch", "max_steps": 1}
+    trainer = make(model, lora_rank=2, use_cpu=True, deepspeed=config, **flags)
+    trainer.train()
+    assert trainer.state.stateful_callbacks["gaudi-ext train"]["base"] == expected
 
 
 @pytest.mark.parametrize("kind", OTHERS)

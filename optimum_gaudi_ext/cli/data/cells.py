@@ -60,7 +60,9 @@ def _python_as_json(cell: str) -> str:
     def in_json(found: re.Match[str]) -> str:
         if found[0] in _IN_JSON:
             return _IN_JSON[found[0]]
-        escaped = found[0][1:-1].encode("latin-1", "backslashreplace")
+        if (text := found[0][1:-1]).isalnum() or not text:  # Most are keys and roles.
+            return f'"{text}"'
+        escaped = text.encode("latin-1", "backslashreplace")
         return json.dumps(escaped.decode("unicode_escape"), ensure_ascii=False)
 
     for escape, by_number in _ESCAPES.items():

@@ -4,7 +4,7 @@ import json
 
 from optimum_gaudi_ext.cli.data.messages import REASONING, Message
 from optimum_gaudi_ext.cli.data.reading import Data
-from optimum_gaudi_ext.cli.data.records import Chat, Pair, Record
+from optimum_gaudi_ext.cli.data.records import Chat, Pair, Record, Text
 
 _RECORDS, _MESSAGES, _CHARACTERS = 3, 8, 300
 
@@ -13,7 +13,7 @@ def preview(title: str, data: Data) -> str:
     """Reads to the end, so that it finds any broken line."""
     lines = []
     for number, record in enumerate(data, start=1):
-        fields = _fields(record)
+        fields = _fields(record) if number <= _RECORDS or isinstance(record, Text) else []
         if number <= _RECORDS:
             lines.append(f"\nRecord {number} ({record.where})")
             lines += [f"  {label}: {_shortened(text)}" for label, text in fields[:_MESSAGES]]
@@ -25,8 +25,9 @@ def _fields(record: Record) -> list[tuple[str, str]]:
     if isinstance(record, Pair):
         return [("prompt", record.prompt), ("completion (learnt)", record.completion)]
     if isinstance(record, Chat):
+        replies = set(record.replies)
         return [
-            (message["role"] + " (learnt)" * (index in record.replies), _said(message))
+            (message["role"] + " (learnt)" * (index in replies), _said(message))
             for index, message in enumerate(record.messages)
         ]
     opening = ""
