@@ -20,6 +20,10 @@ class GradientNorms:
     def is_full(self) -> bool:
         return len(self._held) >= _MOST_HELD
 
+    @property
+    def has_unread(self) -> bool:
+        return bool(self._held)
+
     def hold(self, step: int, norm: Any, may_overflow: bool) -> None:
         if norm is not None and step > self._step:  # The end of an epoch repeats its last step.
             self._step = step

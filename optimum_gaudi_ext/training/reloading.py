@@ -1,6 +1,8 @@
 """Mends what the stock trainer leaves inexact in a model that it loads from a checkpoint."""
 
+import contextlib
 import functools
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -11,6 +13,8 @@ from optimum_gaudi_ext.training.checkpoints.engines import (
     load_renamed_weights,
     settle_ddp_buckets,
     stateless_optimizers_loadable,
+    strip_compiled_prefix,
+    uncompiled,
 )
 from optimum_gaudi_ext.training.trainer_base import GaudiTrainerBase
 
@@ -21,8 +25,21 @@ class ReloadingMixin(GaudiTrainerBase):
     _loading: str | None = None
     _ddp_is_new = False
 
+    @contextlib.contextmanager
+    def _loading_from(self, checkpoint: str | None) -> Iterator[None]:
+        with (
+            swapped(self, "_loading", checkpoint),
+            uncompiled(self),
+            contextlib.ExitStack() as stack,
+        ):
+            if self.model is not None and not hasattr(self.model, "_orig_mod"):
+                stack.enter_context(
+                    self.model.register_load_state_dict_pre_hook(strip_compiled_prefix)
+                )
+            yield
+
     def _load_from_checkpoint(self, resume_from_checkpoint: str, model: Any = None) -> None:
-        with swapped(self, "_loading", resume_from_checkpoint):
+        with self._loading_from(resume_from_checkpoint):
             super()._load_from_checkpoint(resume_from_checkpoint, model)
         self._ddp_is_new = self.args.world_size > 2 and self._speed.distribution_strategy == "ddp"
 
@@ -31,7 +48,7 @@ class ReloadingMixin(GaudiTrainerBase):
             super()._load_optimizer_and_scheduler(checkpoint)
 
     def _load_best_model(self) -> None:
-        with swapped(self, "_loading", self.state.best_model_checkpoint):
+        with self._loading_from(self.state.best_model_checkpoint):
             super()._load_best_model()
 
     def _issue_warnings_after_load(self, load_result: Any) -> None:

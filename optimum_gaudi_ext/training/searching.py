@@ -13,7 +13,7 @@ from optimum_gaudi_ext.integrations.trial_reports import (
     require_a_real_trial,
     send_report,
 )
-from optimum_gaudi_ext.planning.messages import GaudiError, report
+from optimum_gaudi_ext.planning.messages import GaudiError
 from optimum_gaudi_ext.training.fields import GaudiFields
 from optimum_gaudi_ext.training.model_setup import ModelSetupMixin
 from optimum_gaudi_ext.training.removed_flags import REMOVED
@@ -57,7 +57,7 @@ class SearchMixin(StoppingMixin, ModelSetupMixin):
     def _on_nan(self, finding: str) -> None:
         if self.hp_search_backend != HPSearchBackend.OPTUNA or self.args.continue_on_nan:
             return super()._on_nan(finding)
-        report([f"{finding} This trial fails, and the search goes on."])
+        self._planner.report_anew([f"{finding} This trial fails, and the search goes on."])
         self.objective = math.nan  # Which Optuna records as a failure.
         self.callback_handler.on_train_end(self.args, self.state, self.control)
         raise _TrialEnded

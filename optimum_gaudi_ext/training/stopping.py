@@ -1,6 +1,7 @@
 """Ends a run in good order: on SIGTERM, and on a loss or gradient that is not finite."""
 
 import contextlib
+import logging
 import math
 import sys
 from collections.abc import Iterator
@@ -9,25 +10,27 @@ from typing import Any
 import torch
 from transformers.trainer_callback import TrainerCallback
 
-from optimum_gaudi_ext.planning.messages import GaudiError, report
+from optimum_gaudi_ext.planning.messages import GaudiError
 from optimum_gaudi_ext.training.attributes import swapped
 from optimum_gaudi_ext.training.checkpoints.termination import EXIT_STATUS, Termination
+from optimum_gaudi_ext.training.epoch_ends import DUE, EpochEndsMixin
 from optimum_gaudi_ext.training.finite import (
     GradientNorms,
     drop_gradients,
     weights_are_finite,
 )
-from optimum_gaudi_ext.training.resuming import ResumingMixin
 
 
-class StoppingMixin(ResumingMixin):
+class StoppingMixin(EpochEndsMixin):
     _norms: GradientNorms | None = None
     _rate: float | None = None
+    _closed_step = 0  # The newest whose log, evaluation and save have begun.
+    _unclosed: dict[str, Any]  # The norm and the rate of the step after it.
 
     def _set_up_stopping(self) -> None:
         from transformers.trainer_jit_checkpoint import JITCheckpointCallback  # Not in 4.55.
 
-        self._termination = Termination()
+        self._termination, self._unclosed = Termination(), {}
         stock: Any = self.pop_callback(JITCheckpointCallback)  # It would save within a step.
         if stock:
             stock.on_train_end(self.args, self.state, self.control)  # Gives the handler back.
@@ -44,6 +47,7 @@ class StoppingMixin(ResumingMixin):
         with contextlib.ExitStack() as stack:
             stack.enter_context(swapped(self.args, "logging_nan_inf_filter", False))
             stack.enter_context(swapped(self, "_norms", GradientNorms()))
+            stack.enter_context(self._epoch_ends_agreed())
             if self.args.continue_on_nan and not (self.accelerator.scaler or self.args.deepspeed):
                 self.add_callback(dropping := _DropGradients())
                 stack.callback(self.remove_callback, dropping)
@@ -51,7 +55,7 @@ class StoppingMixin(ResumingMixin):
 
     def _init_training_state(self, *positional: Any, **keywords: Any) -> tuple[int, int]:
         place = super()._init_training_state(*positional, **keywords)
-        self._checked_step = self.state.global_step
+        self._checked_step = self._closed_step = self.state.global_step
         self._judged_log = self._record["logged_step"] if self._record else self._checked_step
         self._logged_loss = 0.0
         norm, self._rate = self._record["last_step"] if self._record else (None, None)
@@ -66,9 +70,12 @@ class StoppingMixin(ResumingMixin):
             return super()._maybe_log_save_evaluate(
                 tr_loss, grad_norm, model, trial, *rest, **keywords
             )
-        # Under loss scaling an overflow is routine, and its step is skipped.
-        routine = self.accelerator.mixed_precision == "fp16" and self.optimizer.step_was_skipped  # type: ignore[union-attr]
-        self._norms.hold(self.state.global_step, grad_norm, routine)
+        if self.state.global_step > self._closed_step:
+            self._closed_step, self._unclosed = self.state.global_step, {}
+            self._meet_after_a_step()
+        elif self._are_apart:
+            return None
+        self._hold(grad_norm)
         # A run that resumes at the end of an epoch logs what its checkpoint's step left.
         if keywords.get("learning_rate") is not None:
             self._rate = keywords["learning_rate"]
@@ -77,18 +84,44 @@ class StoppingMixin(ResumingMixin):
             grad_norm = self._norms.newest()
         if self._norms.is_full:
             self._require_finite(tr_loss.item())
-        super()._maybe_log_save_evaluate(tr_loss, grad_norm, model, trial, *rest, **keywords)
+        with self._one_save():
+            super()._maybe_log_save_evaluate(tr_loss, grad_norm, model, trial, *rest, **keywords)
         self._check_the_log()
         if self._folder.hosts.any(self._termination.requested):
             self._save_and_exit(model, trial)
         return None
 
+    def _hold(self, grad_norm: Any) -> None:
+        assert self._norms is not None
+        # Under loss scaling an overflow is routine, and its step is skipped.
+        routine = self.accelerator.mixed_precision == "fp16" and self.optimizer.step_was_skipped  # type: ignore[union-attr]
+        self._norms.hold(self.state.global_step, grad_norm, routine)
+
+    def _get_grad_norm(self, model: Any, grad_norm: Any = None) -> Any:
+        self._unclosed = {"norm": super()._get_grad_norm(model, grad_norm)}  # type: ignore[no-untyped-call]
+        return self._unclosed["norm"]
+
+    def _get_learning_rate(self) -> float:
+        rate = super()._get_learning_rate()
+        self._unclosed.setdefault("rate", rate)  # The parent asks before the scheduler moves on.
+        return rate
+
+    def _run_epoch(self, *positional: Any, **keywords: Any) -> None:
+        """A callback that saves in `on_step_end` does so before that step's log and evaluation."""
+        if self._progress and self._record and (due := self._record.pop("due", None)):
+            vars(self.control).update(due)
+            names = ("model", "trial", "epoch", "ignore_keys_for_eval", "start_time")
+            with self._progress.as_at_the_save():
+                self._maybe_log_save_evaluate(self._tr_loss, None, *map(keywords.get, names))
+        super()._run_epoch(*positional, **keywords)  # type: ignore[no-untyped-call]
+
     def _save_and_exit(self, model: Any, trial: Any) -> None:
         assert self._folder is not None
         step = self.state.global_step
         if self._saved_step != step:
-            self._save_checkpoint(model, trial)
-            self.control = self.callback_handler.on_save(self.args, self.state, self.control)
+            with self._one_save():
+                self._save_checkpoint(model, trial)
+                self.control = self.callback_handler.on_save(self.args, self.state, self.control)
         self._folder.hosts.any(False)  # A launcher ends all ranks once the first one exits.
         if self.args.process_index == 0:
             print(f"Stopped by SIGTERM. Saved {self._folder.checkpoint(step)}.", file=sys.stderr)
@@ -116,19 +149,27 @@ class StoppingMixin(ResumingMixin):
         return super()._evaluate(*positional, **keywords)
 
     def _finalize_training(self, *positional: Any, **keywords: Any) -> Any:
-        if self.state.global_step > self._checked_step:
+        if self._norms and (self.state.global_step > self._checked_step or self._norms.has_unread):
             self._require_finite(self._tr_loss.item())
+        if self._norms and self.model is not None and self._saved_step != self.state.global_step:
+            self._require_finite(0.0, weights_are_finite(self.model))
         return super()._finalize_training(*positional, **keywords)
 
     def _save_checkpoint(self, model: torch.nn.Module, trial: Any) -> None:
         if self._norms:
+            if self.state.global_step > self._closed_step:
+                self._hold(self._unclosed.get("norm"))
+                self._rate = self._unclosed.get("rate")
             self._check_the_log()
             self._require_finite(self._tr_loss.item(), weights_are_finite(model))
         super()._save_checkpoint(model, trial)
 
     def _resume_record(self) -> dict[str, Any]:
         last_step = (self._norms.newest(), self._rate) if self._norms else (None, None)
-        return {**super()._resume_record(), "last_step": last_step}
+        record = {**super()._resume_record(), "last_step": last_step}
+        if self._norms and self.state.global_step > self._closed_step:
+            record["due"] = {name: getattr(self.control, name) for name in DUE}
+        return record
 
     def _require_finite(
         self, loss: float, weights_finite: bool = True, reads_all: bool = True
@@ -163,8 +204,11 @@ class StoppingMixin(ResumingMixin):
                 f"{finding} {kept} Check the data, lower --learning_rate, or pass "
                 "--continue_on_nan to drop such gradients and go on."
             )
-        if first_time:
-            report([f"{finding} Going on, as --continue_on_nan asks. {kept}"])
+        notice = f"{finding} Going on, as --continue_on_nan asks. {kept}"
+        if first_time and not self.args.gaudi_strict:
+            self._planner.report_anew([notice])
+        elif first_time and self.args.should_log:  # As a warning, it would now stop the run.
+            logging.getLogger(__name__).warning(notice)
 
 
 class _DropGradients(TrainerCallback):

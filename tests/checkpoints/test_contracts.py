@@ -6,6 +6,7 @@ import pytest
 import torch
 from transformers import Trainer
 
+from optimum_gaudi_ext.training.checkpoints import own_code
 from tests.support import runs, tiny
 
 HOOKS = (
@@ -52,6 +53,31 @@ def test_the_loop_starts_where_it_is_told_and_saves_where_it_is_told():
     )
     assert trainer.train().global_step == 8
     assert (os.listdir("elsewhere"), os.listdir("out")) == (["checkpoint-8"], [])
+
+
+def test_a_step_asks_for_its_norm_and_rate_before_its_end_and_an_epoch_gets_keywords():
+    seen = []
+
+    class Probe(Trainer):
+        def _get_grad_norm(self, model, grad_norm=None):
+            seen.append("norm")
+            return super()._get_grad_norm(model, grad_norm)
+
+        def _get_learning_rate(self):
+            seen.append(super()._get_learning_rate())
+            return seen[-1]
+
+        def _run_epoch(self, *, model, trial, epoch, ignore_keys_for_eval, start_time, **rest):
+            named = {"ignore_keys_for_eval": ignore_keys_for_eval, "start_time": start_time}
+            super()._run_epoch(model=model, trial=trial, epoch=epoch, **named, **rest)
+
+    options = {"callbacks": [runs.At(1, lambda **_: seen.append("end"), "on_step_end")]}
+    tiny.stock_trainer(trainer_class=Probe, options=options, max_steps=1).train()
+    assert seen == ["norm", tiny.FLAGS["learning_rate"], "end"]
+
+
+def test_the_methods_that_a_subclass_may_override_within_a_save_are_there():
+    assert vars(Trainer).keys() >= own_code._WITHIN_A_SAVE
 
 
 def test_the_sums_of_the_loss():

@@ -176,7 +176,10 @@ def test_a_run_that_ended_within_an_epoch_takes_more_steps():
         ({"gradient_accumulation_steps": 2}, "not exact: --gradient_accumulation_steps was 1"),
         ({"seed": 1}, "not exact: --seed was 42 and is 1"),
         ({"ignore_data_skip": True}, "not exact: --ignore_data_skip"),
-        ({"options": {"train_dataset": tiny.rows(20)}}, "number of rows was 32 and is 20"),
+        (
+            {"options": {"train_dataset": tiny.rows(20)}, "ignore_data_skip": True},
+            "number of rows was 32 and is 20",
+        ),
         ({"learning_rate": 0.5}, "--learning_rate 0.5 has no effect"),
     ],
 )

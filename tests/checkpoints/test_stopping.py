@@ -217,3 +217,29 @@ def test_a_subclass_may_log_and_save_on_the_first_rank_alone():
     )
     with pytest.raises(GaudiError, match=r"loss is nan in steps 3 to 4.*checkpoint-2"):
         made.train()
+
+
+def test_a_bad_gradient_that_changes_no_loss_stops_a_run_that_never_saves():
+    def spoil(model, **_):  # No row is that long, so no loss reads it.
+        model.transformer.wpe.weight.register_hook(
+            lambda grad: grad.index_fill(0, torch.tensor([63]), math.nan if once.pop() else 0)
+        )
+
+    def mend(model, **_):
+        model.transformer.wpe.weight.grad.nan_to_num_(0)
+
+    once = [False] * 5 + [True]
+    flags = {"save_strategy": "no", "max_grad_norm": 0, "use_cpu": True}
+    with pytest.raises(GaudiError, match="gradient is NaN or infinite, first at step 1"):
+        trainer(runs.At(1, spoil), runs.At(1, mend, "on_optimizer_step"), **flags).train()
+
+
+def test_and_so_does_a_bad_last_update():
+    with pytest.raises(GaudiError, match="weights are NaN or infinite after step 6"):
+        trainer(spoil_update(6), save_strategy="no").train()
+
+
+def test_going_on_was_asked_for_so_strict_only_logs_it(caplog):
+    made = trainer(spoil_gradient(3), continue_on_nan=True, gaudi_strict=True)
+    assert made.train().global_step == 6
+    assert "Going on, as --continue_on_nan asks" in caplog.text

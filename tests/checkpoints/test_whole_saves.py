@@ -16,7 +16,7 @@ from transformers import AutoModelForCausalLM
 from transformers.trainer_utils import get_last_checkpoint
 
 from optimum_gaudi_ext import GaudiError, GaudiWarning
-from optimum_gaudi_ext.training.checkpoints import disk, manifest
+from optimum_gaudi_ext.training.checkpoints import manifest
 from tests.support import runs, tiny
 
 FLAGS = {"max_steps": 3, "save_total_limit": 1, "use_cpu": True, **runs.EVERY_STEP}
@@ -222,8 +222,14 @@ def test_a_folder_that_cannot_be_locked_warns(monkeypatch):
         raise OSError(38, "Function not implemented")
 
     monkeypatch.setattr(fcntl, "flock", refuse)
-    with pytest.warns(GaudiWarning, match="can't be locked"), disk.locked(Path()):
-        pass
+    with pytest.raises(GaudiError, match=r"(?s)can't be locked.*--gaudi_strict"):
+        trainer(gaudi_strict=True).train()
+    assert os.listdir("out") == []
+    with pytest.raises(GaudiError, match="can't be locked"):
+        trainer(gaudi_strict=True).save_model()
+    assert Path("out/model.safetensors").exists()
+    with pytest.warns(GaudiWarning, match="can't be locked"):
+        trainer().train()
 
 
 def test_rotation_and_the_best_checkpoint_are_stocks():
@@ -261,3 +267,38 @@ def test_a_new_run_beside_an_old_ones_later_checkpoint_says_so():
     trainer().train()
     with pytest.warns(GaudiWarning, match="checkpoint-3 is from an earlier run"):
         trainer(max_steps=2, save_total_limit=None).train()
+
+
+def test_and_refuses_before_any_step_if_strict():
+    trainer().train()
+    made = trainer(max_steps=2, gaudi_strict=True)
+    with pytest.raises(GaudiError, match=r"(?s)earlier run.*--gaudi_strict"):
+        made.train()
+    assert (made.state.global_step, runs.steps_in()) == (0, [3])
+
+
+def test_and_neither_rotates_it_away_nor_resumes_from_it():
+    trainer(max_steps=5, save_steps=5, seed=1).train()
+    flags = {"save_steps": 2, "max_steps": 8}
+    expected = runs.ending(trainer(output_dir="whole", **flags))
+    with pytest.warns(GaudiWarning, match="Move it away"), pytest.raises(ZeroDivisionError):
+        trainer(runs.At(5, lambda **_: 1 / 0), **flags).train()
+    assert runs.steps_in() == [4, 5]
+    runs.assert_same_ending(runs.ending(trainer(**flags), resume_from_checkpoint=True), expected)
+    assert runs.steps_in() == [5, 8]
+
+
+def test_a_resume_from_an_older_checkpoint_rotates_no_later_one_away():
+    trainer(max_steps=5, save_total_limit=None).train()
+    trainer(max_steps=3).train("out/checkpoint-2")
+    assert runs.steps_in() == [3, 4, 5]
+    trainer(max_steps=4).train(True)
+    assert runs.steps_in() == [4, 5]
+
+
+def test_a_checkpoint_that_a_callback_names_as_the_best_is_kept():
+    made = trainer(max_steps=4, save_total_limit=2)
+    name = runs.At(2, lambda **_: setattr(made.state, "best_model_checkpoint", "out/checkpoint-1"))
+    made.add_callback(name)
+    made.train()
+    assert runs.steps_in() == [1, 4]

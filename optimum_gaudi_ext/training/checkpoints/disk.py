@@ -10,7 +10,7 @@ from pathlib import Path
 
 from safetensors import SafetensorError
 
-from optimum_gaudi_ext.planning.messages import GaudiError, report
+from optimum_gaudi_ext.planning.messages import GaudiError
 
 PARTIAL = ".partial-"  # Whatever starts with this is debris, once its job is dead.
 _SWITCH = ".switch"
@@ -172,8 +172,12 @@ def write_errors_explained(target: Path) -> Iterator[None]:
 
 
 @contextlib.contextmanager
-def locked(folder: Path) -> Iterator[None]:
-    """The lock is on the folder itself, so it ends with the process and leaves no file."""
+def locked(folder: Path) -> Iterator[list[str]]:
+    """The lock is on the folder itself, so it ends with the process and leaves no file.
+
+    Yields what to tell the user.
+    """
+    notices = []
     descriptor = os.open(folder, os.O_RDONLY)
     _locks.add(descriptor)
     try:
@@ -185,8 +189,8 @@ def locked(folder: Path) -> Iterator[None]:
                 "choose another output folder."
             ) from None
         except OSError as error:
-            report([f"{folder} can't be locked ({error.strerror}). Start no second job in it."])
-        yield
+            notices = [f"{folder} can't be locked ({error.strerror}). Start no second job in it."]
+        yield notices
     finally:
         if descriptor in _locks:
             _locks.remove(descriptor)

@@ -32,6 +32,22 @@ def load_renamed_weights(model: Any, checkpoint: Path, missing: Collection[str])
 
 
 @contextmanager
+def uncompiled(trainer: Any) -> Iterator[None]:
+    """The parent saves a compiled model's weights under names that `from_pretrained` drops."""
+    if trainer.is_deepspeed_enabled or trainer.is_fsdp_enabled:
+        yield
+        return
+    with swapped(trainer, "model", getattr(trainer.model, "_orig_mod", trainer.model)):
+        yield
+
+
+def strip_compiled_prefix(_: Any, weights: dict[str, Any], *__: Any) -> None:
+    """A hook for `load_state_dict`, which reads such names too."""
+    for name in [name for name in weights if name.startswith("_orig_mod.")]:
+        weights[name.removeprefix("_orig_mod.")] = weights.pop(name)
+
+
+@contextmanager
 def stateless_optimizers_loadable(optimizers: Iterable[Any]) -> Iterator[None]:
     """FSDP 2's loader takes the device from a tensor of the state, and plain SGD has none."""
     plain = (getattr(optimizer, "optimizer", optimizer) for optimizer in optimizers)

@@ -56,6 +56,7 @@ class Feed:
             "starts_workers": self._starts_workers,
             "first": to_plain(self._first),
             "newest": to_plain(self._newest),
+            "stream_drew": bool(self._stream and self._stream.drew),
         }
 
     def go_to(self, position: dict[str, Any], fetches_on: bool) -> None:
@@ -75,7 +76,7 @@ class Feed:
         self.source = iter(loader)
         with contextlib.suppress(StopIteration):
             while self.batches < position["batches"]:
-                if self.batches == position["batches"] - 1 > 0:
+                if self.batches == position["batches"] - 1 > 0 and position["newest"]:
                     self._generators.write(position["newest"])
                 next(self)
 

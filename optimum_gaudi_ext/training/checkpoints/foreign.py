@@ -1,5 +1,6 @@
 """What can be checked of a checkpoint that has no manifest, such as the stock Trainer's."""
 
+import contextlib
 import json
 import pickle
 import warnings
@@ -8,17 +9,14 @@ import zlib
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
 from safetensors import SafetensorError, safe_open
-
-# Transformers 5 defines it elsewhere, but 4.55 has it only here.
-from transformers.trainer import safe_globals  # type: ignore[attr-defined]
 
 from optimum_gaudi_ext.planning.messages import GaudiError
 from optimum_gaudi_ext.training.checkpoints import disk, manifest
 from optimum_gaudi_ext.training.checkpoints.folder import Fault
 
-_STOCK_UNFINISHED_MARK = "checkpoint-is-incomplete.txt"
 _WEIGHTS = ("*.safetensors", "*/*.safetensors", "pytorch_model*", "adapter_model.*", "global_step*")
 _TRAINING_STATE = {
     "optimizer.pt": ("optimizer*", "global_step*"),
@@ -26,7 +24,7 @@ _TRAINING_STATE = {
     "rng_state.pth": ("rng_state*.pth",),
 }
 _TORCH_FILES = (
-    *("optimizer", "scheduler", "scaler", "rng_state", "random_states"),
+    *("optimizer", "scheduler", "scaler", "rng_state", "random_states", "custom_checkpoint"),
     *("pytorch_model", "adapter_model", "mp_rank", "zero_pp_rank", "bf16_zero_pp_rank"),
 )
 _UNREADABLE = (OSError, ValueError, RuntimeError, SafetensorError, zipfile.BadZipFile, zlib.error)
@@ -34,7 +32,7 @@ _UNREADABLE = (OSError, ValueError, RuntimeError, SafetensorError, zipfile.BadZi
 
 def inspect_trainers(checkpoint: Path) -> Fault | None:
     state = checkpoint / "trainer_state.json"  # Written last.
-    if not state.is_file() or (checkpoint / _STOCK_UNFINISHED_MARK).exists():
+    if not state.is_file() or (checkpoint / manifest.UNFINISHED).exists():
         return Fault(f"{checkpoint} was never finished, and has no {state.name}", unfinished=True)
     if not _has(checkpoint, _WEIGHTS):
         return Fault(f"{checkpoint / 'model.safetensors'} is missing")
@@ -50,6 +48,13 @@ def inspect_accelerates(checkpoint: Path) -> Fault | None:
     return _inspect_files(checkpoint)
 
 
+def is_left_by_a_kill(checkpoint: Path) -> bool:
+    """It is marked, or holds only what a callback wrote before the save began."""
+    marked = (checkpoint / manifest.UNFINISHED).exists()
+    saved = _has(checkpoint, (*_WEIGHTS, "trainer_state.json")) or manifest.is_ours(checkpoint)
+    return marked or not saved
+
+
 def has_training_state(checkpoint: Path) -> bool:
     return _has(checkpoint, _TRAINING_STATE["optimizer.pt"])
 
@@ -57,10 +62,11 @@ def has_training_state(checkpoint: Path) -> bool:
 def files_of_an_earlier_save(checkpoint: Path) -> list[str]:
     """Callbacks put files of their own into a checkpoint's folder, and those are not among them."""
     own = (*_TORCH_FILES, "model.safetensors", "model-0", "global_step", "gaudi_resume_")
-    if not (manifest.is_ours(checkpoint) or (checkpoint / "training_args.bin").exists()):
+    mark = manifest.UNFINISHED
+    if not (manifest.is_ours(checkpoint) or _has(checkpoint, ("training_args.bin", mark))):
         return []
     known = [name for name in disk.files_in(checkpoint) if name.startswith(own)]
-    return manifest.listed_files(checkpoint) or known
+    return [*(manifest.listed_files(checkpoint, with_added=False) or known), mark]
 
 
 def _has(checkpoint: Path, patterns: tuple[str, ...]) -> bool:
@@ -99,7 +105,7 @@ def require_safe_pickles(checkpoint: Path) -> None:
 
 def load_safely(file: Path, device: str = "cpu") -> Any:
     try:
-        with safe_globals(), warnings.catch_warnings():
+        with _plain_data_allowed(), warnings.catch_warnings():
             warnings.filterwarnings("ignore", "Detected pickle protocol")
             return torch.load(file, map_location=device, weights_only=True)
     except pickle.UnpicklingError as error:
@@ -109,7 +115,17 @@ def load_safely(file: Path, device: str = "cpu") -> Any:
         ) from error
 
 
+def _plain_data_allowed() -> contextlib.AbstractContextManager[None]:
+    """NumPy's arrays and numbers too. On leaving, torch forgets all that it was given here."""
+    makers = (np.zeros(0).__reduce__()[0], np.float64().__reduce__()[0], np.ndarray, np.dtype)
+    kinds = {type(np.dtype(code)) for code in f"?{np.typecodes['AllInteger']}efd"}
+    allowed: set[Any] = {*makers, *kinds} - set(torch.serialization.get_safe_globals())
+    return torch.serialization.safe_globals(list(allowed))
+
+
 def _why_unsafe(file: Path) -> str:
+    if not zipfile.is_zipfile(file):
+        return "It is a bare pickle, which torch.save does not write."
     with zipfile.ZipFile(file) as archive:
         name = next(name for name in archive.namelist() if name.endswith("data.pkl"))
         with archive.open(name) as stream:

@@ -75,7 +75,11 @@ class Stream:
             random.seed(random.getrandbits(64))
             np.random.seed(np.random.randint(2**32))
             torch.default_generator.manual_seed(seed)
-            self._states = self._globals.read()
+            self._states = self._first = self._globals.read()
+
+    @property
+    def drew(self) -> bool:
+        return bool(to_plain(self._states) != to_plain(self._first))
 
     @contextlib.contextmanager
     def drawn_from(self) -> Iterator[None]:

@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from optimum_gaudi_ext.runtime.saving import portable_pickles
-from optimum_gaudi_ext.training.checkpoints import disk
+from optimum_gaudi_ext.training.checkpoints import disk, manifest
 
 _WEIGHTS = re.compile(r"model(-\d+-of-\d+)?\.safetensors(\.index\.json)?")
 
@@ -27,6 +27,8 @@ def staged_model(target: Path, rank: int) -> Iterator[Path]:
                 disk.sync(staged / name)
             # Old weights that are sharded otherwise could be loaded in place of the new.
             outdated = _weight_files(target) if _weight_files(staged) else []
+            # The target may be a checkpoint, and this model is then part of it.
+            manifest.amend(target, [*manifest.present_files(staged), *outdated], staged)
             # With --save_on_each_node, a later rank may share this disk with the first.
             (disk.move_files if rank else disk.publish)(staged, target, outdated)
     finally:

@@ -1,12 +1,17 @@
 """Follows a trainer through its epochs, and brings a resumed one back to the same place."""
 
+import contextlib
 from collections.abc import Iterator
 from typing import Any
 
-from transformers.trainer_callback import EarlyStoppingCallback, TrainerCallback
+from transformers.trainer_callback import TrainerCallback
+from transformers.trainer_pt_utils import LengthGroupedSampler
 
+from optimum_gaudi_ext.training.attributes import swapped
+from optimum_gaudi_ext.training.checkpoints import callback_states
 from optimum_gaudi_ext.training.checkpoints.feed import Feed
 from optimum_gaudi_ext.training.checkpoints.generators import Generators, sampler_of, to_plain
+from optimum_gaudi_ext.training.checkpoints.place import Place
 from optimum_gaudi_ext.training.checkpoints.workers import Workers
 
 
@@ -18,33 +23,28 @@ class Progress(TrainerCallback):
         self._workers: Workers = trainer._workers
         self.feed: Feed | None = None
 
-    def start(self, stock_place: tuple[int, int], record: dict[str, Any] | None) -> tuple[int, int]:
+    def start(self, place: Place, record: dict[str, Any] | None) -> tuple[int, int]:
         """Returns the epoch to run first, and the batches that it has had."""
         trainer, state = self._trainer, self._trainer.state
         self._record, self.feed, self._epoch_ended = record, None, False
         self._generators_due = False
         self.first_step = record["first_step"] if record else state.global_step
         self._workers.set_drew(bool(record and record["workers_drew"]))
-        self._epoch, self._skipped = stock_place
+        self._epoch, self._skipped = place.epoch, place.batches
+        self._step_shift, self._grouped_by = place.step_shift, place.grouped_by
         self._finished = bool(trainer._resumed) and state.global_step >= state.max_steps
+        self._states_due = bool(trainer._resumed)
+        self._restore_callbacks()
         if record:
-            self._finished |= self._restore_patience()
-            self._epoch, self._skipped = record["epoch"], record["feed"]["batches"]
-            if record["epoch_ended"] and record["feed_ended"]:
-                self._epoch, self._skipped = self._epoch + 1, 0
-        if self._finished and (not record or record["epoch_ended"]):
+            callbacks = trainer.callback_handler.callbacks
+            self._finished |= callback_states.had_stopped_early(callbacks, state)
+        if self._finished and (not record or record["epoch_ended"] or not self._skipped):
             return state.num_train_epochs, 0
         return self._epoch, self._skipped
 
-    def _restore_patience(self) -> bool:
-        """Returns whether it had run out."""
-        saved = self._trainer.state.stateful_callbacks.get(EarlyStoppingCallback.__name__)
-        for callback in self._trainer.callback_handler.callbacks:
-            if type(callback) is EarlyStoppingCallback and isinstance(saved, dict):
-                count = saved["attributes"]["early_stopping_patience_counter"]
-                callback.early_stopping_patience_counter = count
-                return bool(count >= callback.early_stopping_patience)
-        return False
+    def _restore_callbacks(self) -> None:
+        if self._states_due:
+            callback_states.restore(self._trainer.callback_handler.callbacks, self._trainer.state)
 
     def on_train_begin(self, *_: Any, **__: Any) -> None:
         if record := self._record:
@@ -65,16 +65,34 @@ class Progress(TrainerCallback):
         )
         self.feed = Feed(loader, self._epoch, self._generators, self._workers)
         self._epoch_ended = self._feed_ended = False
-        if record:
-            self._restore_patience()  # --eval_on_start has counted against it.
-            self._generators_due = True
+        self._restore_callbacks()  # Their on_train_begin and --eval_on_start have changed them.
+        self._states_due, self._generators_due = False, bool(record)
         if record and self._skipped:
-            self.feed.go_to(record["feed"], not (self._finished or record["feed_ended"]))
+            with self._grouped_as_before(sampler_of(loader)):
+                self.feed.go_to(record["feed"], not (self._finished or record["feed_ended"]))
             control.should_training_stop |= self._finished
         else:
             self._restore_generators()
             self.feed.begin()
             self.feed.batches = self._skipped  # By the parent, for a checkpoint with no record.
+
+    def _grouped_as_before(self, sampler: Any) -> contextlib.AbstractContextManager[None]:
+        """Its order depends on the batch size, and is fixed at the first batch."""
+        if self._grouped_by and isinstance(sampler, LengthGroupedSampler):
+            return swapped(sampler, "batch_size", self._grouped_by)
+        return contextlib.nullcontext()
+
+    @contextlib.contextmanager
+    def as_at_the_save(self) -> Iterator[None]:
+        """For what was still to do when the checkpoint was written."""
+        assert self._record is not None
+        assert self.feed is not None
+        self._restore_generators()
+        yield
+        self._record = {**self._record, "generators": self._generators.read()}
+        self._generators_due = True
+        if self._trainer.control.should_training_stop:
+            self.feed.source = iter(())
 
     def fed_by(self, stock_iterator: Iterator[Any]) -> Feed:
         assert self.feed is not None
@@ -93,7 +111,7 @@ class Progress(TrainerCallback):
         assert self.feed is not None
         self._restore_generators()
         self._record, self._epoch, self._skipped = None, self._epoch + 1, 0
-        self._epoch_ended = True
+        self._epoch_ended, self._grouped_by = True, None
         # A run that is stopped within an epoch may be given more steps later.
         self._feed_ended = self.feed.is_used_up or not control.should_training_stop
         self.feed.source = None  # Ends its workers.
@@ -110,6 +128,8 @@ class Progress(TrainerCallback):
             "generators": to_plain(self._generators.read()),
             "workers_drew": self._workers.drew,
             "first_step": self.first_step,
+            "step_shift": self._step_shift,
+            "grouped_by": self._grouped_by,
             "logged_step": trainer._globalstep_last_logged,
             "logged_loss": trainer._total_loss_scalar,
             "unlogged_loss": trainer._tr_loss.item(),

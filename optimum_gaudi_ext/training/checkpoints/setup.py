@@ -1,6 +1,5 @@
 """What must be the same for a resume to be exact."""
 
-import json
 from pathlib import Path
 from typing import Any
 
@@ -33,9 +32,8 @@ def describe(trainer: Any) -> dict[str, Any]:
     }
 
 
-def guess(checkpoint: Path) -> dict[str, Any]:
+def guess(checkpoint: Path, state: dict[str, Any]) -> dict[str, Any]:
     """What a checkpoint without our record tells of its run."""
-    state = json.loads((checkpoint / "trainer_state.json").read_bytes())
     known = {
         "world size": len(list(checkpoint.glob("rng_state*.pth"))),
         "per_device_train_batch_size": state.get("train_batch_size"),
@@ -43,14 +41,30 @@ def guess(checkpoint: Path) -> dict[str, Any]:
     return {name: value for name, value in known.items() if value}
 
 
-def compare(checkpoint: Path, saved: dict[str, Any], now: dict[str, Any]) -> tuple[list[str], bool]:
-    """Returns what to tell the user, and whether the data falls into the same batches."""
-    changed = {name for name in saved.keys() & now.keys() if saved[name] != now[name]}
-    overruled = [name for name in _OVERRULED_FLAGS if name in changed]
-    causes = [
+def batches_differ(saved: dict[str, Any], now: dict[str, Any]) -> bool:
+    return bool(batch_changes(saved, now))
+
+
+def batch_changes(saved: dict[str, Any], now: dict[str, Any]) -> list[str]:
+    return _told(_changed(saved, now) & _BATCHES, saved, now)
+
+
+def _changed(saved: dict[str, Any], now: dict[str, Any]) -> set[str]:
+    return {name for name in saved.keys() & now.keys() if saved[name] != now[name]}
+
+
+def _told(names: set[str], saved: dict[str, Any], now: dict[str, Any]) -> list[str]:
+    return [
         f"{'the ' if name in _FACTS else '--'}{name} was {saved[name]} and is {now[name]}"
-        for name in sorted(changed - {*overruled, "ignore_data_skip", "dataloader_in_order"})
+        for name in sorted(names)
     ]
+
+
+def compare(checkpoint: Path, saved: dict[str, Any], now: dict[str, Any]) -> list[str]:
+    """Returns what to tell the user."""
+    changed = _changed(saved, now)
+    overruled = [name for name in _OVERRULED_FLAGS if name in changed]
+    causes = _told(changed - {*overruled, "ignore_data_skip", "dataloader_in_order"}, saved, now)
     if not foreign.has_training_state(checkpoint):
         causes.append("it holds no optimizer, as with --save_only_model")
         overruled = []
@@ -67,4 +81,4 @@ def compare(checkpoint: Path, saved: dict[str, Any], now: dict[str, Any]) -> tup
     ]
     if causes:
         notices.append(f"The resume from {checkpoint} is not exact: {'; '.join(causes)}.")
-    return notices, not (changed & _BATCHES or now["ignore_data_skip"])
+    return notices

@@ -45,7 +45,7 @@ class SafeStates(_Stock):  # type: ignore[misc]
 
         folder, number = self._numbered_states(), self.save_iteration
         target = folder.checkpoint(number)
-        with folder.claimed():
+        with folder.claimed(report):
             if self._hosts.any(target.exists()) and number not in self._passed_over:
                 raise GaudiError(
                     f"{target} exists already. Go on from the newest state with load_state(), or "
@@ -59,7 +59,9 @@ class SafeStates(_Stock):  # type: ignore[misc]
 
     def _save_whole(self, folder: Folder, target: Path, positional: Any, keywords: Any) -> Path:
         # Other files in the folder, such as a tokenizer's, are not ours to remove.
-        with folder.staged(target, manifest.listed_files) as staged:
+        with folder.staged(target, manifest.listed_files, adopts=False) as staged:
+            if self._save_model_state_pre_hook:  # A hook may name the folder by itself.
+                target.mkdir(exist_ok=True)
             super().save_state(str(staged), *positional, **keywords)
             record = {"world size": self.num_processes, "hpu": to_plain(self._hpu_generator())}
             manifest.record_file(staged, self.process_index).write_text(json.dumps(record))
@@ -94,6 +96,10 @@ class SafeStates(_Stock):  # type: ignore[misc]
             state = newest
         else:
             return None
+        options = positional[0] if positional else keywords.get("load_kwargs")
+        if (options or {}).get("weights_only") is not False:
+            with self._hosts.together():  # Accelerate would run whatever a custom object holds.
+                foreign.require_safe_pickles(state)
         if self.device.type == "hpu" and self.distributed_type.value == "MULTI_HPU":
             keywords.setdefault("map_location", "cpu")  # A second copy may not fit on the card.
         with stateless_optimizers_loadable(self._optimizers if self.is_fsdp2 else []):
