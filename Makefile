@@ -1,3 +1,6 @@
+# The tests start hundreds of processes, and each would compile our source again.
+unexport PYTHONDONTWRITEBYTECODE
+
 BIN := .venv/bin
 PYTEST := -m pytest -q -n 2
 ARGUMENT_TESTS := tests/planning tests/parallel/test_groups.py tests/training/test_arguments.py \
@@ -7,12 +10,12 @@ TRAINER_TESTS := tests/test_contracts.py tests/checkpoints/test_contracts.py \
 	tests/checkpoints/test_stopping.py tests/cli/test_packing.py \
 	tests/parallel/test_context_parallel.py \
 	tests/parallel/test_data_parallel.py tests/training/test_trainer.py \
-	$(addprefix tests/training/test_,trainer_on_hpu.py attention.py buckets.py figures.py \
+	$(addprefix tests/training/test_,trainer_on_hpu.py attention.py buckets.py metrics.py \
 	host_reads.py lazy_mode.py optimizer.py seq2seq.py)
 PEER_TESTS := tests/integrations/test_optimum_habana.py
 TEST_ENVIRONMENTS := .venv/.dev .venv-4.55/.ready .venv-5.3/.ready .venv-peer/.ready
 
-.PHONY: demo environments docs test test-long bench bench-architectures bench-memory \
+.PHONY: demo environments docs test test-compat test-long bench bench-architectures bench-memory \
 	bench-checkpoints bench-train lint format
 
 demo: .venv/.base
@@ -22,15 +25,17 @@ demo: .venv/.base
 environments:
 	$(MAKE) --no-print-directory --jobs 4 $(TEST_ENVIRONMENTS)
 
-test: environments
-	$(MAKE) --no-print-directory lint
+test: lint
+	$(BIN)/python $(PYTEST)
+
+test-compat: environments
+	$(BIN)/python $(PYTEST) -m 'compat and not long and not gaudi'
 	.venv-peer/bin/python $(PYTEST) $(PEER_TESTS)
 	.venv-4.55/bin/python $(PYTEST) $(ARGUMENT_TESTS)
 	.venv-5.3/bin/python $(PYTEST) $(TRAINER_TESTS)
-	$(BIN)/python $(PYTEST)
 
 test-long: .venv/.dev .venv-peer/.ready
-	$(BIN)/python -m pytest -q -m 'long and not gaudi'
+	$(BIN)/python $(PYTEST) -m 'long and not gaudi'
 	.venv-peer/bin/python -m pytest -q -m 'long and not gaudi' $(PEER_TESTS)
 
 docs: .venv/.base

@@ -16,24 +16,33 @@ if TYPE_CHECKING:
     )
     from optimum_gaudi_ext.planning.config import GaudiConfig
     from optimum_gaudi_ext.planning.messages import GaudiError, GaudiWarning
+    from optimum_gaudi_ext.training.accelerator import GaudiAccelerator
     from optimum_gaudi_ext.training.arguments import (
+        GaudiArgumentsMixin,
         GaudiSeq2SeqTrainingArguments,
         GaudiTrainingArguments,
     )
-    from optimum_gaudi_ext.training.loops.accelerator import GaudiAccelerator
-    from optimum_gaudi_ext.training.trainer import GaudiSeq2SeqTrainer, GaudiTrainer
+    from optimum_gaudi_ext.training.trainer import (
+        GaudiSeq2SeqTrainer,
+        GaudiTrainer,
+        GaudiTrainerMixin,
+    )
+    from optimum_gaudi_ext.training.traits import TrainerTraits
 
 __version__ = "0.1.0"
 
 __all__ = [
     "GaudiAccelerator",
+    "GaudiArgumentsMixin",
     "GaudiConfig",
     "GaudiError",
     "GaudiSeq2SeqTrainer",
     "GaudiSeq2SeqTrainingArguments",
     "GaudiTrainer",
+    "GaudiTrainerMixin",
     "GaudiTrainingArguments",
     "GaudiWarning",
+    "TrainerTraits",
     "parameter_groups",
     "report_to_sweep",
     "start_deepspeed",
@@ -42,14 +51,17 @@ __all__ = [
 ]
 
 _MODULES = {
-    "GaudiAccelerator": "training.loops.accelerator",
+    "GaudiAccelerator": "training.accelerator",
+    "GaudiArgumentsMixin": "training.arguments",
     "GaudiConfig": "planning.config",
     "GaudiError": "planning.messages",
     "GaudiSeq2SeqTrainer": "training.trainer",
     "GaudiSeq2SeqTrainingArguments": "training.arguments",
     "GaudiTrainer": "training.trainer",
+    "GaudiTrainerMixin": "training.trainer",
     "GaudiTrainingArguments": "training.arguments",
     "GaudiWarning": "planning.messages",
+    "TrainerTraits": "training.traits",
     "parameter_groups": "parallel.parameters",
     "report_to_sweep": "integrations.trial_reports",
     "start_deepspeed": "integrations.deepspeed",

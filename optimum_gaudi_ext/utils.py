@@ -9,7 +9,7 @@ from packaging.version import Version
 from optimum_gaudi_ext.integrations import optimum_habana
 from optimum_gaudi_ext.planning.messages import report
 from optimum_gaudi_ext.runtime import sdk
-from optimum_gaudi_ext.training.startup import seed_without_loading
+from optimum_gaudi_ext.training.flags.startup import seed_without_loading
 
 __all__ = ["adapt_transformers_to_gaudi", "check_optimum_habana_min_version", "set_seed", "warn0"]
 

@@ -5,8 +5,8 @@ import dataclasses
 import re
 
 from benchmarks.report import publish, table
-from optimum_gaudi_ext.training.fields import GaudiFields
-from optimum_gaudi_ext.training.removed_flags import REMOVED
+from optimum_gaudi_ext.training.flags.fields import GaudiFields
+from optimum_gaudi_ext.training.flags.removed import REMOVED
 
 
 def as_markdown(help_text):

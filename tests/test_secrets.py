@@ -19,7 +19,7 @@ from optimum_gaudi_ext.planning import secrets
 from tests.support import tiny
 
 
-@dataclasses.dataclass(repr=False)
+@dataclasses.dataclass
 class OwnArguments(GaudiTrainingArguments):
     wandb_api_key: str | None = None
     storage: str | None = None
@@ -112,6 +112,9 @@ def test_a_command_repeats_no_secret_in_an_error(capsys):
     Path("space.json").write_text(json.dumps({"wandb_token": ["hunter2-a", "hunter2-b"]}))
     assert main(["sweep", "--space", "space.json", "--output_dir", "out", "train"]) == 2
     assert main(["run", "https://me:hunter2@a.invalid/script.py"]) == 2
+    for words in (["run", "a.py"], ["rehearse", "train"], []):
+        with pytest.raises(SystemExit):
+            main([*words[:1], "--hub_token=hunter2", *words[1:]])
     printed = capsys.readouterr().err
     assert "named like a secret" in printed
     assert "hunter2" not in printed

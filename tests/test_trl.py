@@ -6,7 +6,7 @@ import pickle
 import datasets
 import pytest
 import torch
-from transformers import HfArgumentParser
+from transformers import HfArgumentParser, MixtralConfig, MixtralForCausalLM
 
 from optimum_gaudi_ext import GaudiError
 from tests.support import tiny
@@ -53,6 +53,38 @@ def test_trls_defaults_hold_and_lora_trains_with_the_fused_optimizer(kind):
     assert losses[-3:].mean() < losses[:3].mean()
     assert (trainer.gaudi_plan.mixed_precision, trainer.gaudi_plan.fused_adam) == ("bf16", True)
     assert pickle.loads(pickle.dumps(dataclasses.replace(trainer.args))).gaudi_plan.mode == "lazy"
+
+
+@pytest.mark.hpu
+@pytest.mark.parametrize("precompute", [False, True])
+def test_dpo_prepares_the_reference_model_of_a_mixture_of_experts(precompute):
+    tiny.arguments(use_lazy_mode=True)  # Before anything else loads the SDK.
+    sizes = {"hidden_size": 32, "intermediate_size": 32, "num_hidden_layers": 1}
+    heads = {"num_attention_heads": 4, "num_key_value_heads": 2}
+    config = MixtralConfig(vocab_size=257, eos_token_id=0, num_local_experts=4, **sizes, **heads)
+    MixtralForCausalLM(config).save_pretrained("experts")
+    tiny.byte_tokenizer().save_pretrained("experts")
+    flags = {**tiny.SGD, "bf16": False, "max_steps": 2, "precompute_ref_log_probs": precompute}
+    found = tiny.outcome(make("DPO", "experts", use_lazy_mode=True, **flags))
+    expected = tiny.outcome(make("DPO", "experts", ours=False, use_cpu=True, **flags))
+    tiny.assert_same(found, expected, 1e-4)
+
+
+@pytest.mark.hpu
+def test_the_mixin_alone_brings_another_of_its_trainers_with_a_model_by_name():
+    from optimum_gaudi_ext import GaudiArgumentsMixin, GaudiTrainerMixin  # isort: skip
+    import trl
+
+    ours = dataclasses.dataclass(type("Ours", (GaudiArgumentsMixin, trl.RewardConfig), {}))
+    mixed = type("Mixed", (GaudiTrainerMixin, trl.RewardTrainer), {})
+    flags, data = {**tiny.FLAGS, **tiny.SGD, "bf16": False}, datasets.Dataset.from_list(PAIRS)
+    trainer = mixed("tiny", ours(**flags), train_dataset=data)
+    assert trainer.model.device.type == "hpu"
+    head = trainer.model.score.weight.detach().cpu()  # It is drawn anew for each model.
+    found = tiny.outcome(trainer)
+    stock = trl.RewardTrainer("tiny", trl.RewardConfig(**flags, use_cpu=True), train_dataset=data)
+    stock.model.score.weight.data = head
+    tiny.assert_same(found, tiny.outcome(stock), 1e-4)
 
 
 def test_the_configs_keep_trls_defaults_and_the_trainers_need_them():

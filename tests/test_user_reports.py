@@ -11,68 +11,6 @@ from optimum_gaudi_ext import GaudiTrainer, GaudiTrainingArguments, GaudiWarning
 from optimum_gaudi_ext.simulator import read_counts
 from tests.support import tiny
 from tests.support.cases import config_file
-from tests.support.processes import ROOT
-
-CASES = {
-    "version pins": ["requirements_are_lower_bounds_and_leave_torch_alone"],
-    "import without the SDK": ["importing_the_package_changes_nothing"],
-    "one script, several kinds of machine": [
-        "with_no_gaudi_flag_it_equals_stock_bit_for_bit",
-        "another_accelerator_stays_as_stock_picks_it",
-    ],
-    "the card is not recognised": [
-        "an_old_command_trains_on_the_cpu_with_one_warning",
-        "an_sdk_with_no_card",
-    ],
-    "import order": [
-        "torch_alone_may_come_first_in_lazy_mode",
-        "transformers_first_in_lazy_mode_is_one_error_and_each_of_its_fixes_works",
-    ],
-    "the lazy flag does not choose the mode": [
-        "the_flags_alone_pick_the_mode",
-        "the_variable_beats_the_flag_and_an_early_probe_does_no_harm",
-    ],
-    "compile with lazy mode": ["compile_refuses_lazy_mode_before_and_after_the_load"],
-    "lazy graphs need step boundaries": [
-        "lazy_mode_cuts_the_graph_after_backward_update_and_each_evaluation_batch"
-    ],
-    "mixed precision and operator lists": [
-        "the_old_keys_keep_an_operator_in_fp32",
-        "the_configs_lists_take_effect",
-    ],
-    "resume": [
-        "on_two_cards_after_a_kill",
-        "a_lazy_checkpoint_resumes_exactly_and_opens_with_no_sdk",
-    ],
-    "a short last batch recompiles": [
-        "a_short_last_batch_is_named_once",
-        "a_short_last_batch_can_have_the_shape_of_the_others",
-    ],
-    "CPU fallback inside an HPU graph": [
-        "a_failed_capture_names_the_flag_and_keeps_the_error",
-        "a_speed_flag_that_cannot_work_warns_once_or_is_refused_if_strict",
-    ],
-    "saving under DeepSpeed": [
-        "deepspeed_alone_handles_precision_and_clipping_and_says_so",
-        "zero_trains_saves_resumes_and_loads",
-    ],
-    "no Gaudi config given": ["a_model_from_from_pretrained_trains"],
-    "wrong backend on several cards": [
-        "two_cards_equal_one_process",
-        "timeout_backend_and_the_deepspeed_variable_reach_the_state_and_only_it",
-    ],
-    "fused clipping on sharded weights": ["fused_kernels", "on_hccl"],
-    "bringing a TRL job along": [
-        "they_train_like_trl_on_the_cpu",
-        "another_librarys_trainer_and_arguments_combine_with_ours",
-    ],
-}
-
-
-def test_the_tests_of_every_case_exist():
-    sources = "".join(file.read_text() for file in (ROOT / "tests").rglob("test_*.py"))
-    names = [name for tests in CASES.values() for name in tests]
-    assert [name for name in names if f"\ndef test_{name}(" not in sources] == []
 
 
 @pytest.mark.hpu

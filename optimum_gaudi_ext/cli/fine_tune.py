@@ -11,8 +11,8 @@ from transformers.integrations.deepspeed import is_deepspeed_zero3_enabled
 
 from optimum_gaudi_ext.cli.data.reading import Data
 from optimum_gaudi_ext.cli.data.rows import Collator, Rows, pack, pack_and_hold_out
-from optimum_gaudi_ext.cli.data.sequences import Recipe, Sequences, Tokens
-from optimum_gaudi_ext.cli.data.tally import counted
+from optimum_gaudi_ext.cli.data.sequences import Sequences, TokenizationOptions, Tokens
+from optimum_gaudi_ext.cli.data.stats import counted
 from optimum_gaudi_ext.cli.language_model import (
     load_model,
     load_tokenizer,
@@ -25,10 +25,10 @@ from optimum_gaudi_ext.cli.packed_attention import keep_records_apart, obstacle_
 from optimum_gaudi_ext.cli.provenance import Provenance
 from optimum_gaudi_ext.cli.publishing import log_no_paths, name_base, point_to_base
 from optimum_gaudi_ext.cli.train_checks import as_flag_errors, check_trainer
+from optimum_gaudi_ext.modeling.versions import require_trainer_support
 from optimum_gaudi_ext.planning.messages import GaudiError, report
 from optimum_gaudi_ext.training.arguments import GaudiTrainingArguments
 from optimum_gaudi_ext.training.trainer import GaudiTrainer
-from optimum_gaudi_ext.training.versions import require_trainer_support
 
 _BUCKETS = 4
 _OLD_SPLIT = (
@@ -82,7 +82,7 @@ def fine_tune(job: Job, arguments: GaudiTrainingArguments, folder: OutputFolder)
     trainer.save_model()
     if job.lora_rank and arguments.push_to_hub and arguments.should_save:
         point_to_base(str(arguments.output_dir), job.model)
-    folder.finish()
+    folder.write_run_file(finished=True)
     optimizer = type(getattr(trainer.optimizer, "optimizer", trainer.optimizer)).__name__
     say(f"Held-out loss after: {after:.4f} ({trainer.state.global_step} steps of {optimizer})")
     saved = "LoRA adapter" if job.lora_rank else "model"
@@ -100,7 +100,7 @@ def make_trainer(
     tokenizer = load_tokenizer(job.model, job.length)
     provenance = provenance or Provenance()
     stops, is_adapter = stop_tokens(job.model), job.lora_rank > 0
-    recipe = Recipe(provenance.day, stops, is_adapter, provenance.first_release)
+    recipe = TokenizationOptions(provenance.day, stops, is_adapter, provenance.first_release)
     rows, held_out, endings = read_rows(job, tokenizer, recipe, quiet=arguments.process_index > 0)
     check_data(rows.digest)
     provenance.set_held_out(held_out.digest)
@@ -157,7 +157,7 @@ def make_trainer(
 
 
 def read_rows(
-    job: Job, tokenizer: Any, recipe: Recipe, quiet: bool = False
+    job: Job, tokenizer: Any, recipe: TokenizationOptions, quiet: bool = False
 ) -> tuple[Rows, Rows, set[int]]:
     """The rows to train on, those to evaluate on, and the tokens that replies end with.
 
@@ -187,7 +187,7 @@ def read_rows(
             if len(held_out) and not job.eval_data
             else "leaves nothing to learn."
         )
-        raise GaudiError(" ".join([f"{data.name} {problem}", *data.tally.remarks()]))
+        raise GaudiError(" ".join([f"{data.name} {problem}", *data.stats.remarks()]))
     return rows, held_out, endings
 
 

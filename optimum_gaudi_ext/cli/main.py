@@ -1,6 +1,5 @@
 """Picks the subcommand, and turns a user's mistake into one message and exit status 2."""
 
-import argparse
 import importlib
 import os
 import signal
@@ -9,6 +8,7 @@ import warnings
 from collections.abc import Sequence
 
 from optimum_gaudi_ext import __version__
+from optimum_gaudi_ext.cli.utils import Parser
 from optimum_gaudi_ext.planning.messages import GaudiError, GaudiWarning
 from optimum_gaudi_ext.planning.secrets import hide
 
@@ -23,9 +23,7 @@ COMMANDS = {
 
 def main(argv: Sequence[str] | None = None) -> int:
     argv = list(sys.argv[1:] if argv is None else argv)
-    parser = argparse.ArgumentParser(
-        prog="gaudi-ext", description="Train Hugging Face models on Intel Gaudi."
-    )
+    parser = Parser(prog="gaudi-ext", description="Train Hugging Face models on Intel Gaudi.")
     parser.add_argument("--version", action="version", version=__version__)
     commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
     for name, summary in COMMANDS.items():

@@ -1,5 +1,6 @@
-"""Whether `gaudi-ext train` starts, resumes or refuses, by what its output folder holds."""
+"""An empty output folder starts a run, one with the same fingerprint resumes, any other refuses."""
 
+import hashlib
 import itertools
 import json
 import os
@@ -8,10 +9,12 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
+from optimum_gaudi_ext.cli.utils import write_atomically
 from optimum_gaudi_ext.planning.messages import GaudiError, report
 from optimum_gaudi_ext.planning.secrets import without_secrets
 
 RUN_FILE = ".gaudi-run.json"
+_REHEARSAL = " in a rehearsal"
 _CHECKPOINT = re.compile(r"checkpoint-\d+")
 _LEFTOVER = re.compile(r"\..*|runs|hpu_profile|events\.out\.tfevents\..*")
 # These change no weight. The data counts by its tokens, not by its name.
@@ -24,59 +27,48 @@ _FREE_FLAGS = re.compile(
 _TOO_LOW = (
     " The held-out rows may now include some that it was trained on, so their loss is too low."
 )
-_MENDED = (
+_OLD_TOKENS = (
     " That run was begun by release 0.1.0, which gave some chats and end tokens wrong tokens. If "
-    "your data is the same, those have been mended since, and it is best to start anew."
+    "your data is the same, those have been fixed since, and it is best to start anew."
 )
 
 
-def default_folder(model: str, given: dict[str, Any], purpose: str | None) -> str:
+def default_folder(parent: str, model: str, given: dict[str, Any]) -> str:
     """The first that is free, or in which this very command was interrupted."""
-
-    origin = _origin(given.get("resume_from_checkpoint"))
-
-    def is_ours(folder: Path) -> bool:
-        run = _read_run(folder)
-        same = run.get("flags") == _decisive(given) and run.get("names") == _names(given)
-        same = same and run.get("purpose") == purpose and origin in (None, run.get("from"))
-        return same and not run.get("finished") and bool(_checkpoints(folder))
-
-    name = Path(model).resolve().name
-    folders = [f"outputs/{name}"]
-    for number in itertools.count(2):
-        if not os.path.lexists(folders[-1]):
+    name, now = f"{parent}/{Path(model).resolve().name}", _fingerprint(given)
+    for number in itertools.count(1):
+        folder = f"{name}-{number}" if number > 1 else name
+        run = _read_run(Path(folder))
+        same = (run.get("flags"), run.get("names")) == (now["flags"], now["names"])
+        same = same and now["from"] in (None, run.get("from"))
+        resumes = same and not (run["finished"] or _is_rehearsal(run)) and _checkpoints(folder)
+        if not os.path.lexists(folder) or (resumes and not given.get("overwrite_output_dir")):
             break
-        folders.append(f"outputs/{name}-{number}")
-    anew = given.get("overwrite_output_dir")
-    return next((one for one in folders if not anew and is_ours(Path(one))), folders[-1])
+    return folder
 
 
 class OutputFolder:
     """Refuses at once what it can. Nothing is written or removed before `begin`."""
 
-    def __init__(self, arguments: Any, given: dict[str, Any], purpose: str | None) -> None:
-        self._arguments = arguments
+    def __init__(self, arguments: Any, given: dict[str, Any], is_rehearsal: bool) -> None:
+        self._arguments, self._holds_out = arguments, not given.get("eval_data")
         self._path = folder = Path(str(arguments.output_dir)).absolute()
-        asked = Path(name) if (name := arguments.resume_from_checkpoint) else None
-        self._run = {
-            "flags": _decisive(given),
-            "devices": f"{arguments.world_size} x {arguments.device.type}",
-            "names": _names(given),
-            "purpose": purpose,
-            "from": _origin(name),
-        }
-        self._holds_out = not given.get("eval_data")
+        devices = f"{arguments.world_size} x {arguments.device.type}{_REHEARSAL * is_rehearsal}"
+        self._run = {**_fingerprint(given), "devices": devices}
         existing = next(path for path in (folder, *folder.parents) if os.path.lexists(path))
         if not existing.is_dir() or not os.access(existing, os.W_OK | os.X_OK):
-            raise GaudiError(
-                f"--output_dir {folder}: {existing} is no folder that can be written to."
-            )
-        # What `train()` takes: True for the newest whole checkpoint here, or the one asked for.
+            raise self._refusal(f"can't be made: {existing} is no folder that can be written to.")
+        # What `train()` takes: True for the newest intact checkpoint here, or the one asked for.
         self.resume: str | bool = arguments.resume_from_checkpoint or False
+        before, checkpoints = _read_run(folder), _checkpoints(folder)
         if existing == folder:
-            self._start_or_resume(asked, given, purpose)
+            self._start_or_resume(before, checkpoints, lora=bool(given.get("lora_rank")))
         if self.resume and "save_total_limit" not in given:
-            self._keep_as_many_as_before()
+            # Our default must not delete what the run was asked to keep. If that is unknown, all.
+            if not (before or checkpoints):
+                before = _read_run(self.checkpoints_to_resume[0].resolve().parent)
+            if before or checkpoints:
+                arguments.save_total_limit = before.get("save_total_limit")
 
     @property
     def checkpoints_to_resume(self) -> list[Path]:
@@ -85,173 +77,131 @@ class OutputFolder:
             return [Path(self.resume)]
         return _checkpoints(self._path)[::-1] if self.resume else []
 
-    def _start_or_resume(
-        self, asked: Path | None, given: dict[str, Any], purpose: str | None
-    ) -> None:
-        folder = self._path
-        last_run = _read_run(folder)
-        holds_work = self._holds_a_result() or bool(_weights(folder) or _checkpoints(folder))
-        if purpose and holds_work and last_run.get("purpose") != purpose:
-            raise GaudiError(
-                f"--output_dir {folder} holds work that is no {purpose}. Name another, or none."
-            )
-        # Work of another origin. The same command again finds its own, and goes on with that.
-        foreign = asked and holds_work and last_run.get("from") != self._run["from"]
-        is_here = asked and any(folder.samefile(one.parent) for one in (asked, asked.resolve()))
+    def _start_or_resume(self, before: dict[str, Any], checkpoints: list[Path], lora: bool) -> None:
+        folder, asked = self._path, self.checkpoints_to_resume
+        weights = [*folder.glob("*.safetensors"), *folder.glob("*model*.bin")]
+        others = [path for path in folder.iterdir() if not _LEFTOVER.fullmatch(path.name)]
+        is_taken = before["finished"] and weights if before else others
+        holds_work = is_taken or weights or checkpoints
+        if holds_work and _is_rehearsal(self._run) and not _is_rehearsal(before):
+            raise self._refusal("holds work that is no rehearsal. Name another, or none.")
+        is_here = any(folder.samefile(p.parent) for one in asked for p in (one, one.resolve()))
         if is_here or self._arguments.overwrite_output_dir:
-            self._refuse_a_mix(lora=bool(given.get("lora_rank")))
-        elif self._holds_a_result() or foreign:
-            raise GaudiError(
-                f"--output_dir {folder} is not empty. Name another, or pass "
-                "--overwrite_output_dir, or --resume_from_checkpoint with one of its checkpoints."
+            other, what = ("config", "whole model") if lora else ("adapter_config", "LoRA adapter")
+            if (folder / f"{other}.json").exists():  # `from_pretrained` would put the two together.
+                raise self._refusal(f"holds a {what}, which this run would mix with. Name another.")
+        elif is_taken or (holds_work and self._run["from"] not in (None, before.get("from"))):
+            raise self._refusal(
+                "is not empty. Name another, or pass --overwrite_output_dir, or "
+                "--resume_from_checkpoint with one of its checkpoints."
             )
-        elif checkpoints := _checkpoints(folder):
-            if _stamp(checkpoints[-1]) in last_run.get("abandoned", ()):
+        elif checkpoints:
+            if {_identity(checkpoints[-1]), checkpoints[-1].name} & {*before.get("abandoned", ())}:
                 raise GaudiError(
                     f"{checkpoints[-1]} is not from the run that was last started there. Pass "
                     "--resume_from_checkpoint with the one to go on from."
                 )
-            self.resume, self._run["from"] = True, last_run.get("from")
+            self.resume, self._run["from"] = True, before.get("from")
             self.check_same_run()
 
-    def _keep_as_many_as_before(self) -> None:
-        """Our default must not delete what the run was asked to keep. If that is unknown, all."""
-        run = _read_run(self._path)
-        if not run and not _checkpoints(self._path):
-            run = _read_run(self.checkpoints_to_resume[0].resolve().parent)
-        if run or _checkpoints(self._path):
-            self._arguments.save_total_limit = run.get("save_total_limit")
+    def _refusal(self, cause: str) -> GaudiError:
+        return GaudiError(f"--output_dir {self._path} {cause}")
 
     def check_same_run(self, data_digest: str | None = None) -> None:
-        if data_digest:
-            self._run["data"] = data_digest
-        source = Path(self.resume).parent if isinstance(self.resume, str) else self._path
-        before = _read_run(source)
-        if not self.resume or not (changes := _changes(before, self._run)):
+        self._run["data"] = data_digest
+        before = _read_run(Path(self.resume).parent if isinstance(self.resume, str) else self._path)
+        if not (self.resume and before and (changes := _changes(before, self._run))):
             return
         other_rows = bool(data_digest and before.get("data") != data_digest)
-        why = _MENDED * (other_rows and "save_total_limit" not in before)
-        if self.resume is not True:
-            why += _TOO_LOW * (other_rows and self._holds_out)
-            report([f"{self.resume} was made with {changes}.{why}"], self._arguments.gaudi_strict)
-            return
-        raise GaudiError(
-            f"--output_dir {self._path} holds an unfinished run that was made with {changes}.{why} "
-            "Start it as before to resume it, or name another folder. --overwrite_output_dir "
-            f"starts anew, and --resume_from_checkpoint {_checkpoints(self._path)[-1]} goes on "
-            "regardless."
-        )
+        why = _OLD_TOKENS * (other_rows and "save_total_limit" not in before)
+        if self.resume is True:
+            raise self._refusal(
+                f"holds an unfinished run that was made with {changes}.{why} Start it as before to "
+                "resume it, or name another folder. --overwrite_output_dir starts anew, and "
+                f"--resume_from_checkpoint {self.checkpoints_to_resume[0]} goes on regardless."
+            )
+        why += _TOO_LOW * (other_rows and self._holds_out)
+        report([f"{self.resume} was made with {changes}.{why}"], self._arguments.gaudi_strict)
 
     def begin(self) -> None:
         """A later start must not take an earlier run's checkpoints for this one's."""
-        from optimum_gaudi_ext.training.checkpoints import disk  # --preview imports no torch.
+        from optimum_gaudi_ext.checkpoints import disk  # --preview imports no torch.
 
-        if self._arguments.local_process_index:
-            return
-        if not self.resume:
-            for checkpoint in _checkpoints(self._path):
+        for checkpoint in [] if self._arguments.local_process_index else _checkpoints(self._path):
+            if not self.resume:
                 with suppress(FileNotFoundError):  # Another server may share the disk.
                     disk.delete(checkpoint)
-        elif self.resume is not True:
-            others = (one for one in _checkpoints(self._path) if not one.samefile(self.resume))
-            self._run["abandoned"] = list(map(_stamp, others))
-        self._write(finished=False)
+            elif self.resume is not True and not checkpoint.samefile(self.resume):
+                self._run.setdefault("abandoned", []).append(_identity(checkpoint))
+        self.write_run_file(finished=False)
 
-    def finish(self) -> None:
+    def write_run_file(self, finished: bool) -> None:
         if not self._arguments.local_process_index:
-            self._write(finished=True)
-
-    def _write(self, finished: bool) -> None:
-        self._path.mkdir(parents=True, exist_ok=True)
-        draft = self._path / f"{RUN_FILE}.{self._arguments.process_index}"
-        run = {**self._run, "save_total_limit": self._arguments.save_total_limit}
-        draft.write_text(json.dumps({**run, "finished": finished}, indent=2))
-        draft.replace(self._path / RUN_FILE)
-
-    def _holds_a_result(self) -> bool:
-        """A saved model, or anything that this command can't vouch for."""
-        if run := _read_run(self._path):
-            return bool(run.get("finished") and _weights(self._path))
-        return not all(_LEFTOVER.fullmatch(path.name) for path in self._path.iterdir())
-
-    def _refuse_a_mix(self, lora: bool) -> None:
-        """`from_pretrained` would put the old and the new together."""
-        other, what = ("config", "whole model") if lora else ("adapter_config", "LoRA adapter")
-        if (self._path / f"{other}.json").exists():
-            raise GaudiError(
-                f"--output_dir {self._path} holds a {what}, which this run would not replace but "
-                "be mixed with. Name another folder."
-            )
+            self._path.mkdir(parents=True, exist_ok=True)
+            now = {"save_total_limit": self._arguments.save_total_limit, "finished": finished}
+            write_atomically(self._path / RUN_FILE, json.dumps(self._run | now, indent=2).encode())
 
 
-def _decisive(given: dict[str, Any]) -> Any:
+def _fingerprint(given: dict[str, Any]) -> dict[str, Any]:
+    """As far as the flags tell it. The devices and the data's digest follow."""
     flags = {name: value for name, value in given.items() if not _FREE_FLAGS.fullmatch(name)}
-    return _storable(flags)
-
-
-def _names(given: dict[str, Any]) -> Any:
-    return _storable(given.get("data"))
+    checkpoint = given.get("resume_from_checkpoint")
+    origin = str(Path(checkpoint).resolve()) if checkpoint else None
+    return {"flags": _storable(flags), "names": _storable(given.get("data")), "from": origin}
 
 
 def _storable(value: Any) -> Any:
-    return without_secrets(
-        json.loads(json.dumps(value, default=str), object_hook=_with_json_hidden)
-    )
+    def hidden(flags: dict[str, Any]) -> dict[str, Any]:
+        """A flag such as --lr_scheduler_kwargs holds JSON, whose keys may name a secret."""
+        for name, text in flags.items():
+            with suppress(ValueError, TypeError):
+                if (safe := without_secrets(settings := json.loads(text))) is not settings:
+                    flags[name] = json.dumps(safe)
+        return flags
 
-
-def _with_json_hidden(flags: dict[str, Any]) -> dict[str, Any]:
-    """A flag such as --lr_scheduler_kwargs holds JSON, whose keys may name a secret."""
-    for name, text in flags.items():
-        with suppress(ValueError, TypeError):
-            if (hidden := without_secrets(settings := json.loads(text))) is not settings:
-                flags[name] = json.dumps(hidden)
-    return flags
+    return without_secrets(json.loads(json.dumps(value, default=str), object_hook=hidden))
 
 
 def _changes(before: dict[str, Any], now: dict[str, Any]) -> str:
-    if not before:
-        return ""
     old, new = before["flags"], now["flags"]
     changes = [
         f"--{name} {old.get(name, 'unset')} (now {new.get(name, 'unset')})"
         for name in sorted({*old, *new})
         if old.get(name) != new.get(name)
     ]
-    if before.get("devices") != now["devices"]:
-        changes.append(f"{before.get('devices')} (now {now['devices']})")
-    if before.get("purpose") != now["purpose"]:
-        purposes = [run.get("purpose") or "training" for run in (before, now)]
-        changes.append("the purpose of {} (now {})".format(*purposes))
-    if not changes and "data" in now and before.get("data") != now["data"]:
+    if before["devices"] != now["devices"]:
+        changes.append(f"{before['devices']} (now {now['devices']})")
+    if not changes and now["data"] not in (None, before.get("data")):
         changes.append("other data, or another tokenizer")
     return ", ".join(changes)
 
 
 def _read_run(folder: Path) -> dict[str, Any]:
-    try:
+    """Empty if it is missing or damaged. Release 0.1.0's is brought to today's form."""
+    with suppress(OSError, ValueError, LookupError, TypeError, AttributeError):
         run = json.loads((folder / RUN_FILE).read_bytes())
-    except (OSError, ValueError):
-        return {}
-    if not (isinstance(run, dict) and isinstance(run.get("flags"), dict)):
-        return {}
-    return {
-        **run,
-        **_storable({key: run.get(key) for key in ("flags", "names")}),
-    }  # 0.1.0 hid none.
+        return {
+            **run,
+            "flags": _storable({**run["flags"]}),
+            "names": _storable(run.get("names")),
+            "devices": run["devices"] + _REHEARSAL * bool(run.get("purpose")),
+            "abandoned": [entry.partition(" ")[0] for entry in run.get("abandoned", ())],
+            "finished": run["finished"],
+        }
+    return {}
 
 
-def _origin(checkpoint: str | None) -> str | None:
-    return str(Path(checkpoint).resolve()) if checkpoint else None
+def _is_rehearsal(run: dict[str, Any]) -> bool:
+    return _REHEARSAL in run.get("devices", "")
 
 
-def _weights(folder: Path) -> list[Path]:
-    return [*folder.glob("*.safetensors"), *folder.glob("*model*.bin")]
+def _identity(checkpoint: Path) -> str:
+    """It changes when the checkpoint is saved again, since the log holds run times."""
+    with suppress(OSError):
+        return hashlib.sha256((checkpoint / "trainer_state.json").read_bytes()).hexdigest()
+    return ""
 
 
-def _stamp(checkpoint: Path) -> str:
-    return f"{checkpoint.name} {checkpoint.stat().st_mtime_ns}"
-
-
-def _checkpoints(folder: Path) -> list[Path]:
-    found = (path for path in folder.glob("checkpoint-*") if _CHECKPOINT.fullmatch(path.name))
+def _checkpoints(folder: Path | str) -> list[Path]:
+    found = (path for path in Path(folder).glob("checkpoint-*") if _CHECKPOINT.fullmatch(path.name))
     return sorted(found, key=lambda path: int(path.name.partition("-")[2]))

@@ -7,7 +7,7 @@ import torch
 from torch.utils.hooks import RemovableHandle
 from transformers import MODEL_FOR_MASKED_LM_MAPPING
 
-from optimum_gaudi_ext.training.models import on_trial
+from optimum_gaudi_ext.modeling.introspection import dry_run
 
 _ATTENTION_LAYERS = {"full_attention", "sliding_attention", "chunked_attention"}
 _WINDOWS = ("sliding_window", "attention_chunk_size")
@@ -48,16 +48,16 @@ def obstacle_to_packing(model: Any, length: int, can_run: bool) -> str | None:
         return f"{name} was built as an encoder"
     if not model._can_set_attn_implementation():
         return f"{name} makes its own attention mask"
-    if can_run and not _passes_trial(model):
-        return f"in a trial, {name} gave a packed record other results than it has alone"
+    if can_run and not _packed_equals_alone(model):
+        return f"on a test batch, {name} gave a packed record other results than it has alone"
     return None
 
 
-def _passes_trial(model: Any) -> bool:
+def _packed_equals_alone(model: Any) -> bool:
     """No list of rules is complete."""
     tokens = (torch.arange(8) * 7 % 13 + 3)[None]
     positions = torch.tensor([[0, 1, 2, 0, 1, 2, 3, 4]])
-    with on_trial(model):
+    with dry_run(model):
         alone = model(input_ids=tokens[:, 3:], use_cache=False).logits
         try:
             with keep_records_apart(model):

@@ -12,7 +12,7 @@ import torch
 import xxhash
 from transformers import TrainerCallback
 
-from optimum_gaudi_ext.parallel.hosts import Hosts
+from optimum_gaudi_ext.parallel.cpu_group import CpuGroup
 from optimum_gaudi_ext.planning.messages import GaudiError
 
 # In the trainer's state, so that it is saved with each checkpoint and goes wherever that does.
@@ -36,7 +36,7 @@ class Provenance(TrainerCallback):
     def set_base(self, model: Any, name: str, timeout: timedelta) -> None:
         """For LoRA, whose checkpoints don't hold these weights."""
         # Under FSDP, the other ranks may not have loaded any.
-        self._now["base"] = digest = Hosts(timeout).gather(weights_digest(model))[0]
+        self._now["base"] = digest = CpuGroup(timeout).gather(weights_digest(model))[0]
         if self._before.get("base", digest) != digest:
             raise GaudiError(
                 f"The adapter in {self._checkpoint} was trained on other weights than --model "

@@ -8,6 +8,8 @@ from typing import Any
 
 from transformers.integrations.integration_utils import TensorBoardCallback
 
+from optimum_gaudi_ext.cli.utils import write_atomically
+
 
 def name_base(model: Any, public: bool) -> None:
     """An adapter names its base model: by its whole path, so that it opens from any folder."""
@@ -21,9 +23,7 @@ def point_to_base(adapter: str, base: str) -> None:
     if os.path.isdir(base):
         file = Path(adapter, "adapter_config.json")
         config = {**json.loads(file.read_bytes()), "base_model_name_or_path": os.path.abspath(base)}
-        draft = file.with_name(".gaudi-adapter_config.json")
-        draft.write_text(json.dumps(config, indent=2))
-        draft.replace(file)
+        write_atomically(file, json.dumps(config, indent=2).encode())
 
 
 def log_no_paths(trainer: Any) -> None:

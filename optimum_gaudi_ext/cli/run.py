@@ -7,6 +7,7 @@ import signal
 import sys
 from pathlib import Path
 
+from optimum_gaudi_ext.cli.utils import Parser, parse_bool
 from optimum_gaudi_ext.planning.inputs import SdkMode
 from optimum_gaudi_ext.planning.messages import GaudiError
 from optimum_gaudi_ext.runtime import environment
@@ -21,7 +22,7 @@ _SECONDS_TO_SAVE = "600"  # Torchrun's own 30 would cut a large checkpoint short
 
 
 def main(argv: list[str]) -> None:
-    parser = argparse.ArgumentParser(
+    parser = Parser(
         prog="gaudi-ext run",
         description="Run a script so that its own training arguments decide the Gaudi mode and "
         "the autocast lists, whatever it imports first.",
@@ -108,7 +109,7 @@ def mode_in_flags(flags: list[str]) -> SdkMode | None:
     for name in ("use_lazy_mode", "torch_compile", "torch_compile_backend", "torch_compile_mode"):
         parser.add_argument(f"--{name}", f"--{name.replace('_', '-')}", nargs="?", const="true")
     given = {
-        name: value.lower() not in ("false", "f", "no", "n", "0")
+        name: parse_bool(value) is not False
         for name, value in vars(parser.parse_known_args(flags)[0]).items()
         if value is not None
     }

@@ -9,6 +9,7 @@ from typing import NoReturn
 
 from optimum_gaudi_ext.cli.run import checked_script
 from optimum_gaudi_ext.cli.sweeping.job import Job
+from optimum_gaudi_ext.cli.sweeping.space import read_space
 from optimum_gaudi_ext.planning.messages import GaudiError, report
 
 
@@ -64,33 +65,43 @@ def _parse(argv: list[str]) -> tuple[argparse.Namespace, Job]:
     if options.direction is None and not options.metric.endswith("loss"):
         report([f"{options.metric} will be minimized. If more is better: --direction maximize."])
     name = options.job if options.job == "train" else checked_script(options.job)
-    return options, Job(name, options.flags)
+    job = Job(name, options.flags, read_space(options.space))
+    for flag in job.given():
+        if flag == "output_dir":
+            raise GaudiError(f"Each trial gets its own folder. Drop --output_dir after {name}.")
+        if flag in job.searched:
+            raise GaudiError(f"--{flag} is in the space and after {name}. Keep one of the two.")
+        # The job's parser may take --metric as short for --metric_for_best_model.
+        if flag in vars(options).keys() - {"job", "flags"}:
+            report([f"--{flag} goes to {name}. The sweep's own options go before the job."])
+    return options, job
 
 
 def _sweep(options: argparse.Namespace, job: Job) -> int | None:
-    from optimum_gaudi_ext.cli.sweeping import cards, flag_check, runner, space, summary
+    from optimum_gaudi_ext.cli.sweeping import cards, runner, summary
     from optimum_gaudi_ext.cli.sweeping.folder import locked_folder
-    from optimum_gaudi_ext.integrations.optuna_storage import Definition, opened_study
+    from optimum_gaudi_ext.integrations.optuna_storage import opened_study
 
-    definition = Definition(
-        space.read_space(options.space),
-        job.shown(),
-        options.metric,
-        options.direction or "minimize",
-    )
-    slots = cards.slots(options.parallel, job)
-    job = flag_check.checked_job(job, definition.space)
-    prunes = options.pruner != "none"
-    with locked_folder(Path(options.output_dir).expanduser(), bool(options.storage)) as folder:
-        storage = options.storage or folder.database
-        with opened_study(storage, options.study_name, definition, folder.study_id()) as study:
-            folder.belongs_to(study.id)
-            interruption = runner.Runner(study, job, folder, options.trials, prunes).run(slots)
-            if study.ranked():
-                summary.print_summary(study, job, folder, prunes)
-            elif not interruption:
-                raise GaudiError(
-                    f"All {len(study.finished())} trials have failed; their logs are in "
-                    f"{folder.path}. Run the command again once that is mended."
-                )
+    definition = {
+        "space": {name: flag.values for name, flag in job.searched.items()},
+        "job": job.shown(),
+        "metric": options.metric,
+        "direction": options.direction or "minimize",
+    }
+    environments = cards.share_cards(options.parallel, job)
+    path, prunes = Path(options.output_dir).expanduser(), options.pruner != "none"
+    with (
+        locked_folder(path, bool(options.storage)) as folder,
+        opened_study(options.storage or path / "study.db", options.study_name, definition) as study,
+    ):
+        folder.claim_for(study.id)
+        study.resume()
+        interruption = runner.Runner(study, job, folder, options.trials, prunes).run(environments)
+        if study.ranked():
+            summary.print_summary(study, job, folder, prunes)
+        elif not interruption:
+            raise GaudiError(
+                f"All {len(study.finished())} trials have failed; their logs are in {path}. "
+                "Fix the cause, and run the command again."
+            )
     return interruption

@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING, Any, NoReturn
 from optimum_gaudi_ext.cli import flags_file
 from optimum_gaudi_ext.cli.data.columns import ROLES
 from optimum_gaudi_ext.cli.train_checks import as_flag_errors
+from optimum_gaudi_ext.cli.utils import parse_bool
 from optimum_gaudi_ext.planning.messages import GaudiError
 from optimum_gaudi_ext.runtime.imports import import_transformers
 
@@ -142,7 +143,7 @@ def _add_our_flags(parser: argparse.ArgumentParser) -> None:
     add(
         "preview",
         "Print the number of records, the columns used and the first records, and stop.",
-        type=_truth,
+        type=_boolean,
         nargs="?",
         const=True,
         default=False,
@@ -159,7 +160,7 @@ def _encoding(name: str) -> str:
     return name
 
 
-def _truth(word: str) -> bool:
-    if word.lower() not in ("true", "yes", "1", "false", "no", "0"):
+def _boolean(word: str) -> bool:
+    if (value := parse_bool(word)) is None:
         raise argparse.ArgumentTypeError(f"{word!r} is neither true nor false")
-    return word.lower() in ("true", "yes", "1")
+    return value

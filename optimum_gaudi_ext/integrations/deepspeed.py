@@ -95,7 +95,7 @@ def _optimizer_class(path: str) -> Any:
 
 def is_zero3(config: Any) -> bool:
     """Of a config, a dictionary or its file, or else of what `accelerate launch` has exported."""
-    from accelerate.utils import HfDeepSpeedConfig  # It does not import DeepSpeed, or the SDK.
+    from accelerate.utils.deepspeed import HfDeepSpeedConfig  # It needs no DeepSpeed.
 
     if not config and environment.is_true("ACCELERATE_USE_DEEPSPEED"):
         config = os.environ.get("ACCELERATE_DEEPSPEED_CONFIG_FILE", "none")

@@ -59,7 +59,7 @@ def check_flags(arguments: Any, plan: Plan, chosen_optimizer: str | None) -> lis
     if chosen_optimizer and arguments.gaudi_config_name and plan.fused_adam:
         unused.append(f"{chosen_optimizer} (use_fused_adam in the Gaudi config wins there)")
     notice = f"optimum-habana's trainer goes on without {'; '.join(unused)}."
-    return [f"{notice} Drop each, or give it what it needs."] if unused else []
+    return [f"{notice} Remove those flags, or fix each cause."] if unused else []
 
 
 def field_values(arguments: Any, plan: Plan) -> dict[str, Any]:

@@ -6,80 +6,44 @@ import shlex
 import sqlite3
 import time
 import uuid
+import warnings
 from collections.abc import Iterator
-from contextlib import contextmanager
-from dataclasses import dataclass
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import Any
 
 import optuna
-from optuna.exceptions import DuplicatedStudyError, StorageInternalError
-from sqlalchemy import MetaData
+from optuna.exceptions import DuplicatedStudyError, ExperimentalWarning, StorageInternalError
 from sqlalchemy.engine import URL, make_url
 from sqlalchemy.exc import SQLAlchemyError
 
-from optimum_gaudi_ext.integrations.optuna import Direction, Space, SweepStudy
+from optimum_gaudi_ext.integrations.optuna import SweepStudy, queue_retry
 from optimum_gaudi_ext.planning.messages import GaudiError
 from optimum_gaudi_ext.planning.secrets import command_without_secrets
 
-ATTRIBUTE = "gaudi_sweep"
-FORMAT = 1  # Of that attribute, and of those of the trials. Every later release reads this one.
-_TRIAL_TABLES = (
-    *("trial_params", "trial_values", "trial_intermediate_values", "trial_heartbeats"),
-    *("trial_user_attributes", "trial_system_attributes", "trials"),
-)
-
-
-@dataclass(frozen=True)
-class Definition:
-    """What makes the trials of a study comparable."""
-
-    space: Space
-    job: list[str]
-    metric: str
-    direction: Direction
+FORMAT = 1  # Of the study's attribute `gaudi_sweep`. Every later release reads this one.
+HEARTBEAT_GRACE_SECONDS = 120  # After which a silent worker's trials go to the others.
 
 
 @contextmanager
-def opened_study(
-    where: str | Path, name: str, definition: Definition, expected_id: str | None
-) -> Iterator[SweepStudy]:
-    """`where` is a URL, or a SQLite file that only this process writes to."""
+def opened_study(where: str | Path, name: str, definition: dict[str, Any]) -> Iterator[SweepStudy]:
+    """`where` is a URL, or a SQLite file that only this process writes to.
+
+    `definition` is what makes trials comparable: the space, job, metric and direction.
+    """
     optuna.logging.set_verbosity(optuna.logging.ERROR)
-    alone = isinstance(where, Path)
-    url = URL.create("sqlite", database=str(where)) if alone else _checked_url(str(where))
-    shown = url.database if alone else url.set(query={}).render_as_string(hide_password=True)
-    another = GaudiError(
-        f"--output_dir holds the trials of another study than {name!r} in {shown}. Give the "
-        "--storage and --study_name that it was made with, or name another folder."
-    )
-    if expected_id and alone and not Path(where).exists():
-        raise another
+    shared = isinstance(where, str)
+    url = _checked_url(str(where)) if shared else URL.create("sqlite", database=str(where))
+    shown = url.set(query={}).render_as_string(hide_password=True) if shared else str(where)
     try:
-        storage = _connect(url, shown)
-        try:
-            if expected_id and name not in optuna.get_all_study_names(storage):
-                raise another
-            study = _made_or_loaded(storage, name, definition)
-            if expected_id not in (None, study.user_attrs[ATTRIBUTE]["id"]):
-                raise another
-            stored = study.user_attrs[ATTRIBUTE]
-            if stored["format"] > FORMAT:
-                raise GaudiError(
-                    "This study is from a later release of optimum-gaudi-ext. Upgrade."
-                )
-            if (job := command_without_secrets(stored["job"])) != stored["job"]:
-                study.set_user_attr(ATTRIBUTE, stored := {**stored, "job": job})
-            asked = {**stored, **vars(definition)}
-            found = SweepStudy(study, storage, stored, alone)
-            if (asked != stored or found.finished()) and found.has_nothing_to_keep():
-                _empty(storage, name, definition.direction)
-                study = optuna.load_study(storage=storage, study_name=name)  # Without its cache.
-                study.set_user_attr(ATTRIBUTE, asked)
-            _require_the_same_sweep(study, definition, "--output_dir" if alone else "--study_name")
-            yield SweepStudy(study, storage, study.user_attrs[ATTRIBUTE], alone)
-        finally:
-            storage.engine.dispose()
+        with warnings.catch_warnings(), ExitStack() as cleanup:
+            warnings.simplefilter("ignore", ExperimentalWarning)
+            warnings.filterwarnings("ignore", "Heartbeat of storage")  # We record the heartbeats.
+            storage = _connect(url, shown)
+            cleanup.callback(storage.engine.dispose)
+            study = _create_or_load(storage, name, definition)
+            _require_the_same_sweep(study, definition, shared)
+            yield SweepStudy(study, storage, shared)
     except (SQLAlchemyError, StorageInternalError) as error:
         cause = error.__cause__ or error
         text = " ".join(str(getattr(cause, "orig", cause)).split())
@@ -103,13 +67,20 @@ def _checked_url(text: str) -> URL:
     return url
 
 
-def _connect(url: URL, shown: str | None, attempts: int = 4) -> optuna.storages.RDBStorage:
+def _connect(url: URL, shown: str, attempts: int = 4) -> optuna.storages.RDBStorage:
     options: dict[str, Any] = {"pool_pre_ping": True}
     if url.get_backend_name() == "sqlite" and not url.query:
         # SQLAlchemy 2.0 cuts a path at a question mark. The timeout is for the dashboard's reads.
-        options["creator"] = lambda: sqlite3.connect(url.database or ":memory:", timeout=60)
+        path = url.database or ":memory:"
+        options["creator"] = lambda: sqlite3.connect(path, timeout=60, check_same_thread=False)
     try:
-        return optuna.storages.RDBStorage(url.render_as_string(hide_password=False), options)
+        return optuna.storages.RDBStorage(
+            url.render_as_string(hide_password=False),
+            options,
+            heartbeat_interval=2,
+            grace_period=HEARTBEAT_GRACE_SECONDS,
+            heartbeat_stale_trial_callback=queue_retry,
+        )
     except ImportError as error:
         package = "'psycopg[binary]'" if url.get_backend_name() == "postgresql" else "its package"
         raise GaudiError(
@@ -125,43 +96,31 @@ def _connect(url: URL, shown: str | None, attempts: int = 4) -> optuna.storages.
     return _connect(url, shown, attempts - 1)
 
 
-def _made_or_loaded(storage: Any, name: str, definition: Definition) -> optuna.Study:
+def _create_or_load(storage: Any, name: str, definition: dict[str, Any]) -> optuna.Study:
+    direction = definition["direction"]
     try:
-        study = optuna.create_study(
-            storage=storage, study_name=name, direction=definition.direction
-        )
+        study = optuna.create_study(storage=storage, study_name=name, direction=direction)
     except DuplicatedStudyError:
         study = optuna.load_study(storage=storage, study_name=name)
-        if ATTRIBUTE not in study.user_attrs:
+        if "gaudi_sweep" not in study.user_attrs:
             time.sleep(2)  # Its maker is about to describe it, or was killed first.
-    if ATTRIBUTE not in study.user_attrs:
-        if study.trials or study.direction.name.lower() != definition.direction:
+    if "gaudi_sweep" not in study.user_attrs:
+        if study.trials or study.direction.name.lower() != direction:
             raise GaudiError(f"The study {name!r} is not from a sweep. Name another --study_name.")
-        stored = {"format": FORMAT, "id": uuid.uuid4().hex, **vars(definition)}
-        study.set_user_attr(ATTRIBUTE, stored)
+        study.set_user_attr("gaudi_sweep", {"format": FORMAT, "id": uuid.uuid4().hex, **definition})
     return study
 
 
-def _empty(storage: Any, name: str, direction: Direction) -> None:
-    """Optuna can only delete a whole study, which a kill or another worker would find missing."""
-    study_id, schema = storage.get_study_id_from_name(name), MetaData()
-    trials = storage.get_all_trials(study_id)
-    ids = [storage.get_trial_id_from_study_id_trial_number(study_id, t.number) for t in trials]
-    with storage.engine.begin() as connection:
-        schema.reflect(connection, only=[*_TRIAL_TABLES, "study_directions"])
-        for table in map(schema.tables.__getitem__, _TRIAL_TABLES):
-            connection.execute(table.delete().where(table.c.trial_id.in_(ids)))
-        directions = schema.tables["study_directions"]
-        ours = directions.update().where(directions.c.study_id == study_id)
-        connection.execute(ours.values(direction=direction.upper()))
-
-
-def _require_the_same_sweep(study: optuna.Study, definition: Definition, flag: str) -> None:
-    stored, asked = study.user_attrs[ATTRIBUTE], vars(definition)
-    if changed := [part for part in asked if stored[part] != asked[part]]:
-        show = shlex.join if changed[0] == "job" else json.dumps
+def _require_the_same_sweep(study: optuna.Study, asked: dict[str, Any], shared: bool) -> None:
+    stored = study.user_attrs["gaudi_sweep"]
+    if stored["format"] > FORMAT:
+        raise GaudiError("This study is from a later release of optimum-gaudi-ext. Upgrade.")
+    if (job := command_without_secrets(stored["job"])) != stored["job"]:  # 0.1.0 stored some.
+        study.set_user_attr("gaudi_sweep", stored := {**stored, "job": job})
+    if part := next((part for part in asked if stored[part] != asked[part]), None):
+        show = shlex.join if part == "job" else json.dumps
         raise GaudiError(
-            f"This study has another {changed[0]}, so its trials would not compare.\n"
-            f"  then: {show(stored[changed[0]])}\n  now:  {show(asked[changed[0]])}\n"
-            f"Go back to that, or name another {flag}."
+            f"This study has another {part}, so its trials would not compare.\n"
+            f"  then: {show(stored[part])}\n  now:  {show(asked[part])}\n"
+            f"Go back to that, or name another --output_dir{' and --study_name' if shared else ''}."
         )

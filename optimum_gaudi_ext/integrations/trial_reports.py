@@ -7,17 +7,13 @@ import contextlib
 import json
 import os
 import time
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
 from optimum_gaudi_ext.planning.messages import GaudiError
 
 FILE_VARIABLE = "GAUDI_SWEEP_REPORTS"
-IGNORED_FLAGS = (
-    "The script's trainer has neither the sweep's --output_dir nor its values, so all trials would "
-    "be the same. Parse the flags, as HfArgumentParser(GaudiTrainingArguments) does."
-)
 _TRIAL_VARIABLE = "GAUDI_SWEEP_TRIAL"
 RANK_VARIABLES = ("RANK", "OMPI_COMM_WORLD_RANK", "PMI_RANK")
 
@@ -26,16 +22,14 @@ def in_a_sweep() -> bool:
     return bool(os.environ.get(FILE_VARIABLE))
 
 
-def describing(
-    values: Iterable[tuple[str, Any]], output_dir: Path, probe: bool = False
-) -> dict[str, str]:
+def trial_environment(values: Mapping[str, Any], output_dir: Path) -> dict[str, str]:
     """The environment that tells a trainer which flags its script was given."""
-    trial = {"values": list(values), "output_dir": str(output_dir.resolve()), "probe": probe}
+    trial = {"values": list(values.items()), "output_dir": str(output_dir.resolve())}
     return {_TRIAL_VARIABLE: json.dumps(trial)}
 
 
 def require_a_real_trial(arguments: Any) -> None:
-    """Stop a trainer whose script ignores the sweep's flags, or the `--help` that checks them."""
+    """Stop a trainer whose script ignores the sweep's flags."""
     if _TRIAL_VARIABLE not in os.environ:
         return
     trial = json.loads(os.environ[_TRIAL_VARIABLE])
@@ -43,9 +37,10 @@ def require_a_real_trial(arguments: Any) -> None:
     arrived = [getattr(arguments, n) == v for n, v in trial["values"] if hasattr(arguments, n)]
     in_its_folder = Path(arguments.output_dir).resolve().is_relative_to(trial["output_dir"])
     if arrived and not any(arrived) and not in_its_folder:
-        raise GaudiError(IGNORED_FLAGS)
-    if trial["probe"]:
-        raise SystemExit
+        raise GaudiError(
+            "The script's trainer has neither the sweep's --output_dir nor its values, so all "
+            "trials would be the same. Parse the flags, as HfArgumentParser does."
+        )
 
 
 def report_to_sweep(metrics: Mapping[str, float], step: int) -> None:
@@ -84,15 +79,17 @@ class Reports:
         self._path, self._read = path, 0
         path.write_bytes(b"")
 
-    def take(self) -> tuple[int, dict[str, float], bool] | None:
-        """The next report, as `send_report` got it, if any. The trial waits for `answer`."""
+    def follow(self, running: Callable[[], bool]) -> Iterator[tuple[int, dict[str, float], bool]]:
+        """Each report, as `send_report` got it. The trial waits for `answer`."""
         with self._path.open("rb") as file:
-            file.seek(self._read)
-            while (line := file.readline()).endswith(b"\n"):
+            while running():
+                file.seek(self._read)
+                if not (line := file.readline()).endswith(b"\n"):
+                    time.sleep(0.02)
+                    continue
                 self._read += len(line)
                 if "metrics" in (report := json.loads(line)):
-                    return report["step"], report["metrics"], report.get("final", False)
-        return None
+                    yield report["step"], report["metrics"], report["final"]
 
     def answer(self, reason_to_stop: str | None) -> None:
         with self._path.open("ab") as file:

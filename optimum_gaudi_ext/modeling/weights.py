@@ -1,6 +1,9 @@
-"""The dtype in which weights are held."""
+"""The dtype in which weights are held, and their ties."""
 
 import logging
+from collections import defaultdict
+from collections.abc import Iterable
+from typing import Any
 
 import torch
 
@@ -10,16 +13,22 @@ _HALF = (torch.bfloat16, torch.float16)
 
 
 def cast_weights(model: torch.nn.Module, plan: Plan) -> None:
-    """bf16 has 8 bits of precision, so a weight in it loses each update below about 0.3% of it."""
-    narrow = [w for w in model.parameters() if w.requires_grad and w.dtype in _HALF]
     if plan.trained_weights == "bf16":
         _hold_all_in_bf16(model)
-    elif plan.trained_weights == "fp32":
-        for weight in narrow:
+    widen_trainable(model, plan)
+
+
+def widen_trainable(model: torch.nn.Module, plan: Plan, optimizers: Iterable[Any] = ()) -> None:
+    """bf16 has 8 bits of precision, so a weight in it loses each update below about 0.3% of it."""
+    for weight in model.parameters() if plan.trained_weights == "fp32" else ():
+        if weight.requires_grad and weight.dtype in _HALF:
             _cast(weight, torch.float32)
+            for optimizer in optimizers:  # A resume loads the moments in their weight's dtype.
+                state = getattr(optimizer, "state", {}).get(weight, {})
+                state |= {k: v.float() for k, v in state.items() if getattr(v, "dtype", 0) in _HALF}
 
 
-def warn_of_narrow_weights(model: torch.nn.Module, plan: Plan) -> None:
+def warn_of_half_precision(model: torch.nn.Module, plan: Plan) -> None:
     """No GaudiWarning: nothing that was asked for is missing."""
     narrow = (w.dtype for w in model.parameters() if w.requires_grad and w.dtype in _HALF)
     if plan.device == "hpu" and plan.mixed_precision == "no" and (dtype := next(narrow, None)):
@@ -44,5 +53,25 @@ def _hold_all_in_bf16(model: torch.nn.Module) -> None:
 
 def _cast(weight: torch.nn.Parameter, dtype: torch.dtype) -> None:
     """The same object, so that ties and the user's own optimizer still hold."""
-    weight.grad = None
+    gradient, weight.grad = weight.grad, None
     weight.data = weight.data.to(dtype)
+    weight.grad = None if gradient is None else gradient.to(dtype)
+
+
+class TiedWeights:
+    """Which parameters are one. A move to the HPU in lazy mode can part them.
+
+    Unlike `tie_weights()`, this never ties what the checkpoint left apart.
+    """
+
+    def __init__(self, model: torch.nn.Module) -> None:
+        owners = defaultdict(list)
+        for module in model.modules():
+            for name, weight in module.named_parameters(recurse=False, remove_duplicate=False):
+                owners[weight].append((module, name))
+        self._groups = [group for group in owners.values() if len(group) > 1]
+
+    def restore(self) -> None:
+        for (first_module, first_name), *others in self._groups:
+            for module, name in others:
+                setattr(module, name, getattr(first_module, first_name))

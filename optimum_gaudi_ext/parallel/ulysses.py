@@ -83,11 +83,11 @@ def to_own_slice(output: torch.Tensor, group: dist.ProcessGroup) -> torch.Tensor
 
 
 def _trade(tensor: torch.Tensor, group: dist.ProcessGroup, split: int, join: int) -> torch.Tensor:
-    traded: torch.Tensor = _Trade.apply(tensor, group, split, join)  # type: ignore[no-untyped-call]
+    traded: torch.Tensor = _AllToAll.apply(tensor, group, split, join)  # type: ignore[no-untyped-call]
     return traded
 
 
-class _Trade(torch.autograd.Function):
+class _AllToAll(torch.autograd.Function):
     """An all-to-all that splits one dimension and joins another. Its gradient goes back."""
 
     @staticmethod

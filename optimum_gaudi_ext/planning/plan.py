@@ -37,9 +37,16 @@ class Plan:
     gaudi_defaults: bool = False
     reasons: tuple[tuple[str, str], ...] = ()
     notices: tuple[str, ...] = ()
+    # Once a model is prepared: each replacement's name, whether it was applied, and why.
+    replacements: tuple[tuple[str, bool, str], ...] = ()
+
+    @property
+    def uses_fp8(self) -> bool:
+        return self.device == "hpu" and self.mixed_precision == "fp8"
 
     def __str__(self) -> str:
         rows = [(name, _shown(getattr(self, name)), reason) for name, reason in self.reasons]
+        rows += [(name, _shown(applied), why) for name, applied, why in self.replacements]
         widths = [max((len(row[column]) for row in rows), default=0) for column in (0, 1)]
         lines = [f"  {name:{widths[0]}}  {value:{widths[1]}}  {why}" for name, value, why in rows]
         return "\n".join(["Gaudi plan", *lines])

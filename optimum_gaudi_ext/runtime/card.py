@@ -6,6 +6,8 @@ from typing import Any
 
 import torch
 
+KERNEL_DTYPES = (torch.float32, torch.bfloat16)
+
 
 def mark_step() -> None:
     from habana_frameworks.torch import core
@@ -43,6 +45,18 @@ def fused_rotary(*arguments: Any) -> torch.Tensor:
     return RotaryPosEmbeddingHelperV2.apply(*arguments)
 
 
+def fp8_recipe(fp8_format: str, **settings: Any) -> Any:
+    from intel_transformer_engine import recipe
+
+    return recipe.DelayedScaling(fp8_format=recipe.Format[fp8_format], **settings)
+
+
+def fp8_autocast(enabled: bool, recipe: Any) -> AbstractContextManager[None]:
+    from intel_transformer_engine import fp8_autocast
+
+    return fp8_autocast(enabled=enabled, fp8_recipe=recipe)
+
+
 def fp8_activation_checkpointing() -> AbstractContextManager[None]:
     from intel_transformer_engine.distributed import activation_checkpointing
 
@@ -74,17 +88,17 @@ def dynamic_shapes() -> Iterator[None]:
             hpu.disable_dynamic_shape()
 
 
-def device_figures() -> dict[str, float]:
+def device_metrics() -> dict[str, float]:
     """Memory, under optimum-habana's names, and compilations. None of it waits for the card."""
     from habana_frameworks.torch import hpu
     from habana_frameworks.torch.hpu.metrics import metric_global
 
     memory = hpu.memory_stats()
     names = {"memory_allocated": "InUse", "max_memory_allocated": "MaxInUse"}
-    figures = {
+    metrics = {
         f"{name} (GB)": round(memory[key] / 2**30, 2)
         for name, key in {**names, "total_memory_available": "Limit"}.items()
     }
     if compilations := metric_global("graph_compilation"):
-        figures["graph_compilations"] = dict(compilations.stats())["TotalNumber"]
-    return figures
+        metrics["graph_compilations"] = dict(compilations.stats())["TotalNumber"]
+    return metrics

@@ -21,7 +21,9 @@ def is_installed() -> bool:
 def incomplete_install() -> str | None:
     """The folder of a `habana_frameworks` that lacks the SDK, as an uninstall can leave it."""
     folders = None if is_loaded() else _package_folders()
-    if folders is None or PathFinder.find_spec(_SDK, folders):
+    if folders is None:
+        return None
+    if (spec := PathFinder.find_spec("torch", folders)) and spec.origin:  # A bare folder has none.
         return None
     return folders[0] if folders else "sys.path"
 
@@ -33,7 +35,8 @@ def _package_folders() -> list[str] | None:
 
 
 def is_loaded() -> bool:
-    return _SDK in sys.modules
+    """Accelerate imports even a bare folder of that name, which has no file."""
+    return getattr(sys.modules.get(_SDK), "__file__", None) is not None
 
 
 def loaded_mode() -> SdkMode | None:
@@ -86,7 +89,7 @@ def _load_failure(mode: SdkMode, error: Exception) -> str:
 def require_working_backward() -> None:
     """Fail now if torch looked for an accelerator before the SDK was there.
 
-    A trial decides, since Intel's torch may differ and a false refusal would stop every user.
+    A test decides, since Intel's torch may differ and a false refusal would stop every user.
     """
     import torch
 

@@ -15,19 +15,19 @@ from transformers.training_args import TrainingArguments
 from transformers.training_args_seq2seq import Seq2SeqTrainingArguments
 
 from optimum_gaudi_ext.integrations import optimum_habana
+from optimum_gaudi_ext.modeling.versions import TRANSFORMERS_RELEASE
 from optimum_gaudi_ext.parallel.groups import ensure_groups
 from optimum_gaudi_ext.planning.messages import GaudiError, report
 from optimum_gaudi_ext.planning.plan import Plan, plan_from_data, plan_to_data
 from optimum_gaudi_ext.planning.secrets import without_secrets
 from optimum_gaudi_ext.planning.speed import FUSED_ATTENTION
 from optimum_gaudi_ext.runtime import environment, launcher, switches
-from optimum_gaudi_ext.training.fields import GaudiFields, check_values
-from optimum_gaudi_ext.training.filled import Filler
-from optimum_gaudi_ext.training.isolation import isolated, keeping_configured_state_flag
-from optimum_gaudi_ext.training.options import flag_variables, planned_values, read_options
-from optimum_gaudi_ext.training.removed_flags import RemovedFields, translate_removed_flags
-from optimum_gaudi_ext.training.startup import load_sdk, settle_plan
-from optimum_gaudi_ext.training.versions import TRANSFORMERS_RELEASE
+from optimum_gaudi_ext.training.flags.defaults import Defaults
+from optimum_gaudi_ext.training.flags.fields import GaudiFields, check_values
+from optimum_gaudi_ext.training.flags.isolation import isolated, keeping_configured_state_flag
+from optimum_gaudi_ext.training.flags.options import flag_variables, planned_values, read_options
+from optimum_gaudi_ext.training.flags.removed import RemovedFields, translate_removed_flags
+from optimum_gaudi_ext.training.flags.startup import load_sdk, make_and_apply_plan
 
 if TYPE_CHECKING:
     _StockArguments = TrainingArguments
@@ -35,39 +35,44 @@ else:
     _StockArguments = object  # A real base would bring its fields, over those of TRL's classes.
 
 
-@dataclass(repr=False)
+@dataclass
 class GaudiArgumentsMixin(GaudiFields, RemovedFields, _StockArguments):  # type: ignore[misc]
     """List this first, before a Transformers arguments class."""
 
+    def __init_subclass__(cls, **keywords: Any) -> None:
+        """`@dataclass` gives a class with no repr of its own one that prints the secrets."""
+        super().__init_subclass__(**keywords)
+        cls.__repr__ = cls.__repr__  # type: ignore[method-assign]
+
     def __post_init__(self) -> None:
         environment.hold({})  # Takes back what earlier arguments set.
-        filler = Filler(self)
-        notices = translate_removed_flags(self, filler)
+        defaults = Defaults(self)
+        notices = translate_removed_flags(self, defaults)
         check_values(self)
         options = read_options(self)
         chosen_optimizer = options.chosen_optimizer
         if optimum_habana.is_available():  # In its trainer, the Gaudi config beats --optim.
             options = replace(options, chosen_optimizer=None)
         # The parent looks for the HPU before it reaches `_setup_devices`, so the SDK loads here.
-        plan, config = settle_plan(options, self.gaudi_strict, notices)
+        plan, config = make_and_apply_plan(options, self.gaudi_strict, notices)
         # Kept as plain data, so that a saved object depends on none of our other classes.
         self._gaudi_plan = plan_to_data(plan)
         self._gaudi_config = config and config.to_dict()
-        filler.fill(planned_values(self, options, plan))
-        adapted = self._adapt_to_optimum_habana(filler, chosen_optimizer)
+        defaults.fill(planned_values(self, options, plan))
+        adapted = self._adapt_to_optimum_habana(defaults, chosen_optimizer)
 
         with isolated(self):
             super().__post_init__()  # type: ignore[no-untyped-call]
             if adapted:
                 optimum_habana.prepare_engines(self)
         environment.hold(flag_variables(self) | (optimum_habana.variables(self) if adapted else {}))
-        filler.record()
+        defaults.record()
         if self.attn_implementation == FUSED_ATTENTION and TRANSFORMERS_RELEASE >= (5,):
-            from optimum_gaudi_ext.training import attention
+            from optimum_gaudi_ext.modeling import attention
 
             attention.register()  # Scripts hand this name to `from_pretrained`.
 
-    def _adapt_to_optimum_habana(self, filler: Filler, chosen_optimizer: str | None) -> bool:
+    def _adapt_to_optimum_habana(self, defaults: Defaults, chosen_optimizer: str | None) -> bool:
         """Put its models in place of Transformers' own, if it is there. Returns whether it was."""
         plan = self.gaudi_plan
         if plan.device != "hpu" or not optimum_habana.is_available():
@@ -77,7 +82,7 @@ class GaudiArgumentsMixin(GaudiFields, RemovedFields, _StockArguments):  # type:
             return False
         report(optimum_habana.check_flags(self, plan, chosen_optimizer), self.gaudi_strict)
         optimum_habana.adapt_models()
-        filler.fill(optimum_habana.field_values(self, plan))
+        defaults.fill(optimum_habana.field_values(self, plan))
         return True
 
     @property
@@ -159,7 +164,7 @@ class GaudiArgumentsMixin(GaudiFields, RemovedFields, _StockArguments):  # type:
         return duplicate
 
 
-@dataclass(repr=False)
+@dataclass
 class GaudiTrainingArguments(GaudiArgumentsMixin, TrainingArguments):
     """`transformers.TrainingArguments`, plus the Gaudi flags and those that version 5 removed.
 
@@ -167,6 +172,6 @@ class GaudiTrainingArguments(GaudiArgumentsMixin, TrainingArguments):
     """
 
 
-@dataclass(repr=False)
+@dataclass
 class GaudiSeq2SeqTrainingArguments(GaudiTrainingArguments, Seq2SeqTrainingArguments):
     """The same, for `transformers.Seq2SeqTrainingArguments`."""

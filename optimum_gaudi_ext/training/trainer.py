@@ -1,109 +1,185 @@
-"""`GaudiTrainer` and `GaudiSeq2SeqTrainer`: the stock trainers, plus a few hooks."""
+"""`GaudiTrainerMixin`: every override of a Trainer method, each defined once.
 
+It alone touches the Trainer's private names, and hands the work to parts that know no trainer.
+Its own members start with two underscores, so that no subclass's can collide with them.
+"""
+
+import copy
+import functools
 import inspect
-from collections.abc import Mapping
-from typing import Any
+import itertools
+import math
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, ClassVar
 
 import torch
+from torch.utils.data import DataLoader, IterableDataset
 from transformers.trainer import Trainer
 from transformers.trainer_seq2seq import Seq2SeqTrainer
-from transformers.trainer_utils import TrainOutput
-from transformers.training_args import TrainingArguments
+from transformers.trainer_utils import HPSearchBackend, PredictionOutput, TrainOutput
 
-from optimum_gaudi_ext.modeling.weights import cast_weights, warn_of_narrow_weights
+from optimum_gaudi_ext.checkpoints import loading, settings
+from optimum_gaudi_ext.checkpoints.hub import private_files_left_out
+from optimum_gaudi_ext.checkpoints.manager import CheckpointManager
+from optimum_gaudi_ext.checkpoints.progress import LossSums, SavedLossSums
+from optimum_gaudi_ext.integrations.trial_reports import in_a_sweep, require_a_real_trial
+from optimum_gaudi_ext.modeling import fp8, weights
+from optimum_gaudi_ext.modeling.generation import static_cache_settings
+from optimum_gaudi_ext.modeling.introspection import is_encoder_decoder, stock_model
+from optimum_gaudi_ext.modeling.versions import require_trainer_support
 from optimum_gaudi_ext.planning.config import GaudiConfig
-from optimum_gaudi_ext.planning.messages import GaudiError
+from optimum_gaudi_ext.planning.messages import report
+from optimum_gaudi_ext.planning.speed import SpeedFlags
+from optimum_gaudi_ext.runtime.attributes import swapped
+from optimum_gaudi_ext.training import optimizer, search
 from optimum_gaudi_ext.training.arguments import (
-    GaudiArgumentsMixin,
     GaudiSeq2SeqTrainingArguments,
     GaudiTrainingArguments,
 )
-from optimum_gaudi_ext.training.checkpoints.workers import Workers
-from optimum_gaudi_ext.training.distributed_evaluation import DistributedEvaluationMixin
-from optimum_gaudi_ext.training.engines import require_sound_start
-from optimum_gaudi_ext.training.fused import FusedClipping
-from optimum_gaudi_ext.training.generation import GenerationMixin
-from optimum_gaudi_ext.training.hub import private_files_left_out
-from optimum_gaudi_ext.training.isolation import engine_variables_held
-from optimum_gaudi_ext.training.loaders import LoaderMixin
-from optimum_gaudi_ext.training.optimizing import OptimizerMixin
-from optimum_gaudi_ext.training.reloading import ReloadingMixin
-from optimum_gaudi_ext.training.searching import SearchMixin
-from optimum_gaudi_ext.training.sequence_steps import SequenceStepMixin
-from optimum_gaudi_ext.training.steps import StepMixin
-from optimum_gaudi_ext.training.stopping import StoppingMixin
-from optimum_gaudi_ext.training.trainer_planner import TrainerPlanner
-from optimum_gaudi_ext.training.versions import require_trainer_support
+from optimum_gaudi_ext.training.batches.buckets import NO_EFFECT, ShapeBuckets
+from optimum_gaudi_ext.training.constructor import bind_arguments, load_models_on_the_cpu
+from optimum_gaudi_ext.training.distributed import engines
+from optimum_gaudi_ext.training.distributed.balance import Loss, RankBalance, Scaling
+from optimum_gaudi_ext.training.distributed.epoch_ends import EpochEnds
+from optimum_gaudi_ext.training.flags.isolation import engine_variables_held
+from optimum_gaudi_ext.training.flags.planner import TrainerPlanner, accelerator_args
+from optimum_gaudi_ext.training.guard.guard import Guard, NotFiniteError
+from optimum_gaudi_ext.training.metrics.collector import Metrics
+from optimum_gaudi_ext.training.step.evaluation_results import joined_at_the_end
+from optimum_gaudi_ext.training.step.runner import StepRunner
+from optimum_gaudi_ext.training.traits import TrainerTraits, overridden_names
+
+if TYPE_CHECKING:
+    _Trainer = Trainer
+else:
+    _Trainer = object
 
 
-class GaudiTrainerMixin(
-    SearchMixin,
-    StoppingMixin,
-    OptimizerMixin,
-    LoaderMixin,
-    StepMixin,
-    DistributedEvaluationMixin,
-    SequenceStepMixin,
-    ReloadingMixin,
-):
+class GaudiTrainerMixin(_Trainer):
     """List this first, before a Transformers trainer class."""
 
-    _arguments_class: type[Any] = GaudiTrainingArguments
+    gaudi_traits: ClassVar[TrainerTraits] = TrainerTraits()
+    args: GaudiTrainingArguments
+    model: Any
+
+    # Setting up
 
     def __init__(
         self, *positional: Any, gaudi_config: GaudiConfig | None = None, **keywords: Any
     ) -> None:
         require_trainer_support()
         signature = inspect.signature(super().__init__)
-        if list(signature.parameters)[1] == "args":
-            positional, gaudi_config = _take_positional_config(positional, keywords, gaudi_config)
-        if "tokenizer" in keywords and "processing_class" not in keywords:  # Its name until 5.0.
-            keywords["processing_class"] = keywords.pop("tokenizer")
-        call = signature.bind(*positional, **keywords)
-        self.args = call.arguments["args"] = self._checked_arguments(call.arguments.get("args"))
-        self._planner = TrainerPlanner(self.args, gaudi_config, self._own_optimizer(call.arguments))
-        self.gaudi_config = self._planner.config
-        self.gaudi_plan = self._planner.plan(self.args, self.gaudi_config)
-        self._fused_clipping = FusedClipping()
-        self._fitted_buckets = {}
-        self._workers = Workers()
-        self._has_training_data = call.arguments.get("train_dataset") is not None
-        if isinstance(reference := call.arguments.get("ref_model"), torch.nn.Module):
-            self._ready_model(reference, trained=False)
+        call, config = bind_arguments(
+            type(self).__name__,
+            self.gaudi_traits.arguments_class,
+            signature,
+            positional,
+            keywords,
+            gaudi_config,
+        )
+        given = call.named
+        self.args = given["args"]
+        if isinstance(given.get("model"), str):
+            load_models_on_the_cpu(self.args)
+        own_optimizer = (
+            given.get("optimizers", (None, None))[0] is not None
+            or given.get("optimizer_cls_and_kwargs") is not None
+            or type(self).get_optimizer_cls_and_kwargs is not Trainer.get_optimizer_cls_and_kwargs
+        )
+        self.__planner = TrainerPlanner(self.args, config, own_optimizer)
+        self.gaudi_config = self.__planner.config
+        self.gaudi_plan = self.__planner.plan(self.args, self.gaudi_config)
+        self.__will_train = given.get("train_dataset") is not None
+        self.__optimizing = optimizer.FusedOptimizer()
+        self.__checkpoints = CheckpointManager(self.args, self.__planner.report)
+        self.__guard = Guard(self.args, self.__checkpoints)
+        self.__epoch_ends = EpochEnds()
+        self.__loading: str | None = None  # The checkpoint whose weights were loaded last.
+        self.__ddp_is_new = self.__summary_is_next = False
+        for name in self.gaudi_traits.extra_models:  # A subclass may have set them already.
+            self.__prepare_extra(getattr(self, name, None))
 
         with engine_variables_held(self.args):
-            super().__init__(*call.args, **call.kwargs)
-        self._restore_ties()
-        self._set_up_figures()
-        self._set_up_steps()
-        self._set_up_engines()
-        self._set_up_stopping()
+            super().__init__(*call.positional, **call.keywords)
+        self.__restore_ties()
+        loss = self.__loss(self.model)
+        self.__ranks.sequences.check_settings(
+            loss.has_function or not loss.is_stock, loss.takes_count
+        )
+        for callback in (*self.__metrics.callbacks, *self.__steps.callbacks):
+            self.add_callback(callback)
+        uses_fsdp = bool(self.is_fsdp_enabled or self.is_fsdp_xla_enabled)
+        self.__planner.report(engines.set_up(self.args, self.callback_handler, uses_fsdp))
+        self.__guard.termination.replace_jit_checkpoints(self.callback_handler)
 
-    def _checked_arguments(self, arguments: Any) -> Any:
-        if arguments is None:
-            return self._arguments_class(output_dir="tmp_trainer")
-        for_trl = not issubclass(self._arguments_class, GaudiTrainingArguments)
-        if not isinstance(arguments, self._arguments_class if for_trl else GaudiArgumentsMixin):
-            raise GaudiError(
-                f"{type(self).__name__} needs {self._arguments_class.__name__}, which choose the "
-                f"device and the mode, but got {type(arguments).__name__}. The flags are the same."
-            )
-        return arguments
+    def __setattr__(self, name: str, value: Any) -> None:
+        """TRL builds, moves and even runs its reference model before its constructor returns."""
+        if name in self.gaudi_traits.extra_models and hasattr(self, "gaudi_plan"):
+            self.__prepare_extra(value)
+        super().__setattr__(name, value)
+
+    def __prepare_extra(self, models: Any) -> None:
+        for model in models if isinstance(models, list | tuple) else [models]:
+            if isinstance(model, torch.nn.Module):
+                self.__planner.prepare(model, self.args, self.gaudi_plan)
 
     def _build_accelerator_args(self, **kwargs: Any) -> dict[str, Any]:
         built = super()._build_accelerator_args(**kwargs)
+        return accelerator_args(built, self.args, self.gaudi_plan)
+
+    def create_accelerator_and_postprocess(self) -> None:
+        # The first hook that sees the model: TRL and PEFT have made it, and it has not moved yet.
+        super().create_accelerator_and_postprocess()
+        load_models_on_the_cpu(self.args)  # For a reference model, which is loaded after this.
+        self.__ranks = RankBalance(self.args, self.accelerator, self.get_tp_size() > 1)
+        self.__buckets = ShapeBuckets(autocast=self.accelerator.mixed_precision != "no")
+        if self.model is not None:
+            self.__prepare_trained(self.model)
+
+    def call_model_init(self, trial: Any = None) -> torch.nn.Module:
+        model = super().call_model_init(trial)
+        self.__prepare_trained(model)
+        return model
+
+    def __prepare_trained(self, model: torch.nn.Module) -> None:
         args = self.args
-        if self.gaudi_plan.device == "hpu" and not args.deepspeed:
-            # The Gaudi config can turn bf16 on by itself, and fp8 layers work within bf16.
-            built["mixed_precision"] = "bf16" if self._uses_fp8 else self.gaudi_plan.mixed_precision
-        if args.non_blocking_data_copy:
-            built["dataloader_config"].non_blocking = True
-        if self.gaudi_plan.mode == "compile":
-            if args.compile_dynamic is not None:
-                built["dynamo_plugin"].dynamic = args.compile_dynamic
-            if args.use_regional_compilation:
-                built["dynamo_plugin"].use_regional_compilation = True
-        return built
+        self.gaudi_plan = self.__planner.prepare(model, args, self.gaudi_plan)
+        self.__flags = self.__speed_flags(SpeedFlags.of(args), model)
+        if self.gaudi_plan.uses_fp8:
+            fp8.convert_linear_layers(model)
+        self.__ties = weights.TiedWeights(model)
+        self.__optimizing.read_marks(model, args.deepspeed_plugin)
+        self.__planner.report(engines.prepare(model, self.accelerator, self.__flags))
+        self.__ranks.sequences.prepare(model, self.__flags)
+        # Before the move, so that the card holds one copy. Evaluation needs no fp32 weights.
+        if self.__will_train or args.pure_bf16:
+            weights.cast_weights(model, self.gaudi_plan)
+
+    def __speed_flags(self, asked: SpeedFlags, model: torch.nn.Module) -> SpeedFlags:
+        return self.__planner.speed_flags(
+            asked, self.args, self.gaudi_plan, model, self.__generates
+        )
+
+    @functools.cached_property
+    def __steps(self) -> StepRunner:
+        """Made at its first use, which may be in the constructor of another library's trainer."""
+        return StepRunner(self.args, self.gaudi_plan, self.__flags, self.gaudi_config)
+
+    @functools.cached_property
+    def __metrics(self) -> Metrics:
+        return Metrics(self.args, self.__flags)
+
+    def __restore_ties(self) -> None:
+        if self.gaudi_plan.mode == "lazy":
+            self.__ties.restore()
+
+    @property
+    def __generates(self) -> bool:
+        return self.gaudi_traits.generates and getattr(self.args, "predict_with_generate", False)
+
+    # A run
 
     def train(
         self,
@@ -112,63 +188,518 @@ class GaudiTrainerMixin(
         *positional: Any,
         **keywords: Any,
     ) -> TrainOutput:
-        require_sound_start(self, bool(resume_from_checkpoint), self._has_stepped)
-        # Scripts edit the arguments and the config between making the trainer and this call.
-        self.gaudi_plan = self._planner.plan(self.args, self.gaudi_config)
-        self._planner.report_late_flags(self.args)
-        self._has_training_data = True
-        if self.model is not None:
-            cast_weights(self.model, self.gaudi_plan)
-            if not self.is_deepspeed_enabled:
-                warn_of_narrow_weights(self.model, self.gaudi_plan)
-            if self._speed.use_hpu_graphs_for_training:  # Recomputation may be on by now.
-                self._speed = self._planner.speed(
-                    self.args, self.gaudi_plan, self.model, self._generates, self._speed
-                )
-        self._undo_preparation_for_evaluation()
-        self._start_steps_anew()
-        with (
-            self._termination.held_back(),
-            self._claimed_folder(trial) as folder,
-            self._resumable(folder, resume_from_checkpoint) as checkpoint,
-            self._stoppable(),
-            self._training_figures(),
-        ):
-            output = super().train(checkpoint, trial, *positional, **keywords)
+        require_a_real_trial(self.args)
+        self.__start_run(resumes=bool(resume_from_checkpoint))
+        handler, sums = self.callback_handler, self.__loss_sums
+        self.__checkpoints.register(SavedLossSums(sums, self.__set_loss_sums), self.__guard)
+        try:
+            with (
+                self.__guard.termination.held_back(),
+                self.__output_folder_claimed(trial),
+                self.__metrics.training(),
+                self.__checkpoints.run(resume_from_checkpoint, handler) as checkpoint,
+                self.__guard.running(handler, sums, bool(self.accelerator.scaler)),
+                self.__epoch_ends_agreed(),
+            ):
+                output = super().train(checkpoint, trial, *positional, **keywords)
+        except (NotFiniteError, search.PrunedOnFirstRank) as ending:
+            if self.hp_search_backend != HPSearchBackend.OPTUNA:
+                raise
+            if isinstance(ending, NotFiniteError):
+                notice = f"{ending.finding} This trial fails, and the search goes on."
+                report([notice], self.args.gaudi_strict)
+                self.objective = math.nan  # Which Optuna records as a failure.
+            self.callback_handler.on_train_end(self.args, self.state, self.control)
+            return TrainOutput(self.state.global_step, math.nan, {})
         return output._replace(training_loss=output.metrics["train_loss"]) if checkpoint else output
+
+    def __start_run(self, resumes: bool) -> None:
+        """Scripts edit the arguments, the config and the model after making the trainer."""
+        args, model, is_first = self.args, self.model, not self.__steps.has_stepped
+        only_evaluated = is_first and self.is_deepspeed_enabled and self.deepspeed is not None
+        loads = resumes or args.load_best_model_at_end
+        engines.check_before_training(self.accelerator, model, loads, only_evaluated)
+        self.gaudi_plan = self.__planner.plan(args, self.gaudi_config, self.gaudi_plan)
+        self.__planner.report_unused_flags(args)
+        self.__ranks.adapt_to(self.__loss(model))
+        self.__will_train = True
+        if model is not None:  # A search drops it after each trial.
+            weights.cast_weights(model, self.gaudi_plan)
+            if not self.is_deepspeed_enabled:
+                weights.warn_of_half_precision(model, self.gaudi_plan)
+            if self.__flags.use_hpu_graphs_for_training:  # Recomputation may be on by now.
+                self.__flags = self.__speed_flags(self.__flags, model)
+        self.__steps.start(self.__flags, self.gaudi_config)
+        # Accelerate prepares a model once: after `evaluate()` it would skip DDP and compiling.
+        wraps = args.world_size > 1 or self.gaudi_plan.mode == "compile"
+        if is_first and wraps and not self.__is_sharded:
+            vars(model).pop("_is_accelerate_prepared", None)
+            self.model_wrapped = self.accelerator.unwrap_model(model, keep_fp32_wrapper=False)
+
+    @property
+    def __is_sharded(self) -> bool:
+        return bool(self.is_deepspeed_enabled or self.is_fsdp_enabled)
+
+    def set_initial_training_values(self, args: Any, dataloader: Any) -> Any:
+        values = super().set_initial_training_values(args, dataloader)
+        if not self.__guard.is_on:
+            return values
+        self.__epoch_ends.start(self.__checkpoints.folder.group, dataloader)
+        rows = self.get_total_train_batch_size(args) // args.gradient_accumulation_steps
+        rows = self._train_batch_size if self.accelerator.split_batches else rows
+        return self.__checkpoints.resume.plan_steps(values, dataloader, rows, self.__run_settings())
+
+    def __run_settings(self) -> dict[str, Any]:
+        return settings.describe(self.args, self.train_dataset, self.accelerator.mixed_precision)
+
+    def get_total_train_batch_size(self, args: Any) -> int:
+        return super().get_total_train_batch_size(args) // self.args.context_parallel_size
+
+    def _init_training_state(self, *positional: Any, **keywords: Any) -> tuple[int, int]:
+        """The parent works the place out from the step, which is wrong for streams and edges."""
+        by_step = super()._init_training_state(*positional, **keywords)
+        if not self.__guard.is_on:
+            return by_step
+        self.state.train_batch_size = self._train_batch_size
+        self.__guard.start(self.state)
+        sources = (self.data_collator, self.train_dataset, self.eval_dataset)
+        callbacks, load_rng_state = self.callback_handler.callbacks, super()._load_rng_state
+        return self.__checkpoints.start(self.state, by_step, callbacks, sources, load_rng_state)
+
+    def _run_epoch(self, *positional: Any, **keywords: Any) -> None:
+        """A callback that saves in `on_step_end` does so before that step's log and evaluation."""
+        if due := self.__guard.due:
+            self.__guard.due = None
+            vars(self.control).update(due)
+            names = ("model", "trial", "epoch", "ignore_keys_for_eval", "start_time")
+            with self.__checkpoints.progress.generators_restored(self.control):
+                self._maybe_log_save_evaluate(self._tr_loss, None, *map(keywords.get, names))
+        super()._run_epoch(*positional, **keywords)  # type: ignore[no-untyped-call]
+
+    @contextmanager
+    def __epoch_ends_agreed(self) -> Iterator[None]:
+        tell_callbacks = self.callback_handler.on_epoch_end
+
+        def on_epoch_end(*event: Any, **keywords: Any) -> Any:
+            self.__epoch_ends.vote(ends_epoch=True)
+            if self.__epoch_ends.only_some_ended_it:
+                self.__epoch_ends.postpone(control := tell_callbacks(*event, **keywords))
+                return control
+            with self.__own_writes("on_epoch_end"):
+                return tell_callbacks(*event, **keywords)
+
+        with swapped(self.callback_handler, "on_epoch_end", on_epoch_end):
+            yield
+
+    def _finalize_training(self, *positional: Any, **keywords: Any) -> Any:
+        self.__guard.before_end(self.model)
+        self.__summary_is_next = True
+        with self.__checkpoints.finishing(self.state), self.__own_writes("on_train_end"):
+            return super()._finalize_training(*positional, **keywords)  # type: ignore[no-untyped-call]
+
+    # Batches
+
+    def get_train_dataloader(self) -> DataLoader[Any]:
+        make = super().get_train_dataloader
+        return self.__loader(
+            lambda: self.__ranks.rows.for_training(make()), self.train_dataset, True
+        )
+
+    def get_eval_dataloader(self, eval_dataset: Any = None) -> DataLoader[Any]:
+        source: Any = self.eval_dataset
+        if eval_dataset is not None:
+            source = source[eval_dataset] if isinstance(eval_dataset, str) else eval_dataset
+        make = functools.partial(super().get_eval_dataloader, eval_dataset)
+        return self.__loader(lambda: self.__ranks.rows.for_evaluation(make()), source, False)
+
+    def get_test_dataloader(self, test_dataset: Any) -> DataLoader[Any]:
+        make = functools.partial(super().get_test_dataloader, test_dataset)
+        return self.__loader(lambda: self.__ranks.rows.for_evaluation(make()), test_dataset, False)
+
+    def __loader(
+        self, make: Callable[[], DataLoader[Any]], source: Any, training: bool
+    ) -> DataLoader[Any]:
+        args, generates = self.args, self.__generates and not training
+        self.__ranks.adapt_to(loss := self.__loss(self.model))
+        # generate() continues a decoder's input, so there it must stay as it is.
+        if not args.shape_buckets or (generates and not is_encoder_decoder(self.model)):
+            return make()
+        size = self._train_batch_size if training else args.eval_batch_size
+        stock_loss = loss.is_stock and not loss.has_function and self.label_names == ["labels"]
+        # Accelerate cuts the last batch's results to the rows that the data has left.
+        cut = not (generates or args.batch_eval_metrics or args.eval_use_gather_object)
+        cut = cut and args.world_size == 1 and not isinstance(source, IterableDataset)
+        rows = size if stock_loss and (training or cut) else None
+        collator = self.__buckets.collator(
+            self.data_collator, self.model, args.shape_buckets, self.processing_class, rows
+        )
+        # Only for this call: saving and TRL look at the user's own collator.
+        with swapped(self, "data_collator", collator):
+            loader = make()
+        strategy = args.train_sampling_strategy
+        if not self.__buckets.fit(
+            collator,
+            loader,
+            source=source,
+            batch_size=1 if strategy == "group_by_length" else size,  # Its rows are alike.
+            shuffled=training and strategy == "random",
+            checked_model=self.model if loss.is_stock and not self.__is_sharded else None,
+        ):
+            self.__planner.report(
+                [f"--shape_buckets has no effect: it {NO_EFFECT}. Drop the flag."]
+            )
+        return loader
+
+    def get_batch_samples(
+        self, epoch_iterator: Iterator[Any], num_batches: int, device: Any
+    ) -> Any:
+        batches = self.__epoch_ends.watched(self.__checkpoints.progress.batches(epoch_iterator))
+        batches = self.__ranks.rows.real_batches(batches, num_batches, self._train_batch_size)
+        taken = list(itertools.islice(batches, num_batches))
+        self.__ranks.step_is_even = self.__epoch_ends.is_even(len(taken))
+        samples, count = super().get_batch_samples(iter(taken), num_batches, device)
+        self.__steps.masks.loaded(samples)
+        return samples, count
+
+    def _get_num_items_in_batch(self, batch_samples: list[Any], device: torch.device) -> Any:
+        stock = functools.partial(super()._get_num_items_in_batch, device=device)
+        count = functools.partial(self.__ranks.count_labels, count=stock)
+        if not self.__ranks.step_is_even:
+            return count(batch_samples)
+        return self.__steps.count_labels(batch_samples, count)
+
+    # A training step
+
+    def training_step(self, model: Any, inputs: Any, num_items_in_batch: Any = None) -> Any:
+        step, updates = super().training_step, self.accelerator.sync_gradients
+        accumulation = getattr(self, "current_gradient_accumulation_steps", 1)
+        ranks, fast_ddp = self.__ranks, self.__flags.distribution_strategy == "fast_ddp"
+        if not self.__is_sharded:  # A callback may have unfrozen some.
+            weights.widen_trainable(self.model, self.gaudi_plan, [self.optimizer])
+        with self.__steps.training(
+            self.model, model, inputs, self.state.global_step, updates
+        ) as batch:
+            with (
+                ranks.one_all_reduce(model, fast_ddp, updates),
+                ranks.scaling(
+                    self.__loss(model), batch, num_items_in_batch, accumulation, updates
+                ) as scaling,
+                self.__mean_loss_divided(scaling),
+                ranks.sequences.sliced(model, batch) as local,
+            ):
+                if self.__ddp_is_new:  # It takes a copy, since a step pops the labels.
+                    self.__ddp_is_new = False
+                    loading.warm_up_ddp(model, lambda: step(model, copy.copy(local), scaling.count))
+                loss = scaling.result(step(model, local, scaling.count))
+            self.__metrics.count(inputs, self.model, self.processing_class, self.state)
+        return loss
+
+    def compute_loss_context_manager(self) -> ExitStack:
+        """The stock steps enter this around the forward pass, a subclass's `compute_loss` too."""
+        stack = super().compute_loss_context_manager()
+        stack.enter_context(self.__steps.forward(self.model))
+        return stack
+
+    def __loss(self, wrapped: Any) -> Loss:
+        def compute(batch: Any, count: Any) -> Any:
+            return self.compute_loss(wrapped, self._prepare_inputs(batch), num_items_in_batch=count)
+
+        return Loss(
+            self.model,
+            wrapped,
+            compute,
+            is_stock=getattr(self.compute_loss, "__func__", None) is Trainer.compute_loss,
+            scales_for_ranks=self.gaudi_traits.scales_loss_for_ranks,
+            takes_count=bool(self.model_accepts_loss_kwargs),
+            has_function=self.compute_loss_func is not None,
+            declared_sum=getattr(self, "loss_is_scaled_for_ga", None),
+        )
+
+    @contextmanager
+    def __mean_loss_divided(self, scaling: Scaling) -> Iterator[None]:
+        """The stock step divides a mean loss by the accumulation steps, whoever computed it."""
+        with ExitStack() as stack:
+            if scaling.divisor is not None:
+                name = "current_gradient_accumulation_steps"
+                stack.enter_context(swapped(self, name, scaling.divisor))
+                stack.enter_context(swapped(self, "loss_is_scaled_for_ga", False))
+            yield
+
+    def create_optimizer(self, *positional: Any, **keywords: Any) -> torch.optim.Optimizer:
+        self.__restore_ties()
+        if self.optimizer is not None:
+            return super().create_optimizer(*positional, **keywords)
+        given = self.optimizer_cls_and_kwargs
+        fused = given is None and self.gaudi_plan.fused_adam
+        chosen = self.__optimizing.class_and_keywords(self.args) if fused else given
+        # Only for this call: a later trial of a search has other values.
+        with swapped(self, "optimizer_cls_and_kwargs", chosen):
+            made = super().create_optimizer(*positional, **keywords)
+        resume = self.__checkpoints.resume
+        self.__optimizing.regroup(made, self.model, resume.parameter_groups())
+        if fused:
+            optimizer.match_torch_adamw(made)
+        elif resume.checkpoint and type(made) is torch.optim.AdamW and not self.is_fsdp_enabled:
+            optimizer.accept_the_sdks_state(made)
+        return made
+
+    def _clip_grad_norm(self, model: torch.nn.Module) -> Any:
+        norm = None
+        if self.gaudi_plan.fused_clip_norm:
+            norm = self.__optimizing.clip(model.parameters(), self.args.max_grad_norm)
+        return super()._clip_grad_norm(model) if norm is None else norm  # type: ignore[no-untyped-call]
+
+    def _get_grad_norm(self, model: Any, grad_norm: Any = None) -> Any:
+        return self.__guard.note_norm(super()._get_grad_norm(model, grad_norm))  # type: ignore[no-untyped-call]
+
+    def _get_learning_rate(self) -> float:
+        return self.__guard.note_rate(super()._get_learning_rate())
+
+    # After a step
+
+    def _maybe_log_save_evaluate(
+        self, tr_loss: Any, grad_norm: Any, model: Any, trial: Any, *rest: Any, **keywords: Any
+    ) -> None:
+        guard, stock = self.__guard, super()._maybe_log_save_evaluate
+        if not guard.is_on:
+            return stock(tr_loss, grad_norm, model, trial, *rest, **keywords)
+        if guard.ends_step():
+            self.__epoch_ends.after_step(self.control)
+        elif self.__epoch_ends.only_some_ended_it:
+            return None
+        grad_norm, keywords["learning_rate"] = guard.after_step(
+            grad_norm, keywords.get("learning_rate"), self.__overflowed(), self.control.should_log
+        )
+        with self.__checkpoints.one_save():
+            stock(tr_loss, grad_norm, model, trial, *rest, **keywords)
+        guard.check_log()
+        if guard.should_exit():
+            if self.__checkpoints.saved_step != self.state.global_step:
+                with self.__checkpoints.one_save():
+                    self._save_checkpoint(model, trial)
+                    self.callback_handler.on_save(self.args, self.state, self.control)
+            guard.exit()
+        return None
+
+    def __overflowed(self) -> bool:
+        """Under loss scaling that is routine, and its step is skipped."""
+        scales = self.accelerator.mixed_precision == "fp16"
+        return bool(scales and getattr(self.optimizer, "step_was_skipped", False))
+
+    def log(self, logs: dict[str, float], start_time: float | None = None) -> None:
+        """Keys added here, unlike in a callback, reach the history and the returned metrics."""
+        if start_time:
+            self.__guard.note_log(logs)
+        is_summary, self.__summary_is_next = self.__summary_is_next, False
+        if is_summary and "train_loss" in logs and self.__checkpoints.resume.checkpoint:
+            steps = self.state.global_step - self.__checkpoints.progress.first_step
+            logs["train_loss"] = self._total_loss_scalar / max(steps, 1)  # Over the whole run.
+        self.__metrics.add_to(logs, self.state, is_summary)
+        super().log(logs, start_time)
+
+    def floating_point_ops(self, inputs: Any) -> int:
+        return super().floating_point_ops(inputs) if hasattr(inputs, "keys") else 0
+
+    def __loss_sums(self) -> LossSums:
+        return LossSums(self._tr_loss, self._total_loss_scalar, self._globalstep_last_logged)
+
+    def __set_loss_sums(self, sums: LossSums) -> None:
+        self._tr_loss, self._total_loss_scalar, self._globalstep_last_logged = sums
+
+    # Evaluation
+
+    def _evaluate(self, *positional: Any, **keywords: Any) -> dict[str, float]:
+        """Every rank comes here, whatever a subclass makes of `evaluate`."""
+        self.__guard.check_log()
+        overridden = "evaluate" in set.union(*overridden_names(self, GaudiTrainerMixin))
+        with self.__own_writes("on_evaluate", overridden):
+            return super()._evaluate(*positional, **keywords)
+
+    def evaluate(self, *positional: Any, **keywords: Any) -> dict[str, float]:
+        with self.__own_writes("on_evaluate"):
+            return super().evaluate(*positional, **{**self.__generation_settings(), **keywords})
+
+    def predict(self, *positional: Any, **keywords: Any) -> PredictionOutput:
+        output = super().predict(*positional, **{**self.__generation_settings(), **keywords})
+        if output.metrics:
+            output.metrics.update(self.__metrics.evaluation_speeds)
+        return output
+
+    def __generation_settings(self) -> dict[str, Any]:
+        static = self.__generates and self.gaudi_plan.device == "hpu"
+        cache = static_cache_settings(self.model) if static else {}
+        return {**cache, "eos_token_id": None} if self.__flags.ignore_eos else cache
+
+    def evaluation_loop(self, dataloader: Any, *positional: Any, **keywords: Any) -> Any:
+        prefix = keywords.get("metric_key_prefix", "eval")
+        if in_a_sweep():
+            self.pop_callback(search.ReportToSweep)
+            self.add_callback(search.ReportToSweep)
+        self.__checkpoints.before_evaluation(dataloader, prefix, self.state)
+        self.__ranks.adapt_to(self.__loss(self.model))
+        gather = self.__ranks.gather_function(self.gather_function, self.__generates)
+        with ExitStack() as stack:
+            if self.gaudi_plan.device == "hpu":
+                parts = (self.args, self.accelerator, self.callback_handler)
+                gather = stack.enter_context(joined_at_the_end(gather, dataloader, *parts))
+            self.gather_function = gather
+            stack.callback(setattr, self, "gather_function", self.accelerator.gather_for_metrics)
+            loop = functools.partial(super().evaluation_loop, dataloader, *positional, **keywords)
+            return self.__metrics.evaluate(loop, prefix)
+
+    def prediction_step(
+        self, model: Any, inputs: Any, prediction_loss_only: bool, *positional: Any, **keywords: Any
+    ) -> Any:
+        stock, generates = super().prediction_step, self.__generates
+
+        def step(batch: Any, loss_only: bool) -> Any:
+            return stock(model, batch, loss_only, *positional, **keywords)
+
+        with ExitStack() as stack:
+            if generates and self.gaudi_plan.trained_weights == "fp32":
+                # generate() calls the encoder itself, whose frozen weights may have 16 bits.
+                stack.enter_context(self.accelerator.autocast())
+            batch = stack.enter_context(
+                self.__steps.evaluating(self.model, model, inputs, generates)
+            )
+            loss = self.__loss(model)
+            return self.__ranks.evaluate(step, loss, batch, prediction_loss_only, generates)
+
+    # Saving
+
+    @contextmanager
+    def __output_folder_claimed(self, trial: Any) -> Iterator[None]:
+        if self.__checkpoints.is_claimed:
+            yield
+            return
+        if trial is not None and self.hp_name and self.hp_search_backend == HPSearchBackend.OPTUNA:
+            self.hp_space(trial)  # The folder may be named after its values.
+        folder, outermost = Path(self._get_output_dir(trial)), self._save_checkpoint
+
+        def save(model: Any, trial: Any, *positional: Any, **keywords: Any) -> None:
+            with self.__open_save(trial):  # Before a subclass's part of it.
+                outermost(model, trial, *positional, **keywords)
+
+        with (
+            self.__checkpoints.claimed(folder, *overridden_names(self, GaudiTrainerMixin)),
+            swapped(self, "_save_checkpoint", save),
+        ):
+            yield
+
+    @contextmanager
+    def __open_save(self, trial: Any) -> Iterator[None]:
+        with self.__checkpoints.one_save() as until_its_end:
+            until_its_end.enter_context(self.__output_folder_claimed(trial))
+            callbacks, push = self.callback_handler.callbacks, self._push_from_checkpoint
+            until_its_end.enter_context(self.__checkpoints.save(self.state, callbacks, push))
+            yield
+
+    def __own_writes(self, event: str, overridden: bool = False) -> Any:
+        callbacks = self.callback_handler.callbacks
+        return self.__checkpoints.own_writes(self.state, callbacks, event, overridden)
+
+    def _save_checkpoint(self, model: torch.nn.Module, trial: Any) -> None:
+        self.__guard.before_save(model, self.control, self.__overflowed())
+        outermost = self.save_model
+
+        def save_model(*positional: Any, **keywords: Any) -> None:
+            """The parent rotates before a save is whole, and stores the limit with the model."""
+            outermost(*positional, **keywords)
+            self.args.save_total_limit = None
+
+        with (
+            self.__open_save(trial),
+            self.__checkpoints.writing(self.state, self.control, self.__run_settings()),
+            swapped(self.args, "save_total_limit", self.args.save_total_limit),
+            swapped(self, "save_model", save_model),
+        ):
+            super()._save_checkpoint(model, trial)
+
+    def _get_output_dir(self, trial: Any) -> str:
+        return self.__checkpoints.staging_folder or super()._get_output_dir(trial)
+
+    def save_model(self, output_dir: str | None = None, _internal_call: bool = False) -> None:
+        args, target = self.args, Path(str(output_dir or self.args.output_dir))
+        in_place = not args.should_save or engines.saves_zero_shards(self.deepspeed)
+        with ExitStack() as stack:
+            folder = stack.enter_context(self.__checkpoints.saving_model(target, in_place))
+            stack.enter_context(self.__uncompiled())
+            if args.should_save and not self.__planner.config_left_on_hub:
+                self.gaudi_config.save_pretrained(str(folder))
+            # Transformers 5.27 writes weights on rank 0 alone, even with --save_on_each_node.
+            if self.__checkpoints.saves_for_its_node and (inner := stock_model(self.model)):
+                stack.enter_context(swapped(inner, "should_save_on_this_rank", bool))
+            super().save_model(str(folder), _internal_call=True)
+        if args.push_to_hub and not (_internal_call or self.__checkpoints.is_writing):
+            self.push_to_hub(commit_message="Model save", revision=args.hub_revision)
+
+    def __uncompiled(self) -> Any:
+        """The parent saves a compiled model's weights under names that `from_pretrained` drops."""
+        plain = self.model if self.__is_sharded else getattr(self.model, "_orig_mod", self.model)
+        return swapped(self, "model", plain)
 
     def push_to_hub(self, *positional: Any, **keywords: Any) -> Any:
         with private_files_left_out():
             return super().push_to_hub(*positional, **keywords)
 
     def _push_from_checkpoint(self, checkpoint_folder: str) -> None:
-        with private_files_left_out():
-            super()._push_from_checkpoint(checkpoint_folder)
+        if not self.__checkpoints.is_writing:  # We push it once it is whole.
+            with private_files_left_out():
+                super()._push_from_checkpoint(checkpoint_folder)
 
-    def _undo_preparation_for_evaluation(self) -> None:
-        """Accelerate prepares a model once: after `evaluate()` it would skip DDP and compile."""
-        model = self.model
-        wraps = self.args.world_size > 1 or self.gaudi_plan.mode == "compile"
-        if not wraps or self._has_stepped or self.is_deepspeed_enabled or self.is_fsdp_enabled:
-            return
-        if model is not None and self.model_wrapped is not None:
-            vars(model).pop("_is_accelerate_prepared", None)
-            self.model_wrapped = self.accelerator.unwrap_model(model, keep_fp32_wrapper=False)
+    # Loading
 
+    @contextmanager
+    def __loading_from(self, checkpoint: str | None) -> Iterator[None]:
+        self.__loading = checkpoint
+        with self.__uncompiled(), loading.compiled_names_accepted(self.model):
+            yield
 
-def _take_positional_config(
-    positional: tuple[Any, ...], keywords: Mapping[str, Any], config: GaudiConfig | None
-) -> tuple[tuple[Any, ...], GaudiConfig | None]:
-    """optimum-habana's order is `model, gaudi_config, args`; the stock one is `model, args`."""
-    if len(positional) < 2:
-        return positional, config
-    model, second, *rest = positional
-    arguments_follow = "args" in keywords or (rest and isinstance(rest[0], TrainingArguments))
-    if not isinstance(second, GaudiConfig) and not arguments_follow:
-        return positional, config
-    if second is not None and config is not None:
-        raise TypeError("gaudi_config was given twice, by position and by keyword.")
-    return (model, *rest), second or config
+    def _load_from_checkpoint(self, resume_from_checkpoint: str, model: Any = None) -> None:
+        with self.__loading_from(resume_from_checkpoint):
+            super()._load_from_checkpoint(resume_from_checkpoint, model)
+        self.__ddp_is_new = self.args.world_size > 2 and self.__flags.distribution_strategy == "ddp"
+
+    def _load_best_model(self) -> None:
+        with self.__loading_from(self.state.best_model_checkpoint):
+            super()._load_best_model()
+
+    def _issue_warnings_after_load(self, load_result: Any) -> None:
+        missing, unexpected = load_result
+        renamed = missing and unexpected and self.__loading
+        if not (renamed and loading.load_renamed_weights(self.model, renamed, missing)):
+            super()._issue_warnings_after_load(load_result)
+
+    def _load_optimizer_and_scheduler(self, checkpoint: str | None) -> None:
+        optimizers = [self.optimizer] if self.accelerator.is_fsdp2 else []
+        with loading.stateless_optimizers_loadable(optimizers):
+            super()._load_optimizer_and_scheduler(checkpoint)
+
+    def _load_rng_state(self, checkpoint: str | None) -> None:
+        if not self.__checkpoints.resume.record:  # This is too late for data that draws numbers.
+            super()._load_rng_state(checkpoint)
+
+    # Searching
+
+    def _hp_search_setup(self, trial: Any) -> None:
+        if self.hp_search_backend != HPSearchBackend.OPTUNA or trial is None:
+            return super()._hp_search_setup(trial)
+        self.__restore_ties()  # The parent makes a new accelerator, which reads them anew.
+        space: Any = self.hp_space
+        values = search.apply_sampled(space(trial), self.args)
+        with swapped(self, "hp_space", lambda _: values):
+            super()._hp_search_setup(trial)
+        # `optim` may be new.
+        self.gaudi_plan = self.__planner.plan(self.args, self.gaudi_config, self.gaudi_plan)
+        return None
+
+    def _report_to_hp_search(self, trial: Any, step: int, metrics: dict[str, float]) -> None:
+        report = functools.partial(super()._report_to_hp_search, trial, step, metrics)
+        searching = self.hp_search_backend == HPSearchBackend.OPTUNA and trial is not None
+        if searching and self.args.world_size > 1:
+            search.report_on_all_ranks(report)
+        else:
+            report()
 
 
 class GaudiTrainer(GaudiTrainerMixin, Trainer):
@@ -179,7 +710,9 @@ class GaudiTrainer(GaudiTrainerMixin, Trainer):
     """
 
 
-class GaudiSeq2SeqTrainer(GenerationMixin, GaudiTrainerMixin, Seq2SeqTrainer):
+class GaudiSeq2SeqTrainer(GaudiTrainerMixin, Seq2SeqTrainer):
     """The same, for `transformers.Seq2SeqTrainer`."""
 
-    _arguments_class = GaudiSeq2SeqTrainingArguments
+    gaudi_traits = TrainerTraits(
+        GaudiSeq2SeqTrainingArguments, generates=True, stock_saving=(Seq2SeqTrainer,)
+    )

@@ -6,7 +6,7 @@ import pytest
 import torch
 from transformers import Trainer
 
-from optimum_gaudi_ext.training.checkpoints import own_code
+from optimum_gaudi_ext.checkpoints import own_code
 from tests.support import runs, tiny
 
 HOOKS = (

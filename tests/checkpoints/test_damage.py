@@ -32,7 +32,7 @@ def test_each_damaged_file_is_named_and_passed_over(harm):
     expected = runs.ending(trainer())
     for name in sorted(os.listdir("out/checkpoint-3")):
         HARMS[harm](f"out/checkpoint-3/{name}")
-        with pytest.raises(GaudiError, match=rf"no whole checkpoint: .*checkpoint-3/{name}"):
+        with pytest.raises(GaudiError, match=rf"not intact: .*checkpoint-3/{name}"):
             trainer().train("out/checkpoint-3")
         with pytest.warns(GaudiWarning, match=rf"checkpoint-3/{name}.*from out/checkpoint-2"):
             found = runs.ending(trainer(), resume_from_checkpoint=True)

@@ -12,6 +12,7 @@ from optimum_gaudi_ext import GaudiError, GaudiWarning
 from tests.parallel.test_deepspeed import ON_CPU, zero
 from tests.support import runs, tiny
 
+pytestmark = pytest.mark.compat
 FLAGS = {"max_steps": 4, "logging_steps": 2, "gradient_accumulation_steps": 2, **runs.EVERY_STEP}
 FLAGS |= {"per_device_train_batch_size": 2, "save_total_limit": 2}
 

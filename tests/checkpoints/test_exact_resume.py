@@ -88,7 +88,7 @@ def some_steps(case):
 
 
 @pytest.mark.without_sdk
-@pytest.mark.parametrize("case", [case for case in CASES if case != "evaluated on start"])
+@pytest.mark.parametrize("case", sorted(CASES.keys() - {"evaluated on start", *ON_A_CARD}))
 def test_on_the_cpu(case):
     runs.assert_exact_from_each_checkpoint(maker(case, use_cpu=True), some_steps(case))
 

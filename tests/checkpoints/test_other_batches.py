@@ -9,13 +9,13 @@ import pytest
 import torch
 import transformers
 
-from optimum_gaudi_ext import GaudiError
+from optimum_gaudi_ext import GaudiError, GaudiTrainer
 from tests.support import runs, tiny
 
 pytestmark = pytest.mark.filterwarnings("ignore:The resume from .* is not exact")
 ROWS, STOP = 24, 6
 FLAGS = {"max_steps": -1, "num_train_epochs": 1, "per_device_train_batch_size": 2, "use_cpu": True}
-FLAGS |= {"save_strategy": "steps", "save_steps": 100}
+FLAGS |= {"save_strategy": "steps", "save_steps": 100, "optim": "sgd"}
 BY_LENGTH = {"train_sampling_strategy": "group_by_length"}
 
 
@@ -174,8 +174,27 @@ def test_what_cannot_go_on_is_refused_and_the_way_out_works(before, flags, cause
 
 def uneven(make, **flags):
     options = {"train_dataset": Stream((40, 22)[int(os.environ["RANK"])])}
-    flags |= {"accelerator_config": {"dispatch_batches": False}, "max_steps": 12, "use_cpu": True}
-    return make(options=options, **tiny.SGD, **flags, ddp_timeout=60)
+    flags = {"use_cpu": True, "max_steps": 12, "ddp_timeout": 60, **flags}
+    return make(
+        options=options, accelerator_config={"dispatch_batches": False}, **tiny.SGD, **flags
+    )
+
+
+class MeanLoss(GaudiTrainer):
+    def __init__(self, **options):
+        super().__init__(**options)
+        self.model_accepts_loss_kwargs = False
+
+
+@pytest.mark.simulated(ranks=2)
+@pytest.mark.parametrize("trainer_class", [GaudiTrainer, MeanLoss])
+def test_a_step_may_have_fewer_micro_batches_on_one_rank(trainer_class):
+    flags = {"use_cpu": False, "use_lazy_mode": True, "gradient_accumulation_steps": 3}
+    made = uneven(tiny.trainer, trainer_class=trainer_class, **flags, max_steps=5, ddp_timeout=20)
+    weights = tiny.outcome(made)["weights"]
+    torch.distributed.all_gather_object(both := [None] * 2, weights)
+    assert made.state.global_step == 5
+    tiny.assert_same(*both)
 
 
 @pytest.mark.without_sdk(ranks=2)

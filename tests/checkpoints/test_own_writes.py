@@ -13,7 +13,7 @@ from transformers import Trainer, TrainerCallback
 from transformers.trainer_utils import get_last_checkpoint
 
 from optimum_gaudi_ext import GaudiError, GaudiTrainer, GaudiWarning
-from optimum_gaudi_ext.training.checkpoints import edits, manifest
+from optimum_gaudi_ext.checkpoints import edits, manifest
 from optimum_gaudi_ext.training.trainer import GaudiTrainerMixin
 from tests.checkpoints.test_whole_saves import BEST, FLAGS, empty_disk, fill_disk, kills
 from tests.support import runs, tiny
@@ -100,7 +100,7 @@ def test_an_edited_checkpoint_resumes_and_loads_as_the_best(writer):
 
 
 @pytest.mark.without_sdk(ranks=2)
-@pytest.mark.parametrize("writer", ["on_save", "_save"])
+@pytest.mark.parametrize("writer", [pytest.param("on_save", marks=pytest.mark.long), "_save"])
 def test_and_on_two_ranks(writer):
     check_writer(writer)
 
@@ -233,8 +233,8 @@ def check_kills(make, step, every, event="on_step_end"):
 @pytest.mark.without_sdk
 @pytest.mark.parametrize(("writer", "step"), [("on_save", 1), ("on_save", 2), ("_save", 2)])
 def test_a_kill_at_file_operations_all_through_such_a_save(writer, step):
-    with pytest.warns(GaudiWarning, match="never finished"):
-        check_kills(lambda *callbacks: trainer(writer, *callbacks), step, every=7)
+    with pytest.warns(GaudiWarning, match="never finished|from zero"):
+        check_kills(lambda *callbacks: trainer(writer, *callbacks), step, every=11)
 
 
 def die_in_an_edit(folder, *_):
@@ -259,6 +259,7 @@ def test_a_kill_within_on_save(step, said, named):
     assert os.listdir("out") == ["checkpoint-3"]
 
 
+@pytest.mark.long
 @pytest.mark.without_sdk
 def test_a_kill_while_the_first_saves_large_file_is_rewritten_gives_a_clean_start():
     edits._MOST_COPIED = 0

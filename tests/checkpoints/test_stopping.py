@@ -168,7 +168,7 @@ def test_going_on_drops_the_gradient_and_keeps_the_last_good_checkpoint():
 
 def test_the_stock_filter_cannot_hide_a_nan():
     made = trainer(spoil_loss(3), logging_nan_inf_filter=True)
-    with pytest.warns(GaudiWarning, match="set aside"), pytest.raises(GaudiError, match="is nan"):
+    with pytest.warns(GaudiWarning, match="is not used"), pytest.raises(GaudiError, match="is nan"):
         made.train()
 
 

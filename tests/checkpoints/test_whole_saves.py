@@ -16,7 +16,7 @@ from transformers import AutoModelForCausalLM
 from transformers.trainer_utils import get_last_checkpoint
 
 from optimum_gaudi_ext import GaudiError, GaudiWarning
-from optimum_gaudi_ext.training.checkpoints import manifest
+from optimum_gaudi_ext.checkpoints import manifest
 from tests.support import runs, tiny
 
 FLAGS = {"max_steps": 3, "save_total_limit": 1, "use_cpu": True, **runs.EVERY_STEP}

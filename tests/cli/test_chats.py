@@ -14,7 +14,7 @@ from optimum_gaudi_ext import GaudiError
 from optimum_gaudi_ext.cli.data.columns import Columns
 from optimum_gaudi_ext.cli.data.reading import Data
 from optimum_gaudi_ext.cli.data.rows import pack, pack_and_hold_out
-from optimum_gaudi_ext.cli.data.sequences import Recipe, Sequences
+from optimum_gaudi_ext.cli.data.sequences import Sequences, TokenizationOptions
 from optimum_gaudi_ext.cli.main import main
 from tests.support import tiny
 
@@ -184,6 +184,27 @@ THINKS = [user("1?"), reply("<think>\nHm.\n</think>\n\nOne.")]
 CALLS = [user("Spin."), reply(tool_calls=[call()])]
 
 
+@pytest.mark.parametrize(
+    ("spelt", "plain"),
+    [
+        ({"role": "model", "content": "One."}, reply("One.")),
+        ({"from": "function_call", "value": json.dumps(call()["function"])}, CALLS[1]),
+        (
+            reply([{"type": "reasoning", "text": "Hm."}, {"type": "text", "text": "One."}]),
+            THINKS[1],
+        ),
+        (reply([{"type": "thinking", "thinking": "Hm."}, {"text": "One."}]), THINKS[1]),
+    ],
+)
+def test_other_spellings_of_a_reply_are_learnt_alike(spelt, plain):
+    tokenizer = tokenizer_with(template("qwen3"))
+    found, expected = (
+        prompts_and_replies(tokenizer, [user("1?"), one, {"role": role, "value": "4"}, reply("So")])
+        for one, role in ((spelt, "observation"), (plain, "tool"))
+    )
+    assert found == expected
+
+
 def test_with_trl_a_template_that_drops_all_reasoning_gives_way_to_its_form_for_training():
     (found,) = learnt("deepseek_r1_distill", THINKS)
     assert found.startswith("Hm.\n</think>\n\nOne.<")
@@ -205,6 +226,8 @@ def test_reasoning_in_the_text_stays_there_if_the_template_has_no_other_place():
         ("llama3_1", [user("1?"), reply("One.", thinking="Hm.")], {}, "the reply's reasoning"),
         ("gptoss", [CALLS[0], reply(tool_calls=[call(), call()])], {}, "more than one tool call"),
         ("qwen2_5", [CALLS[0], reply(tool_calls=[call('{"turns": ')])], {}, "the arguments"),
+        ("qwen3", [user("How?"), reply("Write </think> last.")], {}, "changes the reply's text"),
+        ("qwen3", [user("1?"), reply([{"type": "image", "text": "a"}])], {}, "must hold text"),
         ("deepseek_r1_distill", THINKS, {}, "reasoning.*pip install trl"),
     ],
 )
@@ -225,7 +248,10 @@ def test_a_system_message_that_only_the_prompt_has_is_kept_and_not_learnt():
 
 
 def test_a_template_writes_the_day_on_which_the_run_began():
-    tokenizer, recipe = tokenizer_with(template("gptoss")), Recipe(datetime.date(2020, 2, 3))
+    tokenizer, recipe = (
+        tokenizer_with(template("gptoss")),
+        TokenizationOptions(datetime.date(2020, 2, 3)),
+    )
     assert "date: 2020-02-03" in prompts_and_replies(tokenizer, THINKS, recipe=recipe)[0][0]
 
 

@@ -176,7 +176,8 @@ def test_what_the_standard_library_writes_is_read_back(texts):
     rows = [{"n": -1.5e-7, "text": text, "ok": True} for text in texts]
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(json_rows, "_READ_AHEAD", 1)
-        parts = iter(json.dumps(rows))  # A character at a time, so it is cut at every place.
+        # A character at a time, so it is cut at every place.
+        parts = iter(json.dumps({"version": 12.5, "data": rows}))
         found = json_rows.json_rows(Path("a.json"), parts, Columns(), print)
         assert [row for _, row in found] == rows
     for separator in ",;\t":
@@ -187,6 +188,8 @@ def test_what_the_standard_library_writes_is_read_back(texts):
 def test_numbers_are_learnt_as_they_were_written():
     lines = "".join(f'{{"prompt": "p", "completion": {it}}}\n' for it in ("1.50", "7", "true"))
     assert read(write("a.jsonl", lines)) == [("p", "1.50"), ("p", "7"), ("p", "true")]
+    array = '[{"text": 1e-07}, {"text": NaN}, {"text": 0.0000001}]'  # NaN is an empty cell.
+    assert read(write("a.json", array)) == ["1e-07", "0.0000001"]
 
 
 @pytest.mark.parametrize(
@@ -249,6 +252,7 @@ def test_each_kind_of_record_in_json_and_parquet(row, columns, expected):
         ("a.jsonl", b'{"messages": ["a"]}', "line 1: .*one message is 'a'"),
         ("a.txt", b'{"text": "a",}', "line 1: not valid JSON"),
         ("a.jsonl", b'{"text": "\\ud83d"}', "line 1: .*surrogate"),
+        ("a.json", b'{"data": [{"body": "a"}]}', "line 1: .*'body'.*--text_column"),
         ("a.json", b'["a"]', "line 1: a record is an object"),
         ("a.json", b'{"text": ' + b"[" * 100_000, "line 1: not valid JSON"),
         ("a.csv", b"Title\nid;body\n1;one", r"line 2: .*\['id', 'body'\]"),

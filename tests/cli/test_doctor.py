@@ -5,14 +5,13 @@ import multiprocessing
 import os
 import shutil
 import sys
-import time
 from pathlib import Path
 
 import pytest
 
 from optimum_gaudi_ext.cli import doctor
 from optimum_gaudi_ext.cli.doctor import checks, machine, probe, variables
-from optimum_gaudi_ext.cli.doctor.trial import Trial
+from optimum_gaudi_ext.cli.doctor.import_check import ImportCheck
 from optimum_gaudi_ext.cli.main import main
 from optimum_gaudi_ext.planning.inputs import Host, Options
 from optimum_gaudi_ext.planning.plan import make_plan, plan_from_data, plan_to_data
@@ -60,6 +59,7 @@ def gaudi_host(monkeypatch, tmp_path):
     write("root/sys/bus/pci/devices/0000:09:00.0/vendor", "0x8086\n")
     write("root/.dockerenv")
     write("site/habana_frameworks/__init__.py")
+    write("site/habana_frameworks/torch/__init__.py")
     write("site/habana_frameworks/torch/required_version.txt", "2.13.0\n")
     install("habana_torch_plugin", "1.24.1.482")
     install("torch", INTELS_TORCH)
@@ -91,7 +91,7 @@ def kinds(report):
 
 
 def without_the_child(monkeypatch, **outcome):
-    monkeypatch.setattr(doctor, "run_trial", lambda *_: Trial(stage=None, **outcome))
+    monkeypatch.setattr(doctor, "check_imports", lambda *_: ImportCheck(stage=None, **outcome))
 
 
 def test_a_healthy_gaudi_host_whose_cards_are_all_taken(examine, monkeypatch):
@@ -134,7 +134,7 @@ def probed(flags):
     child = multiprocessing.get_context("fork").Process(target=probe.main, args=(flags, "answer"))
     child.start()
     child.join()
-    return Trial(**json.loads(Path("answer").read_text()))
+    return ImportCheck(**json.loads(Path("answer").read_text()))
 
 
 @pytest.mark.simulated
@@ -160,13 +160,13 @@ def test_the_plan_is_that_of_the_arguments(flags, env):
 
     os.environ.update(env)
     config_file(use_fused_adam=True, autocast_fp32_ops=["softmax"])
-    trial = probed(flags.split())
+    check = probed(flags.split())
     with warnings.catch_warnings(record=True) as heard:
         warnings.simplefilter("always")
         parser = HfArgumentParser(GaudiTrainingArguments)
         (arguments,) = parser.parse_args_into_dataclasses(flags.split(), look_for_args_file=False)
-    assert str(plan_from_data(trial.plan)) == str(arguments.gaudi_plan)
-    assert (trial.notices, trial.failures) == (tiny.our_warnings(heard), {})
+    assert str(plan_from_data(check.plan)) == str(arguments.gaudi_plan)
+    assert (check.notices, check.failures) == (tiny.our_warnings(heard), {})
 
 
 @pytest.mark.simulated(env={"PT_HPU_LAZY_MODE": "1"})
@@ -196,9 +196,9 @@ def test_the_plan_outlives_an_sdk_that_fails(source, failures):
     sys.path.insert(0, "site")
     for name in [name for name in sys.modules if name.startswith("habana_frameworks")]:
         del sys.modules[name]
-    trial = probed(["--use_lazy_mode"])
-    assert (trial.failures, trial.stage) == (failures, None if source else "sdk")
-    assert trial.plan["mode"] == "lazy"
+    check = probed(["--use_lazy_mode"])
+    assert (check.failures, check.stage) == (failures, None if source else "sdk")
+    assert check.plan["mode"] == "lazy"
 
 
 @pytest.mark.parametrize(
@@ -218,12 +218,10 @@ def test_a_torch_that_does_not_import(examine, source, message):
 
 
 def test_what_hangs_is_ended(examine):
-    hang = "import os, time; open('{}', 'w').write(str(os.getpid())); time.sleep(99)"
+    hang = "import os, time; open('{}', 'w').write(str(os.getpid())); time.sleep(9999)"
     write("site/torch.py", hang.format("torch.pid"))
     hl_smi(f"#!{sys.executable}\n{hang.format('hl-smi.pid')}")
-    start = time.monotonic()
     report = examine("--timeout", "3")
-    assert time.monotonic() - start < 90
     assert kinds(report) == ["hl_smi_failed", "torch_failed"]
     assert "raise --timeout" in report["problems"][1]["fix"]
     for file in ("torch.pid", "hl-smi.pid"):

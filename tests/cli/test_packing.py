@@ -121,7 +121,7 @@ def test_on_two_ranks(flags):
 
 @pytest.mark.long
 @pytest.mark.without_sdk(ranks=2, env={"DS_ACCELERATOR": "cpu"})
-def test_under_zero3_where_no_rank_has_the_weights_for_a_trial():
+def test_under_zero3_where_no_rank_has_the_weights_for_a_test_batch():
     import deepspeed
 
     deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False  # It would compile C++.
@@ -152,14 +152,14 @@ def test_a_model_that_cannot_keep_records_apart_gets_buckets(kind):
     assert check(kind, packed=False)[0].args.shape_buckets == 4
 
 
-def test_a_model_that_drops_the_mask_fails_the_trial():
+def test_a_model_that_drops_the_mask_is_found_out_on_a_test_batch():
     model = build("llama")
     assert obstacle_to_packing(model, 32, can_run=True) is None
     model.model.register_forward_pre_hook(
         lambda _, args, given: (args, {**given, "attention_mask": None, "position_ids": None}),
         with_kwargs=True,
     )
-    assert "in a trial" in obstacle_to_packing(model, 32, can_run=True)
+    assert "on a test batch" in obstacle_to_packing(model, 32, can_run=True)
 
 
 def test_under_lora():

@@ -9,9 +9,10 @@ import pytest
 from optimum_gaudi_ext.cli.main import main
 from optimum_gaudi_ext.cli.rehearse import padding
 from optimum_gaudi_ext.cli.rehearse.findings import find, graphs_keep_growing
-from optimum_gaudi_ext.cli.rehearse.record import Place, Record, Step
+from optimum_gaudi_ext.cli.rehearse.record import Record, SourceLine, Step
 from optimum_gaudi_ext.cli.rehearse.sources import counts_on_autoload
 from optimum_gaudi_ext.simulator import Counts
+from tests.cli.train_jobs import rehearse_here
 from tests.support.processes import gaudi_ext, script
 
 LAZY = {"PT_HPU_LAZY_MODE": "1"}
@@ -20,6 +21,12 @@ LAZY = {"PT_HPU_LAZY_MODE": "1"}
 def rehearse(*words, **options):
     result = gaudi_ext("rehearse", "--report", "report.json", *words, **options)
     return json.loads(Path("report.json").read_text()), result
+
+
+def rehearse_in_this_process(*words):
+    status, printed = rehearse_here("--report", "report.json", *words)
+    assert status == 0
+    return json.loads(Path("report.json").read_text()), printed
 
 
 def planted(*files):
@@ -96,7 +103,7 @@ def test_faults_in_a_plain_loop_are_found_on_their_lines(env):
 
 
 CLEAN_LOOP = """
-    import torch
+    import torch, habana_frameworks.torch.core
 
     model = torch.nn.Sequential(torch.nn.Embedding(9, 4, padding_idx=0), torch.nn.Linear(4, 1))
     model.to("hpu")
@@ -120,17 +127,21 @@ EVALUATE_AND_SAVE = (
 )
 
 
+@pytest.mark.simulated
 def test_a_clean_loop_may_log_evaluate_and_save():
-    report, result = rehearse(script(CLEAN_LOOP.replace("EVERY_STEP", EVALUATE_AND_SAVE)))
+    report, printed = rehearse_in_this_process(
+        script(CLEAN_LOOP.replace("EVERY_STEP", EVALUATE_AND_SAVE))
+    )
     assert report["findings"] == []
     (rank,) = report["ranks"]
     assert (rank["ending"], rank["steps"], rank["padding_share"]) == ("finished", 12, 0.25)
     assert rank["graphs_keep_growing"] is False
-    assert result.stderr.endswith("No findings.\n")
+    assert printed.endswith("No findings.\n")
 
 
+@pytest.mark.simulated(env=LAZY)
 def test_a_lazy_loop_that_never_cuts_its_graph():
-    report, _ = rehearse(script(CLEAN_LOOP.replace("EVERY_STEP", "")), env=LAZY)
+    report, _ = rehearse_in_this_process(script(CLEAN_LOOP.replace("EVERY_STEP", "")))
     assert found(report) == planted("script.py")
 
 
@@ -172,16 +183,17 @@ TRAINER = """
     ],
     ids=str,
 )
+@pytest.mark.simulated
 def test_a_trainer_that_logs_evaluates_and_saves_at_every_step_is_clean(flags):
     from tests.support import tiny
 
-    report, result = rehearse(script(TRAINER), flags)
+    report, printed = rehearse_in_this_process(script(TRAINER), flags)
     assert report["findings"] == []
     (rank,) = report["ranks"]
     assert (rank["steps"], rank["graphs_keep_growing"]) == (12, False)
     real = sum(int(row["attention_mask"].sum()) for row in tiny.rows())
     assert rank["padding_share"] == pytest.approx(1 - real / (32 * 12))
-    assert "global hooks" not in result.stderr
+    assert "global hooks" not in printed
 
 
 FAULTY_TRAINER = """
@@ -248,12 +260,13 @@ def test_the_stock_trainers_reads_are_blamed_on_the_line_that_starts_it():
 
 
 @pytest.mark.long
+@pytest.mark.simulated
 def test_train_is_clean():
     from tests.support import tiny
 
     Path("data.txt").write_text("".join(f"some text {n}\n" * (n % 7) for n in range(400)))
     job = ["train", "--model", tiny.save_language_model("tiny"), "--data", "data.txt"]
-    report, _ = rehearse("--steps", 24, *job, "--max_length", 32, "--use_lazy_mode")
+    report, _ = rehearse_in_this_process("--steps", 24, *job, "--max_length", 32, "--use_lazy_mode")
     assert report["findings"] == []
     assert report["ranks"][0]["steps"] == 24
     assert report["ranks"][0]["padding_share"] < 0.2
@@ -278,7 +291,7 @@ def test_padding_in_packed_rows():
     ],
 )
 def test_when_graphs_count_as_growing(steps, compiling, growing, reported):
-    place, counts = Place("a.py", 1), Counts(operators=1)
+    place, counts = SourceLine("a.py", 1), Counts(operators=1)
     history = [Step(place, counts, place if n in compiling else None) for n in range(1, steps + 1)]
     assert graphs_keep_growing(Record(steps=history)) is growing
     assert [one.kind for one in find(Record(steps=history))] == ["new_graphs"] * reported
@@ -324,6 +337,7 @@ def test_the_jobs_flags_and_status_are_its_own():
     report, result = rehearse(job, "--steps", 3, status=7, env={"PT_HPU_AUTOLOAD": "1"})
     assert result.stdout == "['--steps', '3']\n"
     assert "--steps goes to the job" in result.stderr
+    assert "Nothing ran" in result.stderr
     assert report["ranks"][0]["ending"] == "failed"
 
 
@@ -351,6 +365,7 @@ def test_a_loop_whose_whole_step_is_compiled():
 
 
 @pytest.mark.long
+@pytest.mark.simulated
 def test_a_gaudi_accelerator_loop_has_only_the_fault_that_was_planted():
     code = """
         from optimum_gaudi_ext import GaudiAccelerator
@@ -373,6 +388,6 @@ def test_a_gaudi_accelerator_loop_has_only_the_fault_that_was_planted():
             if number % 20 == 0:
                 print(loss.item())
     """
-    report, _ = rehearse("--steps", 14, script(code))
+    report, _ = rehearse_in_this_process("--steps", 14, script(code))
     assert found(report) == planted("script.py")
     assert (report["ranks"][0]["steps"], report["ranks"][0]["mode"]) == (14, "lazy")

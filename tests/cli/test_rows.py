@@ -54,7 +54,7 @@ def test_each_token_of_a_long_text_is_a_target_once(size, monkeypatch):
     learnt, whole = shown(pack(Sequences(source, tokenizer, 9), 9), tokenizer)
     assert "".join(piece.removeprefix("_") for piece in learnt) == text[1:] + "<end>"
     assert [piece[0] for piece in whole] == list(text[::8])
-    assert source.tally.remarks() == [
+    assert source.stats.remarks() == [
         "1 record split at --max_length, with nothing lost (first: a.txt)."
     ]
 
@@ -110,7 +110,7 @@ def test_only_the_completion_is_learnt_and_what_does_not_fit_is_counted():
     source = data(*({"prompt": prompt, "completion": completion} for prompt, completion in pairs))
     rows = pack(Sequences(source, tokenizer, 8), 8)
     assert shown(rows, tokenizer) == (["____2<end>", "__cccccc"], ["1+1=2<end>", "abcccccc"])
-    assert source.tally.remarks() == [
+    assert source.stats.remarks() == [
         "1 record cut short at --max_length (first: a.jsonl, line 2).",
         "1 record skipped, as the prompt fills --max_length (first: a.jsonl, line 3).",
         "To keep them whole, --max_length must be 23 or more.",

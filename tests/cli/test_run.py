@@ -6,20 +6,28 @@ from optimum_gaudi_ext.cli.main import main
 from optimum_gaudi_ext.cli.run import mode_in_flags
 from tests.support.processes import gaudi_ext, script
 
+pytestmark = pytest.mark.compat
+NO_IMPORTS = {"PT_HPU_AUTOLOAD": "1"}  # Or each run would wait for torch and Transformers.
+
 
 def test_a_script_runs_as_python_would_run_it():
     Path("project").mkdir()
     script("NAME = 'neighbour'", "project/helper.py")
     code = "import sys, helper; print(__name__, helper.NAME, sys.argv); sys.exit(7)"
-    result = gaudi_ext("run", script(code, "project/job.py"), "--help", "--", "a b", status=7)
+    result = gaudi_ext(
+        "run", script(code, "project/job.py"), "--help", "--", "a b", status=7, env=NO_IMPORTS
+    )
     assert result.stdout == "__main__ neighbour ['project/job.py', '--help', '--', 'a b']\n"
 
 
 def test_a_mistake_in_the_flags_is_one_message_but_the_scripts_own_error_keeps_its_traceback():
     code = "import optimum_gaudi_ext as g; g.GaudiConfig(use_fused_adam=3)"
-    (line,) = gaudi_ext("run", script(code), status=2).stderr.splitlines()
+    (line,) = gaudi_ext("run", script(code), status=2, env=NO_IMPORTS).stderr.splitlines()
     assert line.startswith("gaudi-ext: error: use_fused_adam")
-    assert 'script.py", line 1' in gaudi_ext("run", script("int('x')"), status=1).stderr
+    assert (
+        'script.py", line 1'
+        in gaudi_ext("run", script("int('x')"), status=1, env=NO_IMPORTS).stderr
+    )
 
 
 @pytest.mark.parametrize("command", ["run", "rehearse"])
@@ -42,7 +50,9 @@ def test_the_mode_for_a_script_that_loads_the_sdk_itself(flags, mode):
     assert mode_in_flags(flags.split()) == mode
 
 
-@pytest.mark.parametrize("first", ["torch", "habana_frameworks.torch.core"])
+@pytest.mark.parametrize(
+    "first", ["torch", pytest.param("habana_frameworks.torch.core", marks=pytest.mark.long)]
+)
 def test_rehearse_lets_the_flags_decide_whatever_is_imported_first_and_reports_counts(first):
     code = f"""
         import {first}
@@ -56,7 +66,3 @@ def test_rehearse_lets_the_flags_decide_whatever_is_imported_first_and_reports_c
     assert result.stdout == "lazy 2.0\n"
     assert "SIMULATED" in result.stderr
     assert "2 operators, 1 host reads, 1 graph cuts, 1 distinct graphs" in result.stderr
-
-
-def test_rehearse_says_when_nothing_ran_on_the_device():
-    assert "Nothing ran" in gaudi_ext("rehearse", script("pass")).stderr

@@ -3,6 +3,7 @@ import io
 import os
 import random
 import re
+import shutil
 import signal
 import subprocess
 import sys
@@ -10,15 +11,14 @@ from pathlib import Path
 
 import pytest
 import torch
-from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 from transformers import AutoModelForCausalLM, AutoTokenizer, BertConfig
 
 from optimum_gaudi_ext import GaudiError, GaudiWarning
 from optimum_gaudi_ext.cli import train
 from optimum_gaudi_ext.cli.main import main
-from tests.cli.train_jobs import TEXT, interrupt, losses, small_job
+from tests.cli.train_jobs import TEXT, interrupt, losses, rehearse_here, small_job
 from tests.support import tiny
-from tests.support.processes import environment, gaudi_ext
+from tests.support.processes import environment
 
 
 @pytest.fixture
@@ -27,6 +27,8 @@ def job():
 
 
 def test_it_saves_a_model_with_the_held_out_loss_that_it_printed(job, capsys):
+    from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
+
     assert main(job) == 0
     output = capsys.readouterr().out
     before, after = losses(output)
@@ -135,7 +137,15 @@ def test_a_run_that_went_back_never_resumes_from_the_checkpoint_that_it_left(job
     main(job)
     interrupt([*job, "--resume_from_checkpoint", "out/checkpoint-5"], after_step=6)
     assert main(job) == 2
-    assert "checkpoint-10 is not from the run" in capsys.readouterr().err
+    shutil.copytree("out", "copy", copy_function=shutil.copy)  # With new modification times.
+    assert main([*job, "--output_dir", "copy"]) == 2
+    assert capsys.readouterr().err.count("checkpoint-10 is not from the run") == 2
+
+    job += ["--max_steps", "12"]
+    with pytest.warns(GaudiWarning, match="--max_steps 10"):
+        interrupt([*job, "--resume_from_checkpoint", "out/checkpoint-5"], after_step=11)
+    assert main(job) == 0
+    assert "Resuming after step 10" in capsys.readouterr().out
 
 
 def test_resuming_from_another_folder_overwrites_no_work_unasked(job, capsys):
@@ -172,12 +182,12 @@ def test_a_rehearsal_spares_a_model_whose_folder_has_an_interrupted_run(job):
     main(job)
     interrupt([*job, "--overwrite_output_dir"], after_step=2)
     with pytest.raises(GaudiError, match="holds work that is no rehearsal"):
-        train.main(job[1:], purpose="rehearsal")
+        train.main(job[1:], rehearsal_dir="scratch")
 
 
 def test_a_rehearsal_and_a_real_run_never_go_on_from_each_other(job, capsys):
     def rehearse(*flags):
-        train.main([*job[1:], *flags], purpose="rehearsal")
+        train.main([*job[1:], *flags], rehearsal_dir="scratch")
 
     job += ["--save_steps", "4"]
     interrupt(job, after_step=6)
@@ -188,9 +198,9 @@ def test_a_rehearsal_and_a_real_run_never_go_on_from_each_other(job, capsys):
     assert "Resuming" not in capsys.readouterr().out
     assert [path.name for path in Path("outputs/tiny").glob("check*")] == ["checkpoint-4"]
 
-    Path("outputs/tiny-2/model.safetensors").unlink()
-    assert main([*job, "--output_dir", "outputs/tiny-2"]) == 2
-    assert "rehearsal (now training)" in capsys.readouterr().err
+    Path("scratch/tiny/model.safetensors").unlink()
+    assert main([*job, "--output_dir", "scratch/tiny"]) == 2
+    assert "1 x cpu in a rehearsal (now 1 x cpu)" in capsys.readouterr().err
 
 
 def test_leftovers_do_not_stop_a_run_but_a_strangers_files_do(job):
@@ -287,20 +297,36 @@ def test_a_run_that_diverged_fails_and_saves_no_model(job, capsys):
 
 
 def check_lazy_rehearsal(*job):
-    output = gaudi_ext("rehearse", *job, "--use_habana", "--use_lazy_mode", "--bf16").stdout
+    status, output = rehearse_here(*job, "--use_habana", "--use_lazy_mode", "--bf16")
+    assert status == 0
     before, after = losses(output)
     assert after < before
     assert re.search(r"mode +lazy", output)
     assert " on hpu:0" in output
     assert "steps of FusedAdamW" in output
+    return output
 
 
-def test_rehearse_train(job):
-    check_lazy_rehearsal(*job)
-    assert '"purpose": "rehearsal"' in Path("outputs/tiny/.gaudi-run.json").read_text()
+@pytest.mark.simulated
+def test_a_rehearsal_of_train_leaves_no_files(job):
+    saved = re.search(r"its tokenizer in (.+)", check_lazy_rehearsal(*job))[1]
+    assert not Path(saved).exists()
+    assert sorted(os.listdir()) == ["data.txt", "tiny"]
 
 
-@pytest.mark.parametrize("cards", [[], pytest.param(["--cards", "2"], marks=pytest.mark.long)])
+@pytest.mark.simulated
+def test_an_interrupted_rehearsal_of_train_reports_and_keeps_a_folder_that_was_named(job):
+    def rehearse(words):
+        status, output = rehearse_here(*words)
+        assert "interrupted after 6 optimizer steps" in output
+        return status
+
+    interrupt([*job, "--use_habana", "--output_dir", "out", "--save_steps", "4"], 6, rehearse)
+    assert Path("out/checkpoint-4").is_dir()
+
+
+@pytest.mark.long
+@pytest.mark.parametrize("cards", [[], ["--cards", "2"]])
 def test_ctrl_c_ends_a_rehearsal_of_train_with_its_report(job, cards):
     command = [sys.executable, "-um", "optimum_gaudi_ext", "rehearse", *cards, *job, "--use_habana"]
     with subprocess.Popen(
@@ -320,5 +346,6 @@ def test_ctrl_c_ends_a_rehearsal_of_train_with_its_report(job, cards):
 
 
 @pytest.mark.long
+@pytest.mark.simulated
 def test_rehearse_train_with_the_real_model_and_text():
     check_lazy_rehearsal("train", "--max_steps", "20")

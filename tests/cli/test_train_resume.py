@@ -111,6 +111,20 @@ def test_a_run_of_the_first_release_goes_on_with_its_own_rows(stored_job, capsys
     assert steps_in("outputs/tiny") == [4, 8, 10]  # Its --save_total_limit is not known.
 
 
+@pytest.mark.parametrize(
+    ("entry", "message"),
+    [
+        ({"purpose": "rehearsal"}, "in a rehearsal"),
+        ({"abandoned": ["checkpoint-4 1767000000000000000"]}, "is not from the run"),
+    ],
+)
+def test_what_the_first_release_would_not_resume_is_not_resumed(stored_job, entry, message, capsys):
+    file = Path("outputs/tiny/.gaudi-run.json")
+    file.write_text(json.dumps(json.loads(file.read_text()) | entry))
+    assert main([*stored_job, "--output_dir", "outputs/tiny"]) == 2
+    assert message in capsys.readouterr().err
+
+
 def test_a_run_of_the_first_release_whose_tokens_differ_is_left_as_it_is(stored_job, capsys):
     Path("data.jsonl").write_text(Path("data.jsonl").read_text().replace("2+1", "1+2"))
     assert main(stored_job) == 2

@@ -34,6 +34,7 @@ def job():
         ("", f"hub_tokn: {SECRET}"),
         ("", f"hub_token: [a, {SECRET}]"),
         ("", f"hub_token: *{SECRET}"),
+        ("", f"lr_scheduler_kwargs: {{key: {SECRET}, key: 2}}"),
         ("", f"hub_token {SECRET}: 1"),
         ("", f"hub_token: {SECRET}\nmodel: ./{SECRET}"),
     ],

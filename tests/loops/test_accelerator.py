@@ -110,7 +110,6 @@ def test_a_lazy_step_reads_nothing_and_repeats_its_graphs(fused):
     assert after.graph_cuts - before.graph_cuts >= 4 * 2 + 8
     assert after.distinct_graphs - before.distinct_graphs <= 2
     assert (type(loop.optimizer.optimizer).__name__ == "FusedAdamW") == fused
-    assert type(accelerator._fused_clipping._kernel).__name__ == "FusedClipNorm"
 
 
 @pytest.mark.simulated

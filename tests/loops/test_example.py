@@ -11,6 +11,7 @@ from safetensors.torch import load_file
 from tests.support import runs, tiny
 from tests.support.processes import ROOT, gaudi_ext
 
+pytestmark = pytest.mark.compat
 EXAMPLE = ROOT / "examples" / "custom_loop.py"
 # An epoch has 7 batches, so it ends within a group, and with step 4.
 CONFIG = "{model: tiny, max_length: 32, max_steps: 9, eval_steps: 2, learning_rate: 1e-2}"

@@ -72,7 +72,7 @@ def test_what_would_train_wrongly_is_refused_by_name():
         (tiny.model("t5"), {}, "not a Transformers decoder"),
         (llama(), {"label_smoothing_factor": 0.1}, "--label_smoothing_factor"),
         (llama(), {"options": {"train_dataset": jobs.Stream()}}, "iterable dataset"),
-        (mixing, {}, "LlamaForCausalLM: in a trial"),
+        (mixing, {}, "LlamaForCausalLM: on a test batch"),
     ]:
         with pytest.raises(GaudiError, match=reason):
             tiny.trainer(model, use_cpu=True, context_parallel_size=2, **flags).train()

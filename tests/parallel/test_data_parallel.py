@@ -5,7 +5,7 @@ import torch
 import torch.distributed as dist
 from transformers import Seq2SeqTrainer, Seq2SeqTrainingArguments
 
-from optimum_gaudi_ext import GaudiSeq2SeqTrainer, GaudiSeq2SeqTrainingArguments
+from optimum_gaudi_ext import GaudiSeq2SeqTrainer, GaudiSeq2SeqTrainingArguments, TrainerTraits
 from optimum_gaudi_ext.simulator import read_counts
 from tests.support import jobs, tiny
 
@@ -59,29 +59,48 @@ def test_four_ranks_resume_too(name):
 
 @pytest.fixture
 def own_loss(request):
-    name, loss = request.param
-    jobs.store_one_process(name, loss=loss, **FLAGS)
+    name, loss, members = request.param
+    jobs.store_one_process(name, loss=loss, members=members, **FLAGS)
     return request.param
+
+
+SCALES = {"gaudi_traits": TrainerTraits(scales_loss_for_ranks=True)}
 
 
 @pytest.mark.without_sdk(ranks=2)
 @pytest.mark.parametrize(
     "own_loss",
     [
-        ("llama", jobs.summing_override),
-        ("llama", jobs.rank_counting_override),
-        ("llama", jobs.override_with_a_helper),
-        ("llama", jobs.in_place_override),
-        ("token labels", jobs.summing_override),
-        ("regression", jobs.summed_loss),
-        pytest.param(("classes", jobs.mean_loss), marks=needs_a_declarable_loss),
+        ("llama", jobs.override_with_a_helper, SCALES),
+        pytest.param(
+            ("llama", jobs.mean_override, {"loss_is_scaled_for_ga": False}),
+            marks=needs_a_declarable_loss,
+        ),
+        ("regression", jobs.summed_loss, {}),
+        pytest.param(("classes", jobs.mean_loss, {}), marks=needs_a_declarable_loss),
     ],
     indirect=True,
     ids=lambda case: f"{case[0]}, {case[1].__name__}",
 )
-def test_the_users_own_loss(own_loss):
-    name, loss = own_loss
-    jobs.assert_like_one_process(jobs.results(jobs.trainer(name, loss=loss, use_cpu=True, **FLAGS)))
+def test_a_known_loss_gives_the_result_of_one_process(own_loss):
+    name, loss, members = own_loss
+    trainer = jobs.trainer(name, loss=loss, members=members, use_cpu=True, **FLAGS)
+    jobs.assert_like_one_process(jobs.results(trainer))
+
+
+@pytest.mark.without_sdk(ranks=2)
+def test_any_other_compute_loss_gives_the_stock_trainers_result():
+    for loss in (
+        jobs.summing_override,
+        jobs.override_with_a_helper,
+        jobs.stateful_override,
+        jobs.mean_override,
+    ):
+        found, expected = (
+            jobs.results(jobs.trainer("llama", make, loss=loss, use_cpu=True, **FLAGS))
+            for make in (tiny.trainer, tiny.stock_trainer)
+        )
+        tiny.assert_same(found, expected, tolerance=1e-5)
 
 
 class Branching(torch.nn.Module):

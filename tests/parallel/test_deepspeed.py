@@ -10,6 +10,7 @@ import torch.distributed as dist
 from optimum_gaudi_ext import GaudiError, start_deepspeed
 from tests.support import jobs, tiny
 
+pytestmark = pytest.mark.compat
 ON_CPU = {"DS_ACCELERATOR": "cpu"}
 FLAGS = {"max_steps": 4, "gradient_accumulation_steps": 2, "optim": "adamw_torch"}
 FLAGS |= {"learning_rate": 1e-3, "adam_epsilon": 1e-3, "max_grad_norm": 1.0}  # Adam hides less so.

@@ -8,6 +8,7 @@ from torch.distributed.tensor import DTensor
 
 from tests.support import jobs, tiny
 
+pytestmark = pytest.mark.compat
 FLAGS = {"max_steps": 4, "gradient_accumulation_steps": 2, "max_grad_norm": 1.0}
 OLD_CONFIG = {"transformer_layer_cls_to_wrap": "GaudiLlamaDecoderLayer"}
 

@@ -2,7 +2,6 @@
 
 import os
 import shutil
-import socket
 import subprocess
 import sys
 import textwrap
@@ -13,8 +12,9 @@ import pytest
 
 from optimum_gaudi_ext.cli.main import main
 from tests.support import jobs
-from tests.support.processes import environment, gaudi_ext, script
+from tests.support.processes import environment, free_port, gaudi_ext, script
 
+pytestmark = pytest.mark.compat
 JOB = """
     from tests.support import jobs
     trainer = jobs.trainer("llama", use_habana=True, use_lazy_mode=True, **{
@@ -34,11 +34,6 @@ LAUNCHERS = {
     f"{AS_ROOT} {{bin}}/python",
     "deepspeed": "{bin}/deepspeed --num_gpus 2 --master_addr 127.0.0.1 --master_port {port}",
 }
-
-
-def free_port():
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        return probe.getsockname()[1]
 
 
 @pytest.mark.parametrize("launcher", LAUNCHERS)

@@ -153,11 +153,11 @@ def test_autocast(config, options, precision, declared, notice):
 
 
 def test_an_fp32_operator_leaves_the_sdks_list_and_the_users():
-    config = {"autocast_fp32_ops": ["softmax"]}
+    config = {"autocast_fp32_ops": ["bmm"]}
     bf16 = plan(GAUDI, config, **BF16).autocast_ops.bf16
-    assert "softmax" not in bf16
-    assert {"linear", "log_softmax"} <= set(bf16)
-    exported = replace(GAUDI, user_ops=OpLists(("sin", "softmax")))
+    assert "bmm" not in bf16
+    assert {"linear", "addbmm"} <= set(bf16)
+    exported = replace(GAUDI, user_ops=OpLists(("sin", "bmm")))
     assert plan(exported, config, **BF16).autocast_ops.bf16 == ("sin",)
 
 

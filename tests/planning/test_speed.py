@@ -2,15 +2,15 @@ import pytest
 
 from optimum_gaudi_ext.planning.inputs import OpLists, Options
 from optimum_gaudi_ext.planning.plan import Plan
-from optimum_gaudi_ext.planning.speed import FUSED_ATTENTION, Run, Speed, settle_speed
+from optimum_gaudi_ext.planning.speed import FUSED_ATTENTION, Run, SpeedFlags, effective_flags
 
 LAZY = Plan(device="hpu", mode="lazy", mixed_precision="bf16")
 EAGER, COMPILE = Plan(device="hpu"), Plan(device="hpu", mode="compile")
 FUSED = {"attn_implementation": FUSED_ATTENTION}
 
 
-def settle(flags, plan, run=None, **options):
-    return settle_speed(Speed(**flags), plan, Options(**options), run or Run())
+def effective(flags, plan, run=None, **options):
+    return effective_flags(SpeedFlags(**flags), plan, Options(**options), run or Run())
 
 
 @pytest.mark.parametrize(
@@ -18,14 +18,13 @@ def settle(flags, plan, run=None, **options):
     [
         ({}, EAGER, Run(), FUSED_ATTENTION),
         ({"attn_implementation": "sdpa"}, EAGER, Run(), "sdpa"),
-        ({}, EAGER, Run(model_can_fuse=False), None),
+        ({}, EAGER, Run(fused_attention=False), None),
         ({}, Plan(), Run(), None),
-        ({}, Plan(device="hpu", autocast_ops=OpLists(("mm",))), Run(), None),
         (FUSED, Plan(device="hpu", autocast_ops=OpLists(("mm",))), Run(), FUSED_ATTENTION),
     ],
 )
 def test_fused_attention_is_the_quiet_default(flags, plan, run, attention):
-    assert settle(flags, plan, run) == (Speed(attn_implementation=attention), [])
+    assert effective(flags, plan, run) == (SpeedFlags(attn_implementation=attention), [])
 
 
 @pytest.mark.parametrize(
@@ -35,8 +34,8 @@ def test_fused_attention_is_the_quiet_default(flags, plan, run, attention):
         (
             "use_hpu_graphs_for_training",
             {},
-            (LAZY, Run(model_can_fuse=None)),
-            (LAZY, Run(model_can_fuse=False)),
+            (LAZY, Run(fused_attention=None)),
+            (LAZY, Run(fused_attention=False)),
             FUSED_ATTENTION,
         ),
         ("use_hpu_graphs_for_inference", {}, (LAZY,), (LAZY, Run(generates=True)), "generate()"),
@@ -53,7 +52,7 @@ def test_fused_attention_is_the_quiet_default(flags, plan, run, attention):
             "flash_attention_recompute",
             {},
             (EAGER,),
-            (EAGER, Run(model_can_fuse=False)),
+            (EAGER, Run(fused_attention=False)),
             FUSED_ATTENTION,
         ),
         ("use_regional_compilation", {}, (COMPILE,), (LAZY,), "--torch_compile"),
@@ -63,9 +62,9 @@ def test_fused_attention_is_the_quiet_default(flags, plan, run, attention):
 )
 def test_a_flag_works_or_says_what_it_needs(name, others, works, fails, why):
     flags = {name: True, **others}
-    speed, notices = settle(flags, *works)
+    speed, notices = effective(flags, *works)
     assert (getattr(speed, name), notices) == (True, [])
-    speed, (notice,) = settle(flags, *fails)
+    speed, (notice,) = effective(flags, *fails)
     assert not getattr(speed, name)
     assert f"--{name}" in notice
     assert why in notice
@@ -77,6 +76,6 @@ def test_all_that_goes_unused_is_one_notice():
         "use_hpu_graphs_for_training": True,
         "profiling_warmup_steps": 2,
     }
-    speed, (notice,) = settle(flags, LAZY, deepspeed=True)
-    assert speed == Speed(**FUSED)
+    speed, (notice,) = effective(flags, LAZY, deepspeed=True)
+    assert speed == SpeedFlags(**FUSED)
     assert all(f"--{name}" in notice for name in flags)

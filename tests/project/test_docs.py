@@ -1,4 +1,7 @@
 import re
+import runpy
+import shlex
+import shutil
 import subprocess
 from pathlib import Path
 
@@ -6,6 +9,7 @@ import pytest
 
 import optimum_gaudi_ext
 from optimum_gaudi_ext import simulator, trl, utils
+from optimum_gaudi_ext.planning.speed import FUSED_ATTENTION
 from scripts import flag_reference
 from tests.support.cases import config_file
 from tests.support.processes import ROOT, gaudi_ext, python, script
@@ -50,6 +54,7 @@ OLD_SCRIPT = """
 """
 
 
+@pytest.mark.compat
 def test_an_old_script_runs_after_the_migration_pages_command():
     name, page = script(OLD_SCRIPT), (ROOT / "docs/migrating.md").read_text()
     subprocess.run(re.findall(r"```bash\n(.*?)```", page, re.DOTALL)[0], shell=True, check=True)
@@ -74,11 +79,41 @@ def anchors(page):
     return [re.sub(r"[^\w -]", "", heading).lower().replace(" ", "-") for heading in headings]
 
 
+def blocks(page, language):
+    return re.findall(f"```{language}\n(.*?)```", (ROOT / "docs" / page).read_text(), re.DOTALL)
+
+
 @pytest.mark.long
-def test_the_example_of_the_api_page_runs():
-    page = (ROOT / "docs/api.md").read_text()
-    example = re.findall(r"```python\n(.*?)```", page, re.DOTALL)[0]
-    assert "train_loss" in gaudi_ext("rehearse", script(example)).stdout
+def test_the_tutorial_finds_the_new_graphs_and_its_fix_works():
+    script(blocks("tutorial.md", "python")[0], "finetune.py")
+    _, *command = shlex.split(blocks("tutorial.md", "bash")[1].replace("\\\n", ""))
+    assert ": new_graphs: " in gaudi_ext(*command).stderr
+    assert ": new_graphs: " not in gaudi_ext(*command, "--shape_buckets", "4").stderr
+
+
+@pytest.mark.simulated
+def test_the_trainer_of_the_contributors_page_trains_with_a_prepared_teacher():
+    names = runpy.run_path(script(blocks("extending.md", "python")[0]))
+    assert names["trainer"].state.global_step == 4
+    assert names["teacher"].config._attn_implementation == FUSED_ATTENTION
+
+
+@pytest.mark.long
+def test_the_fused_layer_of_the_contributors_page_passes_its_test():
+    _, layer, test, *_ = blocks("extending.md", "python")
+    line = blocks("extending.md", "diff")[0].removeprefix("+")
+    for folder in ("optimum_gaudi_ext", "tests"):
+        shutil.copytree(ROOT / folder, folder)
+    shutil.copy(ROOT / "pyproject.toml", ".")
+    Path("optimum_gaudi_ext/modeling/offset_rms_norm.py").write_text(layer)
+    Path("tests/training/test_offset_rms_norm.py").write_text(test)
+    registry = Path("optimum_gaudi_ext/modeling/registry.py")
+    head, tail = registry.read_text().rsplit(")", 1)
+    registry.write_text(
+        head.replace(" import ", " import offset_rms_norm, ", 1) + line + ")" + tail
+    )
+    result = python("-m", "pytest", "tests/training/test_offset_rms_norm.py")
+    assert "1 passed" in result.stdout
 
 
 @pytest.mark.long

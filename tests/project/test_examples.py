@@ -12,6 +12,7 @@ import transformers
 from tests.support import tiny
 from tests.support.processes import ROOT, gaudi_ext
 
+pytestmark = pytest.mark.compat
 EXAMPLES = ROOT / "examples"
 ON_GAUDI = "--use_habana --use_lazy_mode --output_dir out --disable_tqdm True"
 TINY = "--model tiny --max_length 64"

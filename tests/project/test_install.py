@@ -52,6 +52,7 @@ def test_requirements_are_lower_bounds_and_leave_torch_alone():
     assert all(re.fullmatch(r"[\w-]+(>=[\d.]+)?", line) for line in base)
 
 
+@pytest.mark.compat
 @pytest.mark.parametrize("source", ["wheel", pytest.param("git", marks=pytest.mark.long)])
 def test_the_commands_work_when_installed_outside_the_checkout(source):
     if source == "wheel":

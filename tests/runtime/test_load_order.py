@@ -8,6 +8,7 @@ import pytest
 from tests.support.cases import config_file
 from tests.support.processes import gaudi_ext, python, script
 
+pytestmark = pytest.mark.compat
 TRAIN = """
 import warnings
 from optimum_gaudi_ext import GaudiTrainingArguments
@@ -106,8 +107,9 @@ def test_the_list_files_are_private_outlive_a_forked_child_and_go_at_exit():
     assert not any(Path(path).exists() for path in access_for_others)
 
 
-def test_an_empty_package_of_the_sdks_name_is_no_sdk():
-    Path("habana_frameworks").mkdir()
+@pytest.mark.parametrize("left", ["habana_frameworks", "habana_frameworks/torch/lib"])
+def test_an_empty_package_of_the_sdks_name_is_no_sdk(left):
+    Path(left).mkdir(parents=True)
     Path("habana_frameworks/__init__.py").touch()
     code = """
         from optimum_gaudi_ext import GaudiError, GaudiTrainingArguments

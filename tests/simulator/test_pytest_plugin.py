@@ -8,6 +8,7 @@ import pytest
 
 from tests.support.processes import ROOT, python, script
 
+pytestmark = pytest.mark.compat
 SUITE = """
     import importlib.util, os
     import pytest

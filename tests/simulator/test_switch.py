@@ -9,6 +9,7 @@ import pytest
 from optimum_gaudi_ext import simulator
 from tests.support.processes import ROOT, gaudi_ext, python, script
 
+pytestmark = pytest.mark.compat
 IS_LOADED = "import sys, torch; print(hasattr(torch, 'hpu'))"
 
 

@@ -4,6 +4,7 @@ import ast
 import atexit
 import contextlib
 import faulthandler
+import gc
 import os
 import pickle
 import signal
@@ -24,6 +25,8 @@ SECONDS_PER_TEST = 300
 
 def run_test(file, name, keywords, folder):
     source = Path(file).read_bytes()
+    if b"deepspeed" not in source.lower():  # As in a base install. Accelerate would import it.
+        sys.modules["deepspeed"] = None
     tree = ast.parse(source)
     rewrite_asserts(tree, source, file)
     module = sys.modules["forked_test"] = types.ModuleType("forked_test")
@@ -73,6 +76,11 @@ def run_ranks(job, environments):
 
 
 if __name__ == "__main__":
+    with contextlib.suppress(ImportError):  # Each rank's first save would build this table.
+        from transformers.conversion_mapping import get_checkpoint_conversion_mapping
+
+        get_checkpoint_conversion_mapping("llama")
+    gc.freeze()  # Or each child's collector would touch, and so copy, every page.
     while sys.stdin.buffer.peek(1):
         pickle.dump(run_ranks(*pickle.load(sys.stdin.buffer)), sys.stdout.buffer)
         sys.stdout.buffer.flush()

@@ -110,12 +110,6 @@ def summing_override(self, model, inputs, return_outputs=False, num_items_in_bat
     return (outputs.loss, outputs) if return_outputs else outputs.loss
 
 
-def rank_counting_override(self, model, inputs, return_outputs=False, num_items_in_batch=None):
-    loss, outputs = summing_override(self, model, inputs, True, num_items_in_batch)
-    loss = loss * self.accelerator.num_processes
-    return (loss, outputs) if return_outputs else loss
-
-
 def times_the_ranks(trainer, loss):
     return loss * int(os.environ.get("WORLD_SIZE", 1))
 
@@ -125,13 +119,21 @@ def override_with_a_helper(self, model, inputs, return_outputs=False, num_items_
     return (times_the_ranks(self, loss), outputs) if return_outputs else times_the_ranks(self, loss)
 
 
-def in_place_override(self, model, inputs, return_outputs=False, num_items_in_batch=None):
+def stateful_override(self, model, inputs, return_outputs=False, num_items_in_batch=None):
+    """An extra call would move its count on, and one without gradients would fail."""
+    self.calls = getattr(self, "calls", 0) + 1
     loss, outputs = summing_override(self, model, inputs, True, num_items_in_batch)
-    loss *= times_the_ranks(self, 1)
+    if model.training:
+        penalty = torch.autograd.grad(outputs.logits.exp().mean(), outputs.logits)[0].sum()
+        loss = times_the_ranks(self, loss) * self.calls + penalty
     return (loss, outputs) if return_outputs else loss
 
 
-def trainer(name, make=tiny.trainer, change_model=None, loss=None, **flags):
+def mean_override(self, model, inputs, return_outputs=False, num_items_in_batch=None):
+    return summing_override(self, model, inputs, return_outputs)
+
+
+def trainer(name, make=tiny.trainer, change_model=None, loss=None, members=(), **flags):
     data_ranks = int(os.environ.get("WORLD_SIZE", 1)) // flags.get("context_parallel_size", 1)
     sizes = {
         f"per_device_{use}_batch_size": GLOBAL_BATCH // data_ranks for use in ("train", "eval")
@@ -144,7 +146,7 @@ def trainer(name, make=tiny.trainer, change_model=None, loss=None, **flags):
         options["compute_loss_func"] = loss
     elif loss:
         base = GaudiTrainer if make is tiny.trainer else transformers.Trainer
-        flags["trainer_class"] = type("Own", (base,), {"compute_loss": loss})
+        flags["trainer_class"] = type("Own", (base,), {"compute_loss": loss, **dict(members)})
     return make(change_model(model) if change_model else model, options=options, **flags)
 
 

@@ -1,6 +1,8 @@
 """Runs test code in other processes."""
 
+import contextlib
 import inspect
+import itertools
 import os
 import pickle
 import socket
@@ -15,6 +17,7 @@ from optimum_gaudi_ext import simulator
 
 ROOT = Path(__file__).parents[2]
 _SESSION_ENVIRONMENT = dict(os.environ)
+_PORTS = itertools.count(10_000 + os.getpid() % 20 * 900)  # Each worker has its own.
 
 
 def environment(simulated, extra=None):
@@ -48,6 +51,14 @@ def gaudi_ext(*arguments, **options):
     return python("-m", "optimum_gaudi_ext", *arguments, **options)
 
 
+def free_port():
+    """From below the range in which any outgoing connection could take it first."""
+    while True:
+        port = next(_PORTS)
+        with contextlib.suppress(OSError), socket.create_server(("127.0.0.1", port)):
+            return port
+
+
 class ForkServer:
     """A process that has imported our classes but not loaded the SDK, forked once per rank.
 
@@ -64,8 +75,7 @@ class ForkServer:
 
     def run(self, function, fixtures, env=None, ranks=1):
         keywords = {name: fixtures[name] for name in inspect.signature(function).parameters}
-        with socket.create_server(("127.0.0.1", 0)) as probe:
-            port = probe.getsockname()[1]
+        port = free_port()
         environments = [
             {**(env or {}), **(_rank_variables(rank, ranks, port) if ranks > 1 else {})}
             for rank in range(ranks)

@@ -22,7 +22,7 @@ parser.add_argument("--x", type=float, default=0)
 parser.add_argument("--batch-size", type=int, default=1)
 parser.add_argument("--kind", default="fine")
 parser.add_argument("--schedule", choices=["no", "cosine"])
-parser.add_argument("--hub_token", "--api-key", help=argparse.SUPPRESS)
+parser.add_argument("--hub_token", "--api-key")
 parser.add_argument("--output_dir", type=pathlib.Path)
 args = parser.parse_args()
 out = args.output_dir
@@ -34,8 +34,8 @@ if args.kind == "crash" or os.path.exists("broken"):
     raise RuntimeError("MODULE:PT_DEVMEM Allocation failed")
 if args.kind in ("SIGKILL", "SIGTERM"):
     os.kill(os.getpid(), getattr(signal, args.kind))
-if args.kind == "slow":
-    time.sleep(1.5)
+while args.kind == "slow" and not os.path.exists(out.parent / "trial-3.log"):
+    time.sleep(0.05)
 if os.path.exists(f"hold-{out.name}"):
     signal.signal(signal.SIGTERM, lambda *_: sys.exit(0))
     report_to_sweep({"eval_loss": -1}, 10)
@@ -85,10 +85,10 @@ def best(out="out"):
 
 
 @contextmanager
-def started(words, env=None):
+def started(words, env=None, code=None):
     """The command in a process of its own, as a shell would start it."""
     with subprocess.Popen(
-        [sys.executable, "-m", "optimum_gaudi_ext", *words],
+        [sys.executable, *(["-c", code] if code else ["-m", "optimum_gaudi_ext"]), *words],
         env=environment(False, env),
         stdout=subprocess.PIPE,
         stderr=subprocess.STDOUT,

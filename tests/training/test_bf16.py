@@ -161,6 +161,39 @@ def test_a_bf16_checkpoint_trains_as_its_fp32_copy_does(source):
     assert (found["weights"]["lm_head.weight"] != before).float().mean() > 0.99
 
 
+class Unfreezes(transformers.TrainerCallback):
+    def on_step_begin(self, args, state, control, model, **_):
+        model.lm_head.requires_grad_(state.global_step > 0)
+
+
+@pytest.mark.hpu
+@pytest.mark.parametrize("resumed", [None, "out/checkpoint-2"])
+def test_a_weight_that_a_callback_unfreezes_trains_in_fp32(resumed):
+    def made():
+        model = tiny.model("llama").bfloat16()
+        model.lm_head.requires_grad_(False)
+        optimizers = (torch.optim.AdamW(model.parameters(), lr=1e-5), None)
+        options = {"callbacks": [Unfreezes()], "optimizers": optimizers}
+        return tiny.trainer(model, options=options, bf16=True, save_strategy="steps", save_steps=2)
+
+    if resumed:
+        made().train()
+    found = tiny.outcome(made(), resume_from_checkpoint=resumed)["weights"]["lm_head.weight"]
+    assert (found != tiny.model("llama").bfloat16().lm_head.weight).float().mean() > 0.99
+
+
+@pytest.mark.hpu
+def test_a_weight_that_a_loop_unfreezes_trains_in_fp32():
+    accelerator = GaudiAccelerator(mixed_precision="bf16")
+    model = tiny.model("llama").bfloat16().requires_grad_(False)
+    model, optimizer = accelerator.prepare(model, accelerator.adamw(model.parameters(), lr=1e-5))
+    before = model.lm_head.requires_grad_(True).weight.detach().clone()
+    tokens = torch.arange(8, device="hpu")[None]
+    accelerator.backward(model(tokens, labels=tokens).loss)
+    optimizer.step()
+    assert (model.lm_head.weight != before).float().mean() > 0.99
+
+
 @pytest.mark.hpu
 @pytest.mark.parametrize("through", ["trainer", "loop"])
 def test_frozen_weights_stay_as_they_came(through):

@@ -10,8 +10,8 @@ from hypothesis import strategies as st
 
 from optimum_gaudi_ext import GaudiError, GaudiWarning
 from optimum_gaudi_ext.simulator import read_counts
-from optimum_gaudi_ext.training import sampling
-from optimum_gaudi_ext.training.bucket_lengths import choose_lengths
+from optimum_gaudi_ext.training.batches import sampling
+from optimum_gaudi_ext.training.batches.lengths import choose_lengths
 from tests.support import jobs, tiny
 
 

@@ -13,7 +13,8 @@ from transformers import TrainingArguments
 
 from optimum_gaudi_ext import GaudiError, GaudiTrainingArguments, GaudiWarning
 from optimum_gaudi_ext.runtime import autocast_lists, host, sdk, switches
-from optimum_gaudi_ext.training import arguments, startup
+from optimum_gaudi_ext.training import arguments
+from optimum_gaudi_ext.training.flags import startup
 from tests.support.cases import config_file
 
 BF16_VARIABLE = "PT_HPU_AUTOCAST_LOWER_PRECISION_OPS_LIST"
@@ -52,6 +53,7 @@ def fake(monkeypatch):
     for target, name, replacement in [
         (sdk, "importlib", types.SimpleNamespace(import_module=fake.import_sdk)),
         (sdk, "is_installed", lambda: True),
+        (sdk, "incomplete_install", lambda: None),
         (sdk, "is_loaded", lambda: fake.mode is not None),
         (sdk, "loaded_mode", lambda: fake.mode),
         (sdk, "card_count", lambda: fake.cards),

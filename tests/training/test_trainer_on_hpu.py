@@ -1,7 +1,9 @@
 """The trainer on the HPU. The oracle is the stock Trainer on the CPU."""
 
 import dataclasses
+import gc
 import pickle
+import weakref
 from pathlib import Path
 from unittest import mock
 
@@ -278,3 +280,15 @@ def test_a_model_that_the_user_compiled():
     trainer.save_model("saved")
     expected = tiny.on_cpu(None, options, **tiny.SGD, max_steps=1)["losses"][0]
     assert loss == pytest.approx(expected.item(), abs=0.02)
+
+
+@pytest.mark.hpu
+@pytest.mark.parametrize("flags", [{"use_cpu": True}, {"use_lazy_mode": True, "shape_buckets": 2}])
+def test_a_deleted_trainer_frees_its_optimizer_at_once_as_stocks_does(flags):
+    tiny.trainer(max_steps=1, **flags).train()  # What is imported late may keep its caller's frame.
+    gc.disable()
+    trainer = tiny.trainer(max_steps=1, eval_strategy="epoch", save_strategy="epoch", **flags)
+    trainer.train()
+    left = [weakref.ref(trainer), weakref.ref(trainer.optimizer)]
+    del trainer
+    assert [reference() for reference in left] == [None, None]

@@ -9,13 +9,15 @@ from typing import Any
 from optimum_gaudi_ext.cli.data.messages import REASONING, Message
 
 _THINK = re.compile("</?think>")  # Templates write their own tags, and the space around them.
+# Any other mention of a tag is text. Some models leave the opening tag to the prompt.
+_HAS_THOUGHT = re.compile(r"\A\s*<think>|</think>\r?\n")
 _WORD = re.compile(r"[^\W_]+")
 
 
 def faults_in_reply(reply: Message, written: str) -> Iterator[str]:
     """Each is what the template does, such as "leaves out the reply's text"."""
     yield from _faults_in_calls(reply, written)
-    *thoughts, answer = _THINK.split(reply["content"])
+    *thoughts, answer = _parts(reply)
     if any(part.strip() not in written for part in (*thoughts, reply.get(REASONING[0], ""))):
         yield "has no place for the reply's reasoning"
     if answer.strip() not in written:
@@ -42,8 +44,14 @@ def faults_in_prompt(messages: list[Message], tools: list[Any], written: str) ->
 
 def closing_of(reply: Message, written: str) -> int:
     """Where the reply's own text ends, and what the template adds begins."""
-    answer = _THINK.split(reply["content"])[-1].strip()
+    answer = _parts(reply)[-1].strip()
     return written.rfind(answer) + len(answer) if answer else len(written)
+
+
+def _parts(reply: Message) -> list[str]:
+    """The reasoning that its text has, and then the answer."""
+    text = reply["content"]
+    return _THINK.split(text) if _HAS_THOUGHT.search(text) else [text]
 
 
 def _faults_in_calls(message: Message, written: str) -> Iterator[str]:

@@ -33,10 +33,7 @@ def find_header(path: Path, top: list[str], columns: Columns) -> Header:
             names = _names(line, separator)
             if not (kinds := columns.fit(names)) or _is_title(names, below, columns):
                 continue
-            if _filled(above) and (
-                _recurs(kinds[0], names, below, separator)
-                or (len(kinds[0]) == 1 and _is_data(line, above, below, separator))
-            ):
+            if _filled(above) and _is_data(line, kinds[0], above, below, separator):
                 hint = hint or f" If line {number} is the header, delete the lines above it."
                 continue
             columns.choose(f"{path}, line {number}", names)  # Refuses a doubled name.
@@ -81,36 +78,31 @@ def _filled(lines: list[str]) -> list[str]:
     return [line for line in lines if line.strip(SEPARATORS + " \n")]
 
 
-def _is_data(line: str, above: list[str], below: list[str], separator: str) -> bool:
-    """A cell can say "text" too. Then a line above is as wide, and may be the header."""
+def _is_data(
+    line: str, kind: dict[str, list[str]], above: list[str], below: list[str], separator: str
+) -> bool:
+    """A cell can say "text" too. Then more of its column do, or a line above may be the header."""
     names = _names(line, separator)
-    if len(names) < 2 or _heads_numbers(names, below, separator):
+    rows = [row for other in below if len(row := _names(other, separator)) == len(names)]
+    places = [names.index(candidates[0]) for candidates in kind.values()]
+    if any(row != names and all(row[at] == names[at] for at in places) for row in rows):
+        return True
+    if len(kind) > 1 or len(names) < 2 or _heads_numbers(names, below, separator):
         return False
     if not _is_spaced(line, separator) and not any(map(_NUMBER.fullmatch, names)):
         above = [other for other in above if not _is_spaced(other, separator)]  # "Notes, May".
     widths = range(len(names), line.count(separator) + 2)  # Its last cells may be empty.
-    rows = (_names(other, separator) for other in above)
     return any(
         len(row) in widths and all(name and not _DATE.match(name) for name in row[1:])
-        for row in rows
+        for row in (_names(other, separator) for other in above)
     )
-
-
-def _recurs(
-    kind: dict[str, list[str]], names: tuple[str, ...], below: list[str], separator: str
-) -> bool:
-    """Other rows say "text" in that column too, so it is one of the column's values."""
-    places = [names.index(candidates[0]) for candidates in kind.values()]
-    rows = (row for line in below if len(row := _names(line, separator)) == len(names))
-    return any(row != names and all(row[at] == names[at] for at in places) for row in rows)
 
 
 def _heads_numbers(names: tuple[str, ...], below: list[str], separator: str) -> bool:
     """A name over a column of numbers marks a header."""
-    if any(map(_NUMBER.fullmatch, names)):
-        return False
     rows = [row for line in below if len(row := _names(line, separator)) == len(names)]
-    return any(all(map(_NUMBER.fullmatch, column)) for column in zip(*rows, strict=True))
+    has_numbers = any(all(map(_NUMBER.fullmatch, cells)) for cells in zip(*rows, strict=True))
+    return has_numbers and not any(map(_NUMBER.fullmatch, names))
 
 
 def _is_title(names: tuple[str, ...], below: list[str], columns: Columns) -> bool:

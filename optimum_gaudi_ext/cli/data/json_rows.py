@@ -1,10 +1,12 @@
-"""Reads JSON Lines and JSON a record at a time. `json.load` would hold the whole file."""
+"""Reads JSON Lines and JSON a record at a time. `json.load` would hold the whole file.
+
+Not with ijson, which refuses the NaN that Python writes, respells numbers, and knows no lines.
+"""
 
 import itertools
 import json
 import re
 from collections.abc import Iterator
-from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -13,14 +15,15 @@ from optimum_gaudi_ext.cli.data.decoding import MAX_RECORD, Note, too_large
 from optimum_gaudi_ext.planning.messages import GaudiError
 
 _READ_AHEAD = 65_536
-_LONGEST_WORD = 16  # An error this near to the end of what was read may be a word cut in two.
+_LONGEST_WORD = 16  # A value or an error this near to the end of what was read may be cut in two.
 _NO_SPACE = re.compile(r"[^\s\ufeff]")
-_DATA = re.compile(r'"data"\s*:\s*(?=\[)')
 _FORMS = 'Write one record a line, such as {"text": "..."}, or one array of such records.'
 
+Located = tuple[str, Any]  # A value, after its file and line.
 
-class _Spelt(float):
-    """A number that remembers how it was written, so that 1.50 stays 1.50 as text."""
+
+class _FloatAsWritten(float):
+    """So that 1.50 stays 1.50 as text."""
 
     def __init__(self, spelling: str) -> None:
         self._spelling = spelling
@@ -29,86 +32,49 @@ class _Spelt(float):
         return self._spelling
 
 
-_DECODER = json.JSONDecoder(parse_float=_Spelt)
+_DECODER = json.JSONDecoder(parse_float=_FloatAsWritten)
 
 
-def json_rows(
-    path: Path, parts: Iterator[str], columns: Columns, note: Note
-) -> Iterator[tuple[str, Any]]:
+def json_rows(path: Path, parts: Iterator[str], columns: Columns, note: Note) -> Iterator[Located]:
     """Values one after another, arrays of them, or in a .json file one array under "data"."""
     stream = _Stream(path, parts)
     if stream.peek() == "{" and path.suffix.lower() == ".json":
-        yield from _under_data(path, stream, columns, note)
+        yield from _first_object(path, stream, columns, note)
     while opening := stream.peek():
-        if opening == "[":
-            yield from _array(stream)
-        else:
-            yield stream.value()
+        yield from stream.array() if opening == "[" else [stream.value()]
 
 
-def _under_data(
-    path: Path, stream: "_Stream", columns: Columns, note: Note
-) -> Iterator[tuple[str, Any]]:
-    """Reads nothing if the object ahead is a record itself, or has no such array."""
-    text = stream.ahead()
-    outer, length = _before_data(text)
-    if not length:
-        return
-    outer = _object_in(text) or outer
-    if columns.fit(list(outer)) and not columns.fit(list(_object_in(text[length + 1 :]))):
-        return
-    del outer["data"]
-    _refuse_two_readings(path, outer, columns)
-    stream.advance(length)
-    yield from _array(stream)
-    while stream.peek() == ",":
-        stream.expect(",")
+def _first_object(path: Path, stream: "_Stream", columns: Columns, note: Note) -> Iterator[Located]:
+    """It is a record itself, or has the records under "data"."""
+    where, outer, first, has_records = stream.where, {}, [], False
+    for _ in stream.members("{}"):
         key = str(stream.value()[1])
         stream.expect(":")
-        outer[key] = stream.value()[1]
-    stream.expect("}")
-    _refuse_two_readings(path, outer, columns)
-    if outer:
-        note(f"Left out of {path}: {', '.join(repr(key[:40]) for key in list(outer)[:5])}.")
-
-
-def _refuse_two_readings(path: Path, outer: dict[str, Any], columns: Columns) -> None:
-    if columns.fit([key for key, value in outer.items() if value]):
+        if key == "data" and stream.peek() == "[":
+            first = list(itertools.islice(items := stream.array(), 1))
+            has_records = any(isinstance(row, dict) and columns.fit(list(row)) for _, row in first)
+            yield from (item for item in itertools.chain(first, items) if has_records)
+        else:
+            outer[key] = stream.value()[1]
+    if not has_records:  # Where neither has the columns, the error should list those of `first`.
+        yield from [(where, outer)] if columns.fit(list(outer)) or not first else first
+    elif columns.fit([key for key, value in outer.items() if value]):
         raise GaudiError(
             f'{path}: its first object is a record, and has records under "data" too. Name the '
             "file .jsonl to learn from the object, or save the array alone."
         )
-
-
-def _before_data(text: str) -> tuple[dict[str, Any], int]:
-    for found in itertools.islice(_DATA.finditer(text), 10):
-        outer = _object_in(text[: found.start()] + '"data": 0}')
-        if "data" in outer:  # Or else that key belongs to another object.
-            return outer, found.end()
-    return {}, 0
-
-
-def _object_in(text: str) -> dict[str, Any]:
-    """The object that the text opens with, if it is whole."""
-    with suppress(ValueError, RecursionError):
-        if isinstance(value := _DECODER.raw_decode(text.lstrip())[0], dict):
-            return value
-    return {}
-
-
-def _array(stream: "_Stream") -> Iterator[tuple[str, Any]]:
-    stream.expect("[")
-    while stream.peek() != "]":
-        yield stream.value()
-        if stream.peek() != "]":
-            stream.expect(",")
-    stream.expect("]")
+    elif outer:
+        note(f"Left out of {path}: {', '.join(repr(key[:40]) for key in list(outer)[:5])}.")
 
 
 class _Stream:
     def __init__(self, path: Path, parts: Iterator[str]) -> None:
         self._path, self._parts = path, parts
         self._text, self._at, self._line = "", 0, 1
+
+    @property
+    def where(self) -> str:
+        return f"{self._path}, line {self._line}"
 
     def peek(self) -> str:
         """The next character that is no space, or "" at the end."""
@@ -119,39 +85,43 @@ class _Stream:
         self._move_to(found.start())
         return found[0]
 
-    def ahead(self) -> str:
-        return self._text[self._at :]
-
-    def advance(self, length: int) -> None:
-        self._move_to(self._at + length)
-
     def expect(self, mark: str) -> None:
         if (found := self.peek()) != mark:
             raise self._broken(f"expecting {mark!r}, not {found or 'the end of the file'!r}")
         self._at += 1
 
-    def value(self) -> tuple[str, Any]:
+    def members(self, brackets: str) -> Iterator[None]:
+        """Stops before each member of an array or object, for the caller to read it."""
+        self.expect(brackets[0])
+        while self.peek() != brackets[1]:
+            yield
+            if self.peek() != brackets[1]:
+                self.expect(",")
+        self.expect(brackets[1])
+
+    def array(self) -> Iterator[Located]:
+        return (self.value() for _ in self.members("[]"))
+
+    def value(self) -> Located:
         self.peek()
-        where = f"{self._path}, line {self._line}"
         while True:
+            fault = None
             try:
                 value, end = _DECODER.raw_decode(self._text, self._at)
-                break
             except json.JSONDecodeError as error:
-                near_the_end = error.pos > len(self._text) - _LONGEST_WORD
-                if near_the_end or error.msg.startswith("Unterminated"):
-                    if len(self._text) - self._at > MAX_RECORD:
-                        raise too_large(where) from None
-                    if self._read():
-                        continue
-                line = self._line + self._text.count("\n", self._at, error.pos)
-                found = self._text[error.pos : error.pos + 20] or "the end of the file"
-                cause = f"{error.msg.removesuffix(' at')} at {found!r}"
-                raise self._broken(cause + (f", line {line}" * (line > self._line))) from error
+                fault, end = error, len(self._text) if "Unterminated" in error.msg else error.pos
             except (RecursionError, ValueError) as error:
                 raise self._broken(str(error)) from error
-        if end - self._at > MAX_RECORD:
-            raise too_large(where)
+            if end - self._at > MAX_RECORD:
+                raise too_large(self.where)
+            if end < len(self._text) - _LONGEST_WORD or not self._read():
+                break
+        if fault:
+            line = self._line + self._text.count("\n", self._at, fault.pos)
+            found = self._text[fault.pos : fault.pos + 20] or "the end of the file"
+            cause = f"{fault.msg.removesuffix(' at')} at {found!r}"
+            raise self._broken(cause + (f", line {line}" * (line > self._line))) from fault
+        where = self.where
         self._move_to(end)
         return where, value
 
@@ -162,13 +132,12 @@ class _Stream:
     def _read(self) -> bool:
         """Doubles what is held, so that a long record is parsed only a few times."""
         wanted, parts = max(_READ_AHEAD, len(self._text) - self._at), []
-        for part in self._parts:
+        while wanted > 0 and (part := next(self._parts, None)) is not None:
             parts.append(part)
-            if (wanted := wanted - len(part)) <= 0:
-                break
+            wanted -= len(part)
         if parts:
             self._text, self._at = self._text[self._at :] + "".join(parts), 0
         return bool(parts)
 
     def _broken(self, cause: str) -> GaudiError:
-        return GaudiError(f"{self._path}, line {self._line}: not valid JSON ({cause}). {_FORMS}")
+        return GaudiError(f"{self.where}: not valid JSON ({cause}). {_FORMS}")

@@ -10,12 +10,16 @@ from optimum_gaudi_ext.planning.messages import GaudiError
 Message = dict[str, Any]
 
 REASONING = ("reasoning_content", "thinking", "reasoning")  # Each template reads one of these.
-_ROLES = {  # ShareGPT's, and OpenAI's newer and older ones.
+_ROLES = {  # ShareGPT's, Gemini's, and OpenAI's newer and older ones.
     "human": "user",
     "gpt": "assistant",
+    "function_call": "assistant",
+    "observation": "tool",
+    "model": "assistant",
     "developer": "system",
     "function": "tool",
 }
+_TEXT_PARTS = ("text", "input_text", "output_text")
 _BODIES = {"content", "value", "tool_calls", "function_call", *REASONING}
 _WEIGHTS = {
     **dict.fromkeys(("0", "0.0", "false"), 0),
@@ -58,11 +62,30 @@ def _message(where: str, column: str, given: Any) -> Message:
         )
     content = fields.pop("content", None)
     content = fields.pop("value", None) if content is None else content
-    if isinstance(content, list) and all(isinstance(p, dict) and p.get("text") for p in content):
-        content = "".join(as_text(where, column, part["text"]) for part in content)
     role = role.strip().lower()
+    if role == "function_call" and content:
+        fields["tool_calls"], content = content, None
+    if isinstance(content, list) and all(isinstance(part, dict) for part in content):
+        content, thought = _joined_parts(where, column, content)
+        if thought:
+            fields[REASONING[0]] = as_text(where, column, fields.get(REASONING[0])) + thought
     others = _other_fields(where, fields) if fields else {}
     return {**others, "role": _ROLES.get(role, role), "content": as_text(where, column, content)}
+
+
+def _joined_parts(where: str, column: str, parts: list[dict[str, Any]]) -> tuple[str, str]:
+    """The text and the reasoning."""
+    text = thought = ""
+    for part in parts:
+        kind = str(part.get("type") or "text").lower()
+        body = part.get("text") if part.get(kind) is None else part[kind]
+        if body is None or kind not in (*_TEXT_PARTS, *REASONING):
+            raise GaudiError(f"{where}: {column!r} must hold text, not {part!r:.60}.")
+        if kind in REASONING or part.get("thought"):
+            thought += as_text(where, column, body)
+        else:
+            text += as_text(where, column, body)
+    return text, thought
 
 
 def _other_fields(where: str, given: dict[str, Any]) -> dict[str, Any]:

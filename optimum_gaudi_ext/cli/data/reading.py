@@ -15,7 +15,7 @@ from optimum_gaudi_ext.cli.data.json_rows import json_rows
 from optimum_gaudi_ext.cli.data.messages import REASONING, is_learnt
 from optimum_gaudi_ext.cli.data.records import Chat, Record, Text, make_record
 from optimum_gaudi_ext.cli.data.sources import FORMATS, Source, find_sources
-from optimum_gaudi_ext.cli.data.tally import Tally, counted
+from optimum_gaudi_ext.cli.data.stats import DataStats, counted
 from optimum_gaudi_ext.planning.messages import GaudiError
 
 _OPENS_LIKE_JSON = re.compile(r'\s*(\[\s*)?\{\s*"')
@@ -34,31 +34,31 @@ class Data:
         without: "Data | None" = None,
         encoding: str | None = None,
     ) -> None:
-        self.tally, self._columns, self._encoding = Tally(), columns, encoding
+        self.stats, self._columns, self._encoding = DataStats(), columns, encoding
         self.name = ", ".join(names or ["the Python manual"])
         self.sources: list[Source] | None = None
         if names is not None:
             taken = without.sources if without else None
-            self.sources = find_sources(names, self.tally.note, taken or ())
+            self.sources = find_sources(names, self.stats.note, taken or ())
 
     def __iter__(self) -> Iterator[Record]:
         if self.sources is None:
-            self.tally.columns["plain text"] = None
+            self.stats.columns["plain text"] = None
             records: Iterator[Record] = (Text("the manual", [topic]) for topic in python_manual())
         else:
             records = itertools.chain.from_iterable(map(self._records, self.sources))
         for record in records:
-            self.tally.records += 1
+            self.stats.records += 1
             yield record
-        if not self.tally.records:
-            raise GaudiError(" ".join([f"{self.name} holds no text.", *self.tally.remarks()]))
+        if not self.stats.records:
+            raise GaudiError(" ".join([f"{self.name} holds no text.", *self.stats.remarks()]))
 
     def summary(self, title: str) -> str:
         """Of what has been read."""
         files = len(self.sources or ())
         place = f"{files:,} files" if files > 1 else self.name
-        count, columns = counted(self.tally.records, "record"), "; ".join(self.tally.columns)
-        return "\n  ".join([f"{title}: {count} in {place}, from {columns}.", *self.tally.remarks()])
+        count, columns = counted(self.stats.records, "record"), "; ".join(self.stats.columns)
+        return "\n  ".join([f"{title}: {count} in {place}, from {columns}.", *self.stats.remarks()])
 
     @property
     def has_text_files(self) -> bool:
@@ -66,15 +66,15 @@ class Data:
         return any(FORMATS.get(file.suffix.lower()) != "parquet" for file in files)
 
     def _records(self, source: Source) -> Iterator[Record]:
-        before = self.tally.records
+        before = self.stats.records
         if not isinstance(source, Path):
             yield from self._from_rows(hub_rows(source, self._columns))
         elif FORMATS.get(source.suffix.lower()) == "parquet":
             yield from self._from_rows(parquet_rows(source, self._columns))
         else:
             yield from self._from_file(source)
-        if self.tally.records == before and len(self.sources or ()) > 1:
-            self.tally.note(f"{source} holds no text.")
+        if self.stats.records == before and len(self.sources or ()) > 1:
+            self.stats.note(f"{source} holds no text.")
 
     def _from_file(self, path: Path) -> Iterator[Record]:
         kind, parts = FORMATS.get(path.suffix.lower()), decoding.fragments(path, self._encoding)
@@ -84,10 +84,10 @@ class Data:
         # Spreadsheets save tables with tabs as .txt. With a comma, it may be a line of prose.
         if kind == "csv" or "\t" in separators[:2]:  # The first may be a title.
             lines = decoding.lines(path, parts)
-            yield from self._from_rows(csv_rows(path, lines, self._columns, self.tally.note))
+            yield from self._from_rows(csv_rows(path, lines, self._columns, self.stats.note))
         # By its opening too, so that a broken file is reported, not learnt from as prose.
         elif kind == "json" or _OPENS_LIKE_JSON.match(opening):
-            yield from self._from_rows(json_rows(path, parts, self._columns, self.tally.note))
+            yield from self._from_rows(json_rows(path, parts, self._columns, self.stats.note))
         elif self._columns.named:
             raise GaudiError(
                 f"{path} is read as plain text, which has no columns. If it is a table, name it "
@@ -95,8 +95,8 @@ class Data:
             )
         elif opening.strip():
             if any(separators[:1]) or "\t" in separators:
-                self.tally.note(f"{path} is read as plain text. If it is a table, name it .csv.")
-            self.tally.columns["plain text"] = None
+                self.stats.note(f"{path} is read as plain text. If it is a table, name it .csv.")
+            self.stats.columns["plain text"] = None
             yield Text(str(path), parts)
 
     def _from_rows(self, rows: Iterator[tuple[str, Any]]) -> Iterator[Record]:
@@ -112,35 +112,35 @@ class Data:
             if names != (names := tuple(row)):  # The records of JSON need not all have the same.
                 layout, extras = self._layout(where, names)
             if not (record := make_record(where, row, layout, extras)):
-                self.tally.count("skipped, as empty or with no assistant's reply", where)
+                self.stats.count("skipped, as empty or with no assistant's reply", where)
                 continue
             if isinstance(record, Chat):
                 self._note_oddities(record)
             else:
                 for name in extras.values():
-                    self.tally.leave_out(name)
+                    self.stats.leave_out(name)
             yield record
 
     def _note_oddities(self, chat: Chat) -> None:
         if any(message["role"] not in _ROLES for message in chat.messages):
-            self.tally.count(f"with a role other than {', '.join(_ROLES)}", chat.where)
+            self.stats.count(f"with a role other than {', '.join(_ROLES)}", chat.where)
         if is_learnt(chat.messages[0]):
-            self.tally.count("with a first reply that has no prompt, and is not learnt", chat.where)
+            self.stats.count("with a first reply that has no prompt, and is not learnt", chat.where)
         if any(message.keys() - _FIELDS for message in chat.messages):
-            fate = "with a field in a message that is only passed on to the chat template"
-            self.tally.count(fate, chat.where)
+            outcome = "with a field in a message that is only passed on to the chat template"
+            self.stats.count(outcome, chat.where)
 
     def _layout(self, where: str, names: tuple[str, ...]) -> tuple[Layout, Layout]:
         layout = self._columns.choose(where, names)
         extras = of_chat([name for name in names if name not in layout.values()])
         used = " and ".join(f"{name!r} ({role})" for role, name in layout.items())
-        self.tally.columns[f"the column{'s' * (len(layout) > 1)} {used}"] = None
+        self.stats.columns[f"the column{'s' * (len(layout) > 1)} {used}"] = None
         for name in names:
             if name and name not in (*layout.values(), *extras.values()):
-                self.tally.leave_out(name)
+                self.stats.leave_out(name)
         for unused in self._columns.fit(names)[1:]:
             role, (name, *_) = unused.popitem()
-            self.tally.note(f"--{role}_column would choose the column {name!r} instead.")
+            self.stats.note(f"--{role}_column would choose the column {name!r} instead.")
         return layout, extras
 
 

@@ -18,8 +18,8 @@ from torch.nn.functional import pad
 from torch.utils.data import Dataset
 
 from optimum_gaudi_ext.cli.data.sequences import FIRST, UNLEARNT, Tokens, apart
+from optimum_gaudi_ext.modeling.introspection import IGNORED_LABEL
 from optimum_gaudi_ext.planning.messages import GaudiError
-from optimum_gaudi_ext.training.bucket_collator import IGNORED_LABEL
 
 MAX_HELD_OUT_ROWS = 64
 _OPEN_ROWS = 64  # How many rows wait for a sequence that fits their gap.
@@ -90,30 +90,30 @@ def pack_and_hold_out(
     Its seed is its own, so that runs with another --seed can be compared by their held-out loss.
     """
     generator = random.Random(0)
-    drawn: list[tuple[float, int, Tokens]] = []  # A heap. Those with the highest lots stay.
+    reservoir: list[tuple[float, int, Tokens]] = []  # A heap. Those with the highest keys stay.
 
     def the_others() -> Iterator[Tokens]:
         total, held, lowest = 0, 0, -1.0
 
         def beyond(limit: int) -> Iterator[Tokens]:
             nonlocal held, lowest
-            while len(drawn) > 1 and held > limit:
-                lowest, _, sequence = heapq.heappop(drawn)
+            while len(reservoir) > 1 and held > limit:
+                lowest, _, sequence = heapq.heappop(reservoir)
                 held -= len(sequence)
                 yield sequence
 
         for place, sequence in enumerate(sequences):
             total += len(sequence)
-            if (lot := place if the_last else generator.random()) < lowest:
+            if (key := place if the_last else generator.random()) < lowest:
                 yield sequence  # Or the last short records would fill the gap that is left.
                 continue
-            heapq.heappush(drawn, (lot, place, sequence))
+            heapq.heappush(reservoir, (key, place, sequence))
             held += len(sequence)
             yield from beyond(MAX_HELD_OUT_ROWS * length)
         yield from beyond(total // 10)
 
     rows = pack(the_others(), length)
-    return rows, pack((one for _, _, one in sorted(drawn, key=lambda one: one[1])), length)
+    return rows, pack((one for _, _, one in sorted(reservoir, key=lambda one: one[1])), length)
 
 
 def _first_fit(sequences: Iterable[Tokens], length: int) -> Iterator[Tokens]:

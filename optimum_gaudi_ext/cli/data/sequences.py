@@ -25,7 +25,7 @@ _LAST_WORD_BOUNDARY = re.compile(r".*\S(?= \S)|.*\S(?=\n)", re.DOTALL)
 
 
 @dataclass(frozen=True)
-class Recipe:
+class TokenizationOptions:
     """What else decides a run's rows, beside its data, tokenizer and length."""
 
     date: datetime.date = field(default_factory=datetime.date.today)  # For chat templates.
@@ -36,7 +36,7 @@ class Recipe:
 
 
 @dataclass(frozen=True)
-class _Job:
+class _Piece:
     """One piece of a text. Or else a prompt with its completion, and then without."""
 
     record: Record
@@ -47,10 +47,10 @@ class Sequences:
     """Yields a piece of a text, or else all the sequences of one record, joined."""
 
     def __init__(
-        self, data: Data, tokenizer: Any, length: int, recipe: Recipe | None = None
+        self, data: Data, tokenizer: Any, length: int, recipe: TokenizationOptions | None = None
     ) -> None:
         self._data, self._tokenizer, self._length = data, tokenizer, length
-        recipe = recipe or Recipe()
+        recipe = recipe or TokenizationOptions()
         self._overlap = int(not recipe.first_release)
         self._most = max(_PIECE_CHARACTERS, 32 * length)  # What lies beyond is cut in any case.
         self._chats = ChatTokens(tokenizer, recipe.date, recipe.stops, recipe.is_adapter)
@@ -88,7 +88,7 @@ class Sequences:
                 [*kept, *itertools.islice(tokens, self._length - len(kept))],
             )
         if count > 1:
-            self._data.tally.count("split at --max_length, with nothing lost", record.where)
+            self._data.stats.count("split at --max_length, with nothing lost", record.where)
 
     def _pair(self, tokens: list[int], prompt: list[int]) -> tuple[list[int], Spans]:
         opening, _, closing = self._with_marks([tokens])
@@ -109,22 +109,22 @@ class Sequences:
     def _cut(
         self, record: Record, sequences: Iterable[tuple[list[int], Spans]]
     ) -> Iterator[Tokens]:
-        kept, longest, tally = [], 0, self._data.tally
+        kept, longest, stats = [], 0, self._data.stats
         for tokens, spans in sequences:
             longest = max(longest, len(tokens))
             if not ((sequence := _marked(tokens[: self._length], spans)) & UNLEARNT).all():
                 kept.append(sequence)
         if too_long := longest > self._length:
-            tally.longest = max(tally.longest, longest)
+            stats.longest = max(stats.longest, longest)
         if not kept:
             why = "the prompt fills --max_length" if too_long else "no token is left to learn"
-            tally.count(f"skipped, as {why}", record.where)
+            stats.count(f"skipped, as {why}", record.where)
             return
         if too_long:
-            tally.count("cut short at --max_length", record.where)
+            stats.count("cut short at --max_length", record.where)
         if len(kept) > 1:
             why = "the template writes a reply differently once the chat goes on"
-            tally.count(f"learnt in several sequences, as {why}", record.where)
+            stats.count(f"learnt in several sequences, as {why}", record.where)
         yield np.concatenate(kept)
 
     def _tokenised(
@@ -139,15 +139,15 @@ class Sequences:
             for job in batch:
                 yield job.record, [next(tokens) for _ in job.texts]
 
-    def _jobs(self, record: Text | Pair) -> Iterator[_Job]:
+    def _jobs(self, record: Text | Pair) -> Iterator[_Piece]:
         if isinstance(record, Pair):
             whole = self._trimmed(record.prompt + record.completion)
             prompt = self._trimmed(record.prompt, last=False)
-            yield _Job(record, [whole[: self._most], prompt[: self._most]])
+            yield _Piece(record, [whole[: self._most], prompt[: self._most]])
             return
         pieces = itertools.pairwise(itertools.chain(_pieces(record.parts), [""]))
         for number, (piece, following) in enumerate(pieces):
-            yield _Job(record, [self._trimmed(piece, first=not number, last=not following)])
+            yield _Piece(record, [self._trimmed(piece, first=not number, last=not following)])
 
     def _trimmed(self, text: str, first: bool = True, last: bool = True) -> str:
         """With no space outside its own opening and end tokens, such as a file's last newline."""
@@ -170,7 +170,7 @@ def _marked(tokens: list[int], learnt: Iterable[tuple[int, int]]) -> Tokens:
     return sequence
 
 
-def _take(jobs: Iterator[_Job]) -> list[_Job]:
+def _take(jobs: Iterator[_Piece]) -> list[_Piece]:
     batch, size = [], 0
     for job in jobs:
         batch.append(job)

@@ -1,6 +1,5 @@
 """`gaudi-ext doctor [--json] [training flags]`. This process imports neither torch nor the SDK."""
 
-import argparse
 import json
 import math
 import sys
@@ -9,15 +8,16 @@ from dataclasses import asdict
 from typing import Any
 
 from optimum_gaudi_ext.cli.doctor import checks
+from optimum_gaudi_ext.cli.doctor.import_check import ImportCheck, check_imports
 from optimum_gaudi_ext.cli.doctor.machine import Machine, read_machine
-from optimum_gaudi_ext.cli.doctor.trial import Trial, run_trial
+from optimum_gaudi_ext.cli.utils import Parser
 from optimum_gaudi_ext.planning.messages import GaudiError
 from optimum_gaudi_ext.planning.plan import plan_from_data
 from optimum_gaudi_ext.planning.secrets import hide, without_secrets
 
 
 def main(argv: list[str]) -> None:
-    parser = argparse.ArgumentParser(
+    parser = Parser(
         prog="gaudi-ext doctor",
         usage="%(prog)s [--json] [--timeout SECONDS] [training flags]",
         description="Print this host's facts, the plan that the flags would give, and each problem "
@@ -36,11 +36,11 @@ def main(argv: list[str]) -> None:
     if not 0 < options.timeout < math.inf:
         raise GaudiError(f"--timeout must be above 0 seconds, not {options.timeout}.")
 
-    trial = run_trial(flags, options.timeout)
-    if trial.bad_flag:
-        raise GaudiError(f"{trial.bad_flag}.")
-    report = _hidden(without_secrets(_report(read_machine(options.timeout), trial)), flags)
-    plan = _hidden(trial.plan, flags)
+    check = check_imports(flags, options.timeout)
+    if check.bad_flag:
+        raise GaudiError(f"{check.bad_flag}.")
+    report = _hidden(without_secrets(_report(read_machine(options.timeout), check)), flags)
+    plan = _hidden(check.plan, flags)
     text = json.dumps(report, indent=2) if options.json else _as_text(report, plan)
     # A variable may hold bytes that are no text.
     encoding = sys.stdout.encoding or "utf-8"
@@ -57,16 +57,16 @@ def _hidden(value: Any, flags: list[str]) -> Any:
     return hide(value, flags) if isinstance(value, str) else value
 
 
-def _report(machine: Machine, trial: Trial) -> dict[str, Any]:
+def _report(machine: Machine, check: ImportCheck) -> dict[str, Any]:
     return {
-        "host": {**asdict(machine), "sdk_cards": trial.cards},
-        "plan": trial.plan
+        "host": {**asdict(machine), "sdk_cards": check.cards},
+        "plan": check.plan
         and {
-            name: {"value": trial.plan[name], "reason": reason}
-            for name, reason in trial.plan["reasons"]
+            name: {"value": check.plan[name], "reason": reason}
+            for name, reason in check.plan["reasons"]
         },
-        "problems": [asdict(problem) for problem in checks.problems(machine, trial)],
-        "notes": list(checks.notes(machine, trial)),
+        "problems": [asdict(problem) for problem in checks.problems(machine, check)],
+        "notes": list(checks.notes(machine, check)),
     }
 
 

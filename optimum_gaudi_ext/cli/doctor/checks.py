@@ -1,4 +1,4 @@
-"""From the machine's facts and the trial's outcome to problems, each with its fix."""
+"""From the machine's facts and the import check to problems, each with its fix."""
 
 import os
 import re
@@ -6,8 +6,8 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 
 from optimum_gaudi_ext.cli.doctor import variables
+from optimum_gaudi_ext.cli.doctor.import_check import ImportCheck
 from optimum_gaudi_ext.cli.doctor.machine import Machine
-from optimum_gaudi_ext.cli.doctor.trial import Trial
 from optimum_gaudi_ext.planning.mode import LAZY_MODE_VARIABLE, VARIABLE_VALUES
 from optimum_gaudi_ext.planning.precision import BF16_OPS_VARIABLE, FP32_OPS_VARIABLE
 
@@ -25,7 +25,7 @@ _IMPORTS = {
     ),
     "sdk": (
         "Loading the Gaudi SDK",
-        "Mend the other problems first. If none is left, start again from Intel's image.",
+        "Fix the other problems first. If none is left, start again from Intel's image.",
     ),
 }
 
@@ -37,16 +37,16 @@ class Problem:
     fix: str
 
 
-def problems(machine: Machine, trial: Trial) -> Iterator[Problem]:
-    yield from _torch(machine, trial)
+def problems(machine: Machine, check: ImportCheck) -> Iterator[Problem]:
+    yield from _torch(machine, check)
     yield from _driver(machine)
-    yield from _devices(machine, trial)
-    yield from _imports(machine, trial)
+    yield from _devices(machine, check)
+    yield from _imports(machine, check)
     yield from _variables(machine)
-    yield from _flags(trial)
+    yield from _flags(check)
 
 
-def notes(machine: Machine, trial: Trial) -> Iterator[str]:
+def notes(machine: Machine, check: ImportCheck) -> Iterator[str]:
     if not machine.sdk_installed and not _has_cards(machine):
         yield "There is no Gaudi here. `gaudi-ext rehearse` runs a job on a simulated one."
     if "simulated" in (machine.sdk_version or ""):
@@ -55,10 +55,10 @@ def notes(machine: Machine, trial: Trial) -> Iterator[str]:
         yield "This torch is not Intel's build, so there is no lazy mode."
     if (_release(machine.versions["transformers"]) or (5, 3)) < (5, 3):
         yield "The Gaudi trainers need Transformers 5.3 or later. The arguments work on 4.55 too."
-    if trial.plan and "sdk" in trial.failures:
+    if check.plan and "sdk" in check.failures:
         yield "The plan assumes that the SDK loads and finds a card."
-    if trial.other_flags:
-        yield f"Left out of the plan, as no training flags: {', '.join(trial.other_flags)}."
+    if check.other_flags:
+        yield f"Left out of the plan, as no training flags: {', '.join(check.other_flags)}."
 
 
 def _release(version: str | None) -> tuple[int, int] | None:
@@ -83,7 +83,7 @@ def _torch_build(machine: Machine) -> str | None:
     return "intel" if "git" in local or "hpu" in local else "cpu" if "cpu" in local else "pypi"
 
 
-def _torch(machine: Machine, trial: Trial) -> Iterator[Problem]:
+def _torch(machine: Machine, check: ImportCheck) -> Iterator[Problem]:
     if not machine.sdk_installed:
         return
     version, build = machine.versions["torch"], _torch_build(machine)
@@ -93,7 +93,7 @@ def _torch(machine: Machine, trial: Trial) -> Iterator[Problem]:
     if _differ(version, machine.sdk_needs_torch):
         message = f"The SDK was built for torch {machine.sdk_needs_torch}, but this is {version}."
         yield Problem("torch_mismatch", message, _RESTORE_TORCH)
-    elif build == "cpu" and "sdk" in trial.failures and (trial.plan or {}).get("mode") == "lazy":
+    elif build == "cpu" and "sdk" in check.failures and (check.plan or {}).get("mode") == "lazy":
         yield Problem(
             "torch_replaced",
             f"Lazy mode needs Intel's build of torch, and {version} is the stock one.",
@@ -115,7 +115,7 @@ def _driver(machine: Machine) -> Iterator[Problem]:
         yield Problem("hl_smi_failed", machine.hl_smi_failure, fix)
 
 
-def _devices(machine: Machine, trial: Trial) -> Iterator[Problem]:
+def _devices(machine: Machine, check: ImportCheck) -> Iterator[Problem]:
     if not machine.sdk_installed:
         if _has_cards(machine):
             yield Problem(
@@ -124,8 +124,8 @@ def _devices(machine: Machine, trial: Trial) -> Iterator[Problem]:
                 "Use Intel's image. A virtual environment in it needs --system-site-packages.",
             )
         return
-    seen = len(machine.device_files) if trial.cards is None else trial.cards
-    if machine.closed_device_files and (not seen or trial.cards is None):
+    seen = len(machine.device_files) if check.cards is None else check.cards
+    if machine.closed_device_files and (not seen or check.cards is None):
         message = f"This user may not open {', '.join(machine.closed_device_files)}."
         yield Problem("no_access", message, "Join the group that owns them, or change their mode.")
     elif seen:
@@ -145,9 +145,9 @@ def _devices(machine: Machine, trial: Trial) -> Iterator[Problem]:
         yield Problem("no_device", "The SDK is installed, but finds no card.", fix)
 
 
-def _imports(machine: Machine, trial: Trial) -> Iterator[Problem]:
+def _imports(machine: Machine, check: ImportCheck) -> Iterator[Problem]:
     for stage, (action, fix) in _IMPORTS.items():
-        if (failure := trial.failures.get(stage)) is None:
+        if (failure := check.failures.get(stage)) is None:
             continue
         if stage == "torch" and machine.sdk_installed:
             fix = _RESTORE_TORCH
@@ -161,7 +161,7 @@ def _variables(machine: Machine) -> Iterator[Problem]:
     for name, value in machine.variables.items():
         wrong = fix = None
         if meant := variables.meant(name):
-            message = f"{name} is set, which looks like a slip: the SDK reads {meant}."
+            message = f"{name} is set, which looks like a typo: the SDK reads {meant}."
             yield Problem("misspelt_variable", message, f"Set {meant} instead, or unset it.")
         elif name == LAZY_MODE_VARIABLE and value not in VARIABLE_VALUES.values():
             wrong = "parts of the SDK read that differently"
@@ -182,11 +182,11 @@ def _variables(machine: Machine) -> Iterator[Problem]:
             yield Problem("bad_variable", f"{name}={value!r} is set, and {wrong}.", fix)
 
 
-def _flags(trial: Trial) -> Iterator[Problem]:
-    for name, meant in trial.misspelt_flags.items():
-        message = f"{name} is no training flag, and looks like a slip."
+def _flags(check: ImportCheck) -> Iterator[Problem]:
+    for name, meant in check.misspelt_flags.items():
+        message = f"{name} is no training flag, and looks like a typo."
         yield Problem("misspelt_flag", message, f"Write {meant}.")
-    for text in filter(None, [trial.failures.get("plan"), *trial.notices]):
+    for text in filter(None, [check.failures.get("plan"), *check.notices]):
         if text.startswith(f"{LAZY_MODE_VARIABLE}='"):  # Reported with the variables.
             continue
         # The plan's messages give the cause in their first sentence, and then the fix.

@@ -8,18 +8,18 @@ from typing import Any, NoReturn
 
 from transformers.hf_argparser import HfArgumentParser
 
-from optimum_gaudi_ext.cli.doctor.trial import Trial
+from optimum_gaudi_ext.cli.doctor.import_check import ImportCheck
 from optimum_gaudi_ext.integrations import optimum_habana
 from optimum_gaudi_ext.planning.config import GaudiConfig
-from optimum_gaudi_ext.planning.inputs import Host, Options
+from optimum_gaudi_ext.planning.inputs import Host, OpLists, Options
 from optimum_gaudi_ext.planning.messages import GaudiError
 from optimum_gaudi_ext.planning.plan import Plan, make_plan, plan_to_data
-from optimum_gaudi_ext.planning.speed import Run, Speed, settle_speed
-from optimum_gaudi_ext.training.fields import check_values
-from optimum_gaudi_ext.training.filled import Filler
-from optimum_gaudi_ext.training.options import read_options, recomputes
-from optimum_gaudi_ext.training.removed_flags import translate_removed_flags
-from optimum_gaudi_ext.training.startup import named_config
+from optimum_gaudi_ext.planning.speed import Run, SpeedFlags, effective_flags
+from optimum_gaudi_ext.training.flags.defaults import Defaults
+from optimum_gaudi_ext.training.flags.fields import check_values
+from optimum_gaudi_ext.training.flags.options import read_options, recomputes
+from optimum_gaudi_ext.training.flags.removed import translate_removed_flags
+from optimum_gaudi_ext.training.flags.startup import named_config
 
 _LIKENESS = 0.9
 
@@ -41,36 +41,36 @@ class Request:
     config: GaudiConfig | None
     notices: list[str]
 
-    def plan(self, host: Host, trial: Trial) -> Plan:
-        trial.plan = None
+    def plan(self, host: Host, check: ImportCheck) -> Plan:
+        check.plan = None
         plan = make_plan(self.options, self.config, host)
-        trial.plan = plan_to_data(plan)
-        trial.notices = [*self.notices, *plan.notices, *self._unused_speed_flags(plan)]
+        check.plan = plan_to_data(plan)
+        check.notices = [*self.notices, *plan.notices, *self._unused_speed_flags(plan)]
         return plan
 
     def _unused_speed_flags(self, plan: Plan) -> list[str]:
         """The model and the launcher are unknown, so they are taken to suit the flags."""
-        given = {field.name: getattr(self.arguments, field.name) for field in fields(Speed)}
-        given["use_hpu_graphs_for_inference"] |= self.arguments.use_hpu_graphs
-        asked = Speed(**{name: value for name, value in given.items() if value is not None})
+        asked = SpeedFlags.of(self.arguments)
+        fuses = asked.attn_implementation is not None or plan.autocast_ops == OpLists()
         run = Run(
             processes=1 if asked.use_compiled_autograd else 2,
+            fused_attention=fuses,
             generates=self.arguments.predict_with_generate,
             splits_sequences=self.arguments.context_parallel_size > 1,
             zero3=self.options.deepspeed,
             recomputes=recomputes(self.arguments),
         )
-        return settle_speed(asked, plan, self.options, run)[1]
+        return effective_flags(asked, plan, self.options, run)[1]
 
 
-def read_request(flags: list[str], host: Host, trial: Trial) -> Request | None:
+def read_request(flags: list[str], host: Host, check: ImportCheck) -> Request | None:
     try:
-        arguments = _parse(flags, trial)
+        arguments = _parse(flags, check)
         check_values(arguments)
     except GaudiError as error:
-        trial.bad_flag = str(error).rstrip(".")
+        check.bad_flag = str(error).rstrip(".")
         return None
-    notices = translate_removed_flags(arguments, Filler(arguments))
+    notices = translate_removed_flags(arguments, Defaults(arguments))
     options = read_options(arguments)
     if optimum_habana.is_available():  # In its trainer, the Gaudi config beats --optim.
         options = replace(options, chosen_optimizer=None)
@@ -78,7 +78,7 @@ def read_request(flags: list[str], host: Host, trial: Trial) -> Request | None:
     return Request(arguments, options, config, [*notices, *config_notices])
 
 
-def _parse(flags: list[str], trial: Trial) -> Any:
+def _parse(flags: list[str], check: ImportCheck) -> Any:
     """A whole command line may be pasted, with the script's own flags."""
     classes: Any = _Fields
     parser = _Parser(classes, allow_abbrev=False)
@@ -93,11 +93,11 @@ def _parse(flags: list[str], trial: Trial) -> Any:
         if not word.startswith("--"):
             # Only a file's name is repeated: any other word may be a secret.
             if not before.startswith("-") and word.endswith((".py", ".json", ".yaml", ".yml")):
-                trial.other_flags.append(word)
+                check.other_flags.append(word)
         elif close := difflib.get_close_matches(name, known, n=1, cutoff=_LIKENESS):
-            trial.misspelt_flags[name] = close[0]
+            check.misspelt_flags[name] = close[0]
         else:
-            trial.other_flags.append(name)
+            check.other_flags.append(name)
     return arguments
 
 

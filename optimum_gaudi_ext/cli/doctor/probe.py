@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
-from optimum_gaudi_ext.cli.doctor.trial import Trial
+from optimum_gaudi_ext.cli.doctor.import_check import ImportCheck
 from optimum_gaudi_ext.planning.inputs import Host, OpLists, SdkMode
 from optimum_gaudi_ext.planning.messages import GaudiError
 from optimum_gaudi_ext.planning.mode import decide_sdk_mode
@@ -15,42 +15,42 @@ from optimum_gaudi_ext.runtime.imports import sdk_held_back
 
 
 def main(flags: list[str], answer: str) -> None:
-    trial = Trial()
+    check = ImportCheck()
 
     @contextmanager
     def stage(name: str) -> Iterator[None]:
-        trial.stage = name
-        trial.save(Path(answer))
+        check.stage = name
+        check.save(Path(answer))
         try:
             yield
         except GaudiError as error:
             cause = error.__cause__ if name == "sdk" else None
-            trial.failures[name] = _described(cause) if cause else str(error)
+            check.failures[name] = _described(cause) if cause else str(error)
         except Exception as error:
-            trial.failures[name] = _described(error)
+            check.failures[name] = _described(error)
 
     with stage("torch"), sdk_held_back():
         importlib.import_module("torch")
-    if not trial.failures:
+    if not check.failures:
         # In the order of the arguments: plan, load the SDK as planned, and plan with its cards.
         host, request, plan = read_host(), None, None
         with stage("transformers"):
             from optimum_gaudi_ext.cli.doctor.flags import read_request
-        if not trial.failures:
+        if not check.failures:
             with stage("plan"):
-                request = read_request(flags, host, trial)
-                plan = request and request.plan(host, trial)
-        if host.sdk_installed and not trial.bad_flag:
+                request = read_request(flags, host, check)
+                plan = request and request.plan(host, check)
+        if host.sdk_installed and not check.bad_flag:
             with stage("sdk"):
                 mode = (plan and plan.sdk_mode) or _default_mode(host)
                 sdk.load(mode, plan.autocast_ops if plan else OpLists())
                 host = with_devices(host)
-                trial.cards = host.cards
-            if request and plan and "sdk" not in trial.failures:
+                check.cards = host.cards
+            if request and plan and "sdk" not in check.failures:
                 with stage("plan"):
-                    request.plan(host, trial)
-    trial.stage = None
-    trial.save(Path(answer))
+                    request.plan(host, check)
+    check.stage = None
+    check.save(Path(answer))
 
 
 def _default_mode(host: Host) -> SdkMode:

@@ -1,11 +1,11 @@
-"""The SDK's environment variables, and names that look like slips for them."""
+"""The SDK's environment variables, and names that look like typos for them."""
 
 import difflib
 import os
 
 _PREFIXES = ("PT_HPU_", "HABANA_", "HLS_")
 # Those that people set by hand. The SDK has some two hundred more, and each release adds some,
-# so a name counts as a slip only if it is very near one of these.
+# so a name counts as a typo only if it is very near one of these.
 _KNOWN = (
     *(
         f"PT_HPU_{name}"
@@ -28,7 +28,7 @@ def _letters(name: str) -> str:
 
 
 def meant(name: str) -> str | None:
-    """The variable that this name is a slip for."""
+    """The variable that this name is a typo for."""
     if name in _KNOWN:
         return None
     known = {_letters(variable): variable for variable in _KNOWN}

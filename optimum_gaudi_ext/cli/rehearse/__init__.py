@@ -13,6 +13,7 @@ from optimum_gaudi_ext.cli import run
 from optimum_gaudi_ext.cli.rehearse.job import run_job
 from optimum_gaudi_ext.cli.rehearse.record import Record
 from optimum_gaudi_ext.cli.rehearse.report import as_text, make_report
+from optimum_gaudi_ext.cli.utils import Parser
 from optimum_gaudi_ext.planning.messages import GaudiError
 from optimum_gaudi_ext.simulator.switch import card_count
 
@@ -34,28 +35,26 @@ def main(argv: list[str]) -> None:
     for name in {"--steps", "--cards", "--report"} & {flag.split("=")[0] for flag in flags}:
         print(f"{name} goes to the job. Put it before {options.job} for rehearse.", file=sys.stderr)
 
-    if options.cards is None:
-        record = Record()
-        try:
-            run_job(options.job, flags, options.steps, record)
-        finally:
-            # Not after the job's own --help, or its refusal of a flag.
-            if record.ending != "refused" and not {"-h", "--help"} & set(flags):
-                _publish([record], options.report)
-        status = record.status
-    else:
-        with tempfile.TemporaryDirectory(prefix="gaudi-rehearse-") as folder:
+    with tempfile.TemporaryDirectory(prefix="gaudi-rehearse-") as folder:
+        if options.cards is None:
+            record = Record()
+            try:
+                run_job(options.job, flags, options.steps, record, folder)
+            finally:
+                if not {"-h", "--help"} & set(flags):
+                    _publish([record], options.report)
+            status = record.status
+        else:
             rank = [f"{__name__}.rank", folder, str(options.steps or 0), options.job, *flags]
             status = run.launch(options.cards, [], rank)
-            records = [pickle.loads(file.read_bytes()) for file in Path(folder).glob("*.record")]
-        if records := [record for record in records if record.ending != "refused"]:
-            _publish(sorted(records, key=lambda record: record.rank), options.report)
+            files = Path(folder).glob("*.record")
+            _publish([pickle.loads(file.read_bytes()) for file in files], options.report)
     if status:
         sys.exit(status)
 
 
 def _parse(argv: list[str]) -> argparse.Namespace:
-    parser = argparse.ArgumentParser(
+    parser = Parser(
         prog="gaudi-ext rehearse",
         description="Run a job on a simulated Gaudi, and say what will be slow on a real one: new "
         "graphs, host reads, data-dependent shapes, padding and CUDA calls. It never takes a card.",
@@ -87,7 +86,9 @@ def _checked_report(name: str, job: str) -> Path:
 
 
 def _publish(records: list[Record], file: Path | None) -> None:
-    report = make_report(records)
+    if not (records := [record for record in records if record.ending != "refused"]):
+        return
+    report = make_report(sorted(records, key=lambda record: record.rank))
     print(as_text(report), file=sys.stderr)
     # Under the user's own launcher, every rank gets here.
     if file and os.environ.get("RANK", "0") == "0":

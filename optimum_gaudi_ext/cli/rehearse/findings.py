@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from itertools import pairwise
 
 from optimum_gaudi_ext.cli.rehearse import fixes
-from optimum_gaudi_ext.cli.rehearse.record import Place, Record, Waits
+from optimum_gaudi_ext.cli.rehearse.record import HostReads, Record, SourceLine
 
 # The first steps make the optimizer's state and close each other's graphs.
 WARM_UP_STEPS = 3
@@ -22,7 +22,7 @@ _MOST_PADDING = 0.5
 class Finding:
     kind: str
     subject: str  # With the kind and the place, it tells one finding from another.
-    place: Place
+    place: SourceLine
     message: str
     fix: str
 
@@ -32,7 +32,7 @@ def find(record: Record) -> Iterator[Finding]:
         yield from check(record)
 
 
-def _compiling_steps(record: Record) -> dict[int, Place]:
+def _compiling_steps(record: Record) -> dict[int, SourceLine]:
     numbered = enumerate(record.steps[WARM_UP_STEPS:], WARM_UP_STEPS + 1)
     return {number: step.compiled_at for number, step in numbered if step.compiled_at}
 
@@ -46,7 +46,7 @@ def graphs_keep_growing(record: Record) -> bool | None:
     return False if len(record.steps) >= ENOUGH_STEPS else None
 
 
-def reads_per_step(record: Record, waits: Waits) -> float:
+def reads_per_step(record: Record, waits: HostReads) -> float:
     """Zero for a read that is made only now and then, as for a log. The first step is set-up."""
     steps = len(record.steps) - 1
     counts = [count for step, count in waits.by_step.items() if 1 < step <= steps + 1]
@@ -83,7 +83,7 @@ def _new_graphs(record: Record) -> Iterator[Finding]:
     places, growing = list(_compiling_steps(record).values()), graphs_keep_growing(record)
     if growing or len(places) > _MOST_COMPILING_STEPS:
         message = (
-            f"New graphs {'keep coming' if growing else 'take long to settle'}: {len(places)} of "
+            f"New graphs {'keep coming' if growing else 'come for too long'}: {len(places)} of "
             f"the {len(record.steps) - WARM_UP_STEPS} steps after the warm-up needed one, and a "
             "card compiles each. Shapes or operators first differ here."
         )

@@ -14,14 +14,16 @@ from optimum_gaudi_ext.runtime import environment
 from optimum_gaudi_ext.simulator import events
 
 
-def run_job(job: str, flags: list[str], most_steps: int | None, record: Record) -> None:
+def run_job(
+    job: str, flags: list[str], most_steps: int | None, record: Record, scratch: str
+) -> None:
     """Fill in `record`, however the job ends. Only a GaudiError or an interrupt gets out."""
     recorder = Recorder(record, most_steps, job)
     events.listen(recorder)
     record.rank = int(os.environ.get("RANK", 0))
     folder = os.getcwd()
     try:
-        _start(job, flags)
+        _start(job, flags, scratch)
         record.ending = "finished"
     except EnoughSteps:
         record.ending = "stopped"
@@ -42,11 +44,11 @@ def run_job(job: str, flags: list[str], most_steps: int | None, record: Record) 
         os.chdir(folder)  # The report's paths are relative to it.
 
 
-def _start(job: str, flags: list[str]) -> None:
+def _start(job: str, flags: list[str], scratch: str) -> None:
     if job == "train":
         from optimum_gaudi_ext.cli import train
 
-        train.main(flags, purpose="rehearsal")
+        train.main(flags, rehearsal_dir=scratch)
         return
     if "PT_HPU_AUTOLOAD" not in os.environ and counts_on_autoload(job, flags):
         print(

@@ -6,7 +6,7 @@ import threading
 from collections.abc import Iterator
 from types import FrameType, TracebackType
 
-from optimum_gaudi_ext.cli.rehearse.record import Place
+from optimum_gaudi_ext.cli.rehearse.record import SourceLine
 from optimum_gaudi_ext.cli.rehearse.sources import is_installed_file
 
 # Never the user's own, even if installed from a checkout.
@@ -47,7 +47,7 @@ def on_main_thread() -> bool:
     return threading.current_thread() is threading.main_thread()
 
 
-class Places:
+class SourceLines:
     def __init__(self, script: str) -> None:
         self._folder = os.getcwd()
         # File name -> how to show it, or None if it is not the user's.
@@ -61,16 +61,16 @@ class Places:
             self._files[name] = name.removeprefix(f"{self._folder}{os.sep}") if own else None
         return self._files[name]
 
-    def of(self, frames: list[FrameType]) -> Place:
+    def of(self, frames: list[FrameType]) -> SourceLine:
         inside = None
         for frame in frames:
             if file := self.users_file(frame):
-                return Place(file, frame.f_lineno, inside)
+                return SourceLine(file, frame.f_lineno, inside)
             package = module_of(frame).partition(".")[0]
             is_python = package in sys.stdlib_module_names or frame.f_code.co_filename[:1] == "<"
             if inside is None and not is_python and not _is_in(frame, _PLUMBING):
                 inside = f"{module_of(frame)}.{frame.f_code.co_name}, line {frame.f_lineno}"
-        return Place(inside=inside)
+        return SourceLine(inside=inside)
 
     def is_interruption(self, frames: list[FrameType]) -> bool:
         return any(

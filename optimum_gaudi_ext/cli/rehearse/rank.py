@@ -6,19 +6,19 @@ from pathlib import Path
 
 from optimum_gaudi_ext.cli.rehearse.job import run_job
 from optimum_gaudi_ext.cli.rehearse.record import Record
+from optimum_gaudi_ext.cli.utils import write_atomically
 from optimum_gaudi_ext.planning.messages import GaudiError
 
 
 def main(folder: str, most_steps: str, job: str, *flags: str) -> None:
     record = Record()
     try:
-        run_job(job, list(flags), int(most_steps) or None, record)
+        run_job(job, list(flags), int(most_steps) or None, record, folder)
     except GaudiError as error:
         print(f"gaudi-ext: error: {error}", file=sys.stderr)
         record.status = 2
-    unfinished = Path(folder, str(record.rank))  # A rank is ended as soon as another fails.
-    unfinished.write_bytes(pickle.dumps(record))
-    unfinished.rename(unfinished.with_suffix(".record"))
+    # A rank is ended as soon as another fails.
+    write_atomically(Path(folder, f"{record.rank}.record"), pickle.dumps(record))
     sys.exit(record.status)
 
 

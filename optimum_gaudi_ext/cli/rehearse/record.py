@@ -8,7 +8,7 @@ from optimum_gaudi_ext.simulator import Counts
 
 
 @dataclass(frozen=True)
-class Place:
+class SourceLine:
     """The innermost line of the user's own code, and of a library that it called, if any."""
 
     file: str | None = None
@@ -17,7 +17,7 @@ class Place:
 
 
 @dataclass
-class Waits:
+class HostReads:
     """The host reads of one place, apart from those at logs, in evaluation and in saves."""
 
     by_step: Counter[int] = field(default_factory=Counter)
@@ -28,10 +28,10 @@ class Waits:
 class Step:
     """From the end of one optimizer step to the end of the next."""
 
-    place: Place
+    place: SourceLine
     counts: Counts  # The totals at its end.
     # Where it first did something new, if it needed a new graph for training.
-    compiled_at: Place | None
+    compiled_at: SourceLine | None
 
 
 @dataclass
@@ -44,8 +44,8 @@ class Record:
     counts: Counts = field(default_factory=Counts)
     steps: list[Step] = field(default_factory=list)
     # By kind of event, operator and place.
-    waits: dict[tuple[str, str, Place], Waits] = field(default_factory=dict)
-    cuda_calls: Counter[tuple[str, Place]] = field(default_factory=Counter)
+    waits: dict[tuple[str, str, SourceLine], HostReads] = field(default_factory=dict)
+    cuda_calls: Counter[tuple[str, SourceLine]] = field(default_factory=Counter)
     # Of training batches, by the place that ran the model.
-    tokens: Counter[Place] = field(default_factory=Counter)
-    padding: Counter[Place] = field(default_factory=Counter)
+    tokens: Counter[SourceLine] = field(default_factory=Counter)
+    padding: Counter[SourceLine] = field(default_factory=Counter)

@@ -7,8 +7,8 @@ from types import FrameType
 from typing import Any
 
 from optimum_gaudi_ext.cli.rehearse import padding
-from optimum_gaudi_ext.cli.rehearse.places import Places, module_of, on_main_thread, stack
-from optimum_gaudi_ext.cli.rehearse.record import Place, Record, Step, Waits
+from optimum_gaudi_ext.cli.rehearse.places import SourceLines, module_of, on_main_thread, stack
+from optimum_gaudi_ext.cli.rehearse.record import HostReads, Record, SourceLine, Step
 from optimum_gaudi_ext.simulator import events, read_counts
 
 # Where torch itself turns to `torch.cuda` because the user named that device.
@@ -25,14 +25,14 @@ class EnoughSteps(BaseException):
 
 class Recorder:
     def __init__(self, record: Record, most_steps: int | None, script: str) -> None:
-        self.places = Places(script)
+        self.places = SourceLines(script)
         self._record, self._most_steps = record, most_steps
         self._torch: Any = None
         self._trained: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
         self._outermost: Any = None  # The module whose forward pass is running.
         self._evaluating = self._forward_since_step = False
         self._batch: tuple[int, int] | None = None  # Its padding, and all its tokens.
-        self._first_new: dict[str, Place] = {}  # This step's first new operator and graph.
+        self._first_new: dict[str, SourceLine] = {}  # This step's first new operator and graph.
 
     def torch_loaded(self) -> None:
         import torch
@@ -112,7 +112,7 @@ class Recorder:
         if "torch._tensor_str" in modules:  # It reads in several ways.
             kind, name = "host_read", "print"
         key = (kind, name.removeprefix("aten::"), self.places.of(frames))
-        waits = self._record.waits.setdefault(key, Waits())
+        waits = self._record.waits.setdefault(key, HostReads())
         waits.by_step[len(self._record.steps) + 1] += 1
         waits.in_model |= self._outermost is not None or "torch.autograd" in modules
 

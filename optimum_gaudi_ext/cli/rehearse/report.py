@@ -25,10 +25,13 @@ def make_report(records: list[Record]) -> dict[str, Any]:
             entry |= {"inside": place.inside, "message": finding.message, "fix": finding.fix}
             key = (finding.kind, finding.subject, place)
             found.setdefault(key, {**entry, "ranks": []})["ranks"].append(record.rank)
-    return {"ranks": [_figures(record) for record in records], "findings": list(found.values())}
+    return {
+        "ranks": [_rank_summary(record) for record in records],
+        "findings": list(found.values()),
+    }
 
 
-def _figures(record: Record) -> dict[str, Any]:
+def _rank_summary(record: Record) -> dict[str, Any]:
     steps, counts = record.steps, record.counts
     reads = steps[-1].counts.host_reads - steps[0].counts.host_reads if steps else 0
     tokens = sum(record.tokens.values())
@@ -76,7 +79,11 @@ def _rank_lines(rank: dict[str, Any], several: bool) -> list[str]:
     title += f", on rank {rank['rank']}." if several else "."
     if not rank["operators"]:
         return [title, "Nothing ran on the simulated Gaudi."]
-    growth = {True: "still growing", False: "settled", None: "too few steps to see them settle"}
+    growth = {
+        True: "still growing",
+        False: "no longer growing",
+        None: "too few steps to tell if they grow",
+    }
     reads, padding = rank["host_reads_per_step"], rank["padding_share"]
     rows = {
         "Distinct graphs": f"{rank['distinct_graphs']:,}, {growth[rank['graphs_keep_growing']]}",

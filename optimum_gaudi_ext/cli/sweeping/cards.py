@@ -7,6 +7,7 @@ import sys
 from optimum_gaudi_ext.cli.doctor import child
 from optimum_gaudi_ext.cli.doctor.machine import read_machine
 from optimum_gaudi_ext.cli.sweeping.job import Job
+from optimum_gaudi_ext.cli.utils import parse_bool
 from optimum_gaudi_ext.planning.messages import GaudiError
 from optimum_gaudi_ext.runtime import environment, sdk
 
@@ -14,8 +15,8 @@ _SECONDS = 120
 _COUNT = "from optimum_gaudi_ext.runtime import sdk; print('cards:', sdk.card_count())"
 
 
-def slots(parallel: int, job: Job) -> list[dict[str, str]]:
-    """The environment variables of each place in which a trial can run."""
+def share_cards(parallel: int, job: Job) -> list[dict[str, str]]:
+    """The environment variables of each trial that runs at once: its card, and its cores."""
     shared = {}
     if parallel > 1 and "OMP_NUM_THREADS" not in os.environ:
         cores = len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1
@@ -38,10 +39,7 @@ def slots(parallel: int, job: Job) -> list[dict[str, str]]:
 
 
 def _keeps_off_the_cards(job: Job) -> bool:
-    given = {
-        name: str(value).lower() not in ("false", "f", "no", "n", "0")
-        for name, value in job.given().items()
-    }
+    given = {name: parse_bool(value or "true") for name, value in job.given().items()}
     on_cpu = given.get("use_cpu") or environment.is_true("ACCELERATE_USE_CPU")
     return on_cpu or given.get("use_habana") is False
 

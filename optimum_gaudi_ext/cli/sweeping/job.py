@@ -4,11 +4,12 @@ import os
 import re
 import shlex
 import sys
-from collections.abc import Iterable, Mapping
-from dataclasses import dataclass, field
+from collections.abc import Mapping
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from optimum_gaudi_ext.cli.sweeping.space import Flag
 from optimum_gaudi_ext.planning.secrets import command_without_secrets, variable_for
 from optimum_gaudi_ext.runtime import sdk
 
@@ -17,21 +18,18 @@ from optimum_gaudi_ext.runtime import sdk
 class Job:
     name: str
     flags: list[str]
-    # A name in the space -> the job's flag, where that has dashes.
-    spellings: Mapping[str, str] = field(default_factory=dict)
-    # Those of its flags that take no value, by name.
-    switches: Mapping[str, str] = field(default_factory=dict)
+    searched: Mapping[str, Flag]
 
     def given(self) -> dict[str, str | None]:
         """The user's flags, named as in a space, each with the word after it."""
-        words = [part for word in self.flags for part in _split(word)]
+        words = [p for w in self.flags for p in (w.split("=", 1) if w.startswith("--") else [w])]
         return {
             word[2:].replace("-", "_"): None if after.startswith("--") else after
             for word, after in zip(words, [*words[1:], "--"], strict=False)
             if re.match(r"--[A-Za-z]", word)
         }
 
-    def command(self, values: Iterable[tuple[str, Any]], output_dir: Path) -> list[str]:
+    def command(self, values: Mapping[str, Any], output_dir: Path) -> list[str]:
         if self.name == "train":
             start = ["-m", "optimum_gaudi_ext", "train"]
         else:  # `run` imports torch and Transformers, which only the SDK's load order calls for.
@@ -41,26 +39,15 @@ class Job:
     def to_repeat(self, values: Mapping[str, Any], output_dir: Path) -> str:
         """The trial as a line for a shell."""
         start = ["gaudi-ext"] if self.name == "train" else ["gaudi-ext", "run"]
-        line = shlex.join([*start, *self.shown(), *self._as_flags(values.items(), output_dir)])
+        line = shlex.join([*start, *self.shown(), *self._as_flags(values, output_dir)])
         for variable in filter(None, map(variable_for, self.shown())):
             line = line.replace(f"'{variable}'", f'"{variable}"')
         return line
 
     def shown(self) -> list[str]:
         """The job and its flags as they may be stored and printed."""
-        name = self.name if self.name == "train" else os.path.normpath(self.name)
-        return command_without_secrets([name, *self.flags])
+        return command_without_secrets([os.path.normpath(self.name), *self.flags])
 
-    def _as_flags(self, values: Iterable[tuple[str, Any]], output_dir: Path) -> list[str]:
-        words = []
-        for name, value in [*values, ("output_dir", output_dir)]:
-            flag, text = self.spellings.get(name, f"--{name}"), str(value)
-            if name not in self.switches:
-                words += [f"{flag}={text}"] if text.startswith("-") else [flag, text]
-            elif switch := self.switches.get(name if value else f"no_{name}"):
-                words.append(switch)
-        return words
-
-
-def _split(word: str) -> list[str]:
-    return word.split("=", 1) if word.startswith("--") else [word]
+    def _as_flags(self, values: Mapping[str, Any], output_dir: Path) -> list[str]:
+        words = [word for name, flag in self.searched.items() for word in flag.words(values[name])]
+        return [*words, *Flag("--output_dir", []).words(output_dir)]

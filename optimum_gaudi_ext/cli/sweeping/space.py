@@ -4,58 +4,70 @@ import json
 import math
 import re
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
-import yaml
+from ruamel.yaml import YAML
+from ruamel.yaml.constructor import SafeConstructor
+from ruamel.yaml.error import YAMLError
 
-from optimum_gaudi_ext.integrations.optuna import Space
 from optimum_gaudi_ext.planning.messages import GaudiError
 from optimum_gaudi_ext.planning.secrets import is_secret_name, without_secrets
 
 _FORMS = "a list such as [4, 8, 16], or a range such as {low: 1e-5, high: 1e-3, log: true}"
-_BOOLEANS = {"true": True, "false": False}
 
 
-def read_space(path: str) -> Space:
+class Flag(NamedTuple):
+    spelling: str
+    values: list[Any] | dict[str, Any]  # Its choices, or its range.
+    off: str | None = None  # For a flag that takes no value: what stands for false.
+
+    def words(self, value: Any) -> list[str]:
+        if self.off is not None:
+            return [self.spelling] if value else self.off.split()
+        return (
+            [f"{self.spelling}={value}"] if str(value)[:1] == "-" else [self.spelling, str(value)]
+        )
+
+
+class _Constructor(SafeConstructor):
+    """Leaves 64_32, 0x10 and 2026-01-31 as the text that they are on a command line."""
+
+    def check_mapping_key(self, node: Any, key_node: Any, mapping: Any, key: Any, _: Any) -> bool:
+        return bool(_mapping([*mapping.items(), (key, None)]))
+
+
+for _type in ("int", "float", "timestamp"):
+    _Constructor.add_constructor(f"tag:yaml.org,2002:{_type}", lambda _, node: _number(node.value))
+
+
+def read_space(path: str) -> dict[str, Flag]:
     try:
         entries = _parse(Path(path).expanduser().read_bytes())
         if not isinstance(entries, dict) or not entries:
             raise GaudiError(f"it needs one line for each flag, `name: VALUES`, with {_FORMS}.")
-        named = _mapping([(_flag_name(name), values) for name, values in entries.items()])
-        return {name: _dimension(name, values) for name, values in named.items()}
+        return _mapping([_entry(str(key), values) for key, values in entries.items()])
     except OSError as error:
         raise GaudiError(f"--space {path} can't be read: {error.strerror}.") from error
-    except (yaml.YAMLError, RecursionError) as error:
-        cause = " ".join(str(error).replace('in "<byte string>", ', "").split())
-        raise GaudiError(f"--space {path} is neither YAML nor JSON in UTF-8: {cause}") from error
     except GaudiError as error:
         raise GaudiError(f"--space {path}: {error}") from error
+    except (YAMLError, ValueError, TypeError, RecursionError) as error:
+        cause = " ".join(str(error).replace('in "<byte string>", ', "").split())
+        raise GaudiError(f"--space {path} is neither YAML nor JSON in UTF-8: {cause}") from error
 
 
 def _parse(content: bytes) -> Any:
-    try:  # First, since YAML allows no tabs.
+    try:  # First, since YAML misreads some of JSON's escapes.
         return json.loads(content, object_pairs_hook=_mapping)
     except (json.JSONDecodeError, UnicodeDecodeError):
-        return _from_node(yaml.compose(content, yaml.SafeLoader))
+        yaml = YAML(typ="safe", pure=True)
+        yaml.Constructor = _Constructor
+        return yaml.load(content)
 
 
-def _from_node(node: yaml.Node | None) -> Any:
-    """PyYAML's own types would make 1e-5 a string, `no` false and 010 eight."""
-    if isinstance(node, yaml.MappingNode):
-        return _mapping([(str(key.value), _from_node(value)) for key, value in node.value])
-    if isinstance(node, yaml.SequenceNode):
-        return [_from_node(item) for item in node.value]
-    if not isinstance(node, yaml.ScalarNode) or node.tag.endswith(":null"):
-        return None
-    return node.value if node.style else _typed(node.value)
-
-
-def _typed(text: str) -> Any:
+def _number(text: str) -> Any:
     if re.fullmatch(r"[-+]?\d+(_\d{3})*", text):
         return int(text)
-    if re.fullmatch(r"[-+]?(\d+\.?\d*|\.\d+)([eE][-+]?\d+)?", text):
-        return float(text)
-    return _BOOLEANS.get(text.lower(), text)
+    return float(text) if re.fullmatch(r"[-+]?(\d+\.?\d*|\.\d+)([eE][-+]?\d+)?", text) else text
 
 
 def _mapping(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
@@ -67,23 +79,25 @@ def _mapping(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
     return values
 
 
-def _flag_name(key: str) -> str:
-    name = key.removeprefix("--").replace("-", "_")
+def _entry(key: str, values: Any) -> tuple[str, Flag]:
+    spelling = "--" + key.removeprefix("--")
+    name = spelling[2:].replace("-", "_")
     if not re.fullmatch(r"[A-Za-z][\w.]*", name, re.ASCII):
         raise GaudiError(f"{key!r} is not the name of a flag.")
     if is_secret_name(name):
         raise GaudiError(f"{name} is named like a secret, and a study stores every value.")
     if name == "output_dir":
         raise GaudiError("output_dir can't be searched: each trial gets a folder of its own.")
-    return name
-
-
-def _dimension(name: str, values: Any) -> list[Any] | dict[str, Any]:
     try:
-        if isinstance(values, list) and values:
-            return _choices(values)
         if isinstance(values, dict):
-            return _range(values)
+            return name, Flag(spelling, _range({str(k): v for k, v in values.items()}))
+        if isinstance(values, list) and spelling in _choices(values):
+            if len(values) != 2:
+                raise GaudiError(f'takes no value, so it has two choices, as in [{spelling}, ""].')
+            off = str(values[values[0] == spelling])
+            return name, Flag(spelling, [value == spelling for value in values], off)
+        if isinstance(values, list) and values:
+            return name, Flag(spelling, values)
         raise GaudiError(f"must be {_FORMS}, not {json.dumps(values)}.")
     except GaudiError as error:
         raise GaudiError(f"{name} {error}") from error
@@ -106,11 +120,10 @@ def _choices(values: list[Any]) -> list[Any]:
 def _range(given: dict[str, Any]) -> dict[str, Any]:
     if not {"low", "high"} <= given.keys() <= {"low", "high", "log", "step"}:
         raise GaudiError(f"needs low and high, and may have log or step, not {', '.join(given)}.")
-    values = {key: _typed(v.strip()) if isinstance(v, str) else v for key, v in given.items()}
-    log = values.pop("log", False)
-    log = {"yes": True, "on": True, "no": False, "off": False}.get(str(log).lower(), log)
-    if not isinstance(log, bool):
-        raise GaudiError(f"has log: {log}, which must be true or false.")
+    values = {key: _number(v.strip()) if isinstance(v, str) else v for key, v in given.items()}
+    log = str(values.pop("log", False)).lower() in ("true", "yes", "on")
+    if not log and str(given.get("log", False)).lower() not in ("false", "no", "off"):
+        raise GaudiError(f"has log: {given['log']}, which must be true or false.")
     for key, value in values.items():
         if not _is_number(value):
             raise GaudiError(f"has {key}: {json.dumps(value)}, which is not a finite number.")

@@ -1,22 +1,21 @@
 """What a sweep leaves: the table, `best.json` and the command that repeats the best."""
 
+import json
+import socket
 from collections import Counter
 from collections.abc import Iterator
+from pathlib import Path
 from typing import Any
 
 from optuna.trial import FrozenTrial, TrialState
 
 from optimum_gaudi_ext.cli.sweeping.folder import SweepFolder
 from optimum_gaudi_ext.cli.sweeping.job import Job
+from optimum_gaudi_ext.cli.utils import write_atomically
 from optimum_gaudi_ext.integrations.optuna import SweepStudy
 
 BEST_FORMAT = 1
 TABLE_ROWS = 5
-STATE_NAMES = {
-    TrialState.COMPLETE: "complete",
-    TrialState.PRUNED: "pruned",
-    TrialState.FAIL: "failed",
-}
 
 
 def number_text(value: Any) -> str:
@@ -26,6 +25,10 @@ def number_text(value: Any) -> str:
 def save_best(study: SweepStudy, job: Job, folder: SweepFolder) -> dict[str, Any]:
     best = study.ranked()[0]
     values = {name: best.params[name] for name in study.space}
+    output_dir = str(folder.path / f"trial-{best.number}")
+    host, path = best.user_attrs["host"], best.user_attrs["output_dir"]
+    if study.shared and (host, path) != (socket.gethostname(), str(Path(output_dir).absolute())):
+        output_dir = path if host == socket.gethostname() else f"{host}:{path}"  # Another worker's.
     contents = {
         "format": BEST_FORMAT,
         "trial": best.number,
@@ -33,15 +36,15 @@ def save_best(study: SweepStudy, job: Job, folder: SweepFolder) -> dict[str, Any
         "direction": study.direction,
         "value": best.value,
         "params": values,
-        "output_dir": study.output_of(best, folder.trial(best.number)),
+        "output_dir": output_dir,
         "command": job.to_repeat(values, folder.path / f"repeat-{best.number}"),
     }
-    folder.write_best(contents)
+    write_atomically(folder.best, f"{json.dumps(contents, indent=2)}\n".encode())
     return contents
 
 
 def print_summary(study: SweepStudy, job: Job, folder: SweepFolder, prunes: bool) -> None:
-    from optimum_gaudi_ext.cli.sweeping.plot import save_plot  # Matplotlib is slow to import.
+    from optimum_gaudi_ext.cli.sweeping.plot import plot_as_png  # Matplotlib is slow to import.
 
     best = save_best(study, job, folder)
     finished = study.finished()
@@ -54,19 +57,19 @@ def print_summary(study: SweepStudy, job: Job, folder: SweepFolder, prunes: bool
     print()
     for row in cells:
         print("  ".join(map(str.rjust, row, widths)))
-    counts = Counter(trial.state for trial in finished)
-    states = ", ".join(f"{counts[state]} {name}" for state, name in STATE_NAMES.items())
-    print(f"\n{len(finished)} trials: {states}.{_about_pruning(finished) if prunes else ''}")
-    for doubt in _doubts(study):
-        print(f"Warning: {doubt}")
+    counts = Counter(trial.state.name for trial in finished)
+    states = f"{counts['COMPLETE']} complete, {counts['PRUNED']} pruned, {counts['FAIL']} failed"
+    print(f"\nTrials: {states}.{_about_pruning(finished) if prunes else ''}")
+    for warning in _warnings(study):
+        print(f"Warning: {warning}")
     print(
         f"The best one's output is in {best['output_dir']}. To repeat it:\n\n  {best['command']}\n"
     )
-    save_plot(study, folder.plot)
+    write_atomically(folder.plot, plot_as_png(study))
     print(f"Saved {folder.best} and {folder.plot}")
 
 
-def _doubts(study: SweepStudy) -> Iterator[str]:
+def _warnings(study: SweepStudy) -> Iterator[str]:
     complete = study.ranked()
     differ = any(trial.params != complete[0].params for trial in complete)
     if differ and complete[0].value == complete[-1].value:

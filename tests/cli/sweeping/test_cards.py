@@ -4,13 +4,13 @@ from pathlib import Path
 import pytest
 
 from optimum_gaudi_ext import GaudiError
-from optimum_gaudi_ext.cli.sweeping.cards import slots
+from optimum_gaudi_ext.cli.sweeping.cards import share_cards
 from optimum_gaudi_ext.cli.sweeping.job import Job
 from optimum_gaudi_ext.runtime import sdk
 from tests.support.processes import python, script
 from tests.support.sweeps import LOOP, command, held, seen, started, states, sweep
 
-JOB = Job("train", [])
+JOB = Job("train", [], {})
 
 
 @pytest.fixture
@@ -23,15 +23,15 @@ def _container_with_modules_4_and_6(monkeypatch):
 
 
 def modules(parallel, job=JOB):
-    return [slot.get("HLS_MODULE_ID") for slot in slots(parallel, job)]
+    return [card.get("HLS_MODULE_ID") for card in share_cards(parallel, job)]
 
 
 @pytest.mark.usefixtures("_container_with_modules_4_and_6")
 def test_which_modules_are_used(monkeypatch):
     assert modules(2) == ["4", "6"]
     assert modules(1) == [None]
-    assert modules(3, Job("train", ["--use_cpu"])) == [None] * 3
-    assert modules(2, Job("train", ["--use_cpu", "false"])) == ["4", "6"]
+    assert modules(3, Job("train", ["--use_cpu"], {})) == [None] * 3
+    assert modules(2, Job("train", ["--use_cpu", "false"], {})) == ["4", "6"]
     with pytest.raises(GaudiError, match="Lower it to 2"):
         modules(3)
     monkeypatch.setenv("HABANA_VISIBLE_MODULES", "7,3,5")
@@ -48,14 +48,13 @@ def test_trials_that_run_at_once_never_share_a_card():
         assert [seen(number)["env"][name] for number in range(3)] == ["2", "5", "5"]
 
 
-def test_a_broken_card_is_retired_and_only_a_bad_trial_fails(monkeypatch, capsys):
+def test_a_broken_card_does_not_use_up_the_trials(monkeypatch, capsys):
     monkeypatch.setenv("HABANA_VISIBLE_MODULES", "0,1")
-    broken = 'args.x == 5 or os.environ["HLS_MODULE_ID"] == "1"'
-    job = script(LOOP.replace('os.path.exists("broken")', broken))
-    assert sweep("x: [7, 6, 5, 4, 3, 2, 1]", 7, "--parallel", "2", "--pruner", "none", job=job) == 0
-    assert states() == ["COMPLETE"] * 2 + ["FAIL"] + ["COMPLETE"] * 4
+    job = script(LOOP.replace('os.path.exists("broken")', 'os.environ["HLS_MODULE_ID"] == "1"'))
+    assert sweep("kind: [slow]", 6, "--parallel", "2", job=job) == 0
+    assert sorted(states()) == ["COMPLETE"] * 6 + ["FAIL"] * 3
     output = capsys.readouterr().out
-    assert "Module 1 has crashed 3 trials" in output
+    assert "Module 1 crashed 3 trials" in output
     assert "Module 0" not in output
 
 
@@ -63,7 +62,7 @@ def test_a_broken_card_is_retired_and_only_a_bad_trial_fails(monkeypatch, capsys
 def test_a_job_that_crashes_on_every_card_stops(monkeypatch, capsys):
     monkeypatch.setenv("HABANA_VISIBLE_MODULES", "0,1")
     assert sweep("x: [1]", 20, "--parallel", "2", flags=["--kind", "crash"]) == 2
-    assert states() == ["FAIL"] * 6
+    assert states() == ["FAIL"] * 4  # The other card had one when the third failed.
     assert "No trial has worked" in capsys.readouterr().err
 
 

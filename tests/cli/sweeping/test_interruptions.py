@@ -4,18 +4,18 @@ import os
 import signal
 from pathlib import Path
 
-import optuna
 import pytest
 
 from optimum_gaudi_ext.cli.main import main
 from optimum_gaudi_ext.cli.sweeping import folder
 from tests.support.sweeps import best, command, held, started, states, sweep, trials, wait_until
 
+pytestmark = pytest.mark.compat
 SPACE = "x: {low: 1.0, high: 2.0}"
 
 
 @pytest.mark.parametrize("how", [signal.SIGKILL, signal.SIGINT, signal.SIGTERM])
-def test_no_process_is_left_and_a_rerun_goes_on(how):
+def test_no_process_is_left_and_a_rerun_goes_on(how, capsys):
     Path("hold-trial-1").touch()
     words = command(SPACE, 3)
     with started(words) as process:
@@ -29,16 +29,19 @@ def test_no_process_is_left_and_a_rerun_goes_on(how):
             wait_until(lambda: not any(one.is_running() for one in left))
         else:
             assert not any(one.is_running() for one in left)
-            assert states() == ["COMPLETE", "WAITING"]
+            assert states() == ["COMPLETE", "FAIL", "WAITING"]
             assert "Traceback" not in process.stdout.read()
     assert best()["trial"] == 0
 
     Path("hold-trial-1").unlink()
     assert main(words) == 0
-    assert states() == ["COMPLETE"] * 3
+    assert states() == ["COMPLETE", "FAIL", "COMPLETE", "COMPLETE"]
+    assert trials()[1].user_attrs["reason"] == "interrupted"
+    assert trials()[2].user_attrs["retry_of"] == 1
+    assert "Trials: 3 complete, 0 pruned, 0 failed" in capsys.readouterr().out
     assert trials()[0] == before[0]
-    assert trials()[1].params == before[1].params
-    assert trials()[1].intermediate_values[10] == before[1].params["x"] ** 2 + 1
+    assert trials()[2].params == before[1].params
+    assert trials()[2].intermediate_values[10] == before[1].params["x"] ** 2 + 1
 
 
 def test_a_second_sweep_in_the_folder_is_refused(monkeypatch, capsys):
@@ -69,23 +72,24 @@ def test_a_rerun_must_be_the_same_sweep(capsys):
     assert states("sqlite:///moved/study.db") == ["COMPLETE"]
 
 
-@pytest.mark.parametrize(
-    "options", [[], pytest.param(["--storage", "sqlite:///shared.db"], marks=pytest.mark.long)]
-)
-def test_anything_may_change_while_no_trial_is_complete_or_alive(options, monkeypatch):
-    Path("hold-trial-0").touch()
-    other = ["x: [7]", 1, *options, "--metric", "score", "--direction", "maximize"]
-    with started(command(SPACE, 1, *options)):
-        held(0)
-        with monkeypatch.context() as patch:
-            patch.setattr(folder, "SECONDS_FOR_LOCK", 0)
-            assert sweep(*other) == 2
-    Path("hold-trial-0").unlink()
-    assert sweep(*other, flags=["--kind", "other"]) == 0
-    storage = options[1] if options else "sqlite:///out/study.db"
-    study = optuna.load_study(study_name="sweep", storage=storage)
-    assert study.direction.name == "MAXIMIZE"
-    assert [(one.params, one.value) for one in study.trials] == [({"x": 7}, -49.25)]
+@pytest.mark.long
+def test_an_interrupted_grid_still_tries_each_combination_once():
+    Path("hold-trial-0").touch(), Path("hold-trial-1").touch()
+    words = command("x: [1, 2]\nkind: [fine, other]", 4, "--parallel", "2", "--pruner", "none")
+    with started(words):
+        held(0), held(1)
+    assert main(words) == 0
+    assert states() == ["FAIL"] * 2 + ["COMPLETE"] * 4
+    assert len({(one.params["x"], one.params["kind"]) for one in trials()[2:]}) == 4
+
+
+def test_a_changed_sweep_deletes_no_failed_trial(capsys):
+    assert sweep("kind: [crash]", 1) == 2
+    before = trials()
+    assert sweep("kind: [fine]", 1) == 2
+    assert "name another --output_dir" in capsys.readouterr().err
+    assert trials() == before
+    assert "Traceback" in Path("out/trial-0.log").read_text()
 
 
 def test_it_never_writes_over_trials_that_its_study_does_not_know(capsys):

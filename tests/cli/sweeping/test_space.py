@@ -12,7 +12,7 @@ SPACE = {"learning_rate": {"low": 0.00001, "high": 0.001, "log": True}, "batch":
 
 def read(content):
     Path("space").write_bytes(content.encode() if isinstance(content, str) else content)
-    return read_space("space")
+    return {name: flag.values for name, flag in read_space("space").items()}
 
 
 @pytest.mark.parametrize(
@@ -35,6 +35,8 @@ def test_files_as_people_save_them(content):
     [
         ("[no, epoch, off]", ["no", "epoch", "off"]),
         ("[1e-5, 3E-4, 010, 1_000, '7', 1:30]", [0.00001, 0.0003, 10, 1000, "7", "1:30"]),
+        ("[64_32, 0x10, 2026-01-31]", ["64_32", "0x10", "2026-01-31"]),
+        ('["", --x]', [False, True]),
         ("[true, False]", [True, False]),
         ("{low: 1, high: 7, step: 2}", {"low": 1, "high": 7, "step": 2, "log": False}),
         ("{low: 0, high: 0.3, step: 0.1}", {"low": 0.0, "high": 0.3, "step": 0.1, "log": False}),
@@ -52,6 +54,9 @@ def test_values_keep_the_meaning_that_they_have_on_a_command_line(text, expected
         ("x: [1", "neither YAML nor JSON"),
         (b"x: [\xe9]", "UTF-8"),
         ("x: &a [*a]", "neither YAML nor JSON"),
+        ("x: [--x]", "two choices"),
+        ("x: [https://me:hunter2@a.invalid]", "a password or a token"),
+        ("hub_token: [a]", "named like a secret"),
         ("x: [1]\nx: [2]", "x appears twice"),
         ('{"x": [1], "x": [2]}', "x appears twice"),
         ("a_b: [1]\na-b: [2]", "a_b appears twice"),
@@ -80,3 +85,9 @@ def test_values_keep_the_meaning_that_they_have_on_a_command_line(text, expected
 def test_a_mistake_names_the_file_and_the_cause(content, cause):
     with pytest.raises(GaudiError, match=f"--space space.*{cause}"):
         read(content)
+
+
+def test_a_repeated_key_does_not_print_its_values():
+    with pytest.raises(GaudiError) as error:
+        read("hub_token: hunter2\nhub_token: hunter2")
+    assert "hunter2" not in str(error.value)

@@ -14,13 +14,14 @@ from contextlib import closing, suppress
 from pathlib import Path
 
 import optuna
+import psutil
 import pytest
 
 from optimum_gaudi_ext.cli.main import main
-from optimum_gaudi_ext.integrations import optuna as study_module
-from optimum_gaudi_ext.integrations.optuna_storage import Definition, opened_study
-from tests.support.processes import ROOT
+from optimum_gaudi_ext.integrations import optuna_storage
+from tests.support.processes import ROOT, script
 from tests.support.sweeps import (
+    LOOP,
     best,
     command,
     held,
@@ -32,9 +33,17 @@ from tests.support.sweeps import (
     wait_until,
 )
 
+pytestmark = pytest.mark.compat
 SPACE = "x: {low: 1.0, high: 2.0}"
 STORED_SPACE = "x: {low: 0.1, high: 9.0, log: true}\nkind: [fine, nan, other]"
 SHARED = "sqlite:///shared.db"
+IMPATIENT = """
+import sys
+from optimum_gaudi_ext.cli.main import main
+from optimum_gaudi_ext.integrations import optuna_storage
+optuna_storage.HEARTBEAT_GRACE_SECONDS = 10
+sys.exit(main())
+"""
 
 
 @pytest.fixture(
@@ -48,11 +57,22 @@ def stored(request):
     return trials()
 
 
-def test_a_study_of_a_past_release_goes_on(stored):
+@pytest.mark.parametrize(
+    "left", ["RUNNING", "WAITING", pytest.param("shared", marks=pytest.mark.long)]
+)
+def test_a_study_of_a_past_release_goes_on(stored, left, monkeypatch):
     assert {one.state.name for one in stored} == {"COMPLETE", "PRUNED", "FAIL", "RUNNING"}
-    assert sweep(STORED_SPACE, len(stored) + 1) == 0
+    monkeypatch.setattr(optuna_storage, "HEARTBEAT_GRACE_SECONDS", 1)
+    if left == "WAITING":  # As Ctrl-C left it.
+        with closing(sqlite3.connect("out/study.db")) as database, database:
+            database.execute("UPDATE trials SET state = 'WAITING' WHERE state = 'RUNNING'")
+    options = ["--storage", "sqlite:///out/study.db"] if left == "shared" else []
+    assert sweep(STORED_SPACE, len(stored) + 1, *options) == 0
     assert trials()[: len(stored) - 1] == stored[:-1]
-    assert [one.state.is_finished() for one in trials()] == [True] * (len(stored) + 1)
+    assert [one.state.is_finished() for one in trials()] == [True] * (len(stored) + 2)
+    (retry,) = (one for one in trials() if one.user_attrs.get("retry_of") == stored[-1].number)
+    assert retry.params == stored[-1].params
+    assert retry.intermediate_values[10] == retry.params["x"] ** 2 + 1
     assert best()["value"] == min(one.value for one in trials() if one.state.name == "COMPLETE")
 
 
@@ -66,6 +86,7 @@ def test_a_study_of_a_later_release_or_another_program_is_left_alone(stored, cap
     assert "not from a sweep" in capsys.readouterr().err
 
 
+@pytest.mark.long
 def test_the_dashboard_opens_the_study():
     assert sweep("kind: [fine, nan]", 2) == 0
     with socket.create_server(("127.0.0.1", 0)) as probe:
@@ -88,7 +109,7 @@ def test_the_dashboard_opens_the_study():
 
 
 def test_a_silent_workers_trial_is_taken_over_and_recorded_once(monkeypatch):
-    monkeypatch.setattr(study_module, "SECONDS_OF_SILENCE", 0)
+    monkeypatch.setattr(optuna_storage, "HEARTBEAT_GRACE_SECONDS", 1)
     Path("hold-trial-0").touch()
     with started(command(SPACE, 1, "--storage", SHARED, out="first")) as first:
         running = held(0, "first")
@@ -101,8 +122,8 @@ def test_a_silent_workers_trial_is_taken_over_and_recorded_once(monkeypatch):
         output = first.communicate(timeout=120)[0]
         assert (first.returncode, "taken over" in output) == (0, True), output
     assert not running[0].is_running()
-    assert states(SHARED) == ["COMPLETE"]
-    assert best("first")["output_dir"].endswith("/second/trial-0")
+    assert states(SHARED) == ["FAIL", "COMPLETE"]
+    assert best("first")["output_dir"].endswith("/second/trial-1")
 
 
 @pytest.mark.parametrize(
@@ -118,6 +139,7 @@ def test_a_silent_workers_trial_is_taken_over_and_recorded_once(monkeypatch):
         ("", "--storage nodriver://me:hunter2@localhost/db"),
     ],
 )
+@pytest.mark.filterwarnings("ignore:--storage goes to")
 def test_no_message_has_the_password(options, flags, capsys):
     options = options.replace("FOLDER", os.getcwd()).split()  # No server has its socket there.
     assert sweep(SPACE, 1, *options, flags=flags.split()) == 2
@@ -137,11 +159,23 @@ def test_a_secret_flag_reaches_only_the_trial(capsys):
 
 def test_a_secret_that_a_trial_prints_is_not_kept(capsys):
     Path("loud.py").write_text("import sys; raise ValueError(f'Error: {sys.argv}')")
-    with pytest.warns(match="lists no flags"):
-        assert sweep(SPACE, 1, job="loud.py", flags=["--wandb_token", "hunter2"]) == 2
+    assert sweep(SPACE, 1, job="loud.py", flags=["--wandb_token", "hunter2"]) == 2
     assert "ValueError" in trials()[0].user_attrs["reason"]
     assert files_with(b"hunter2") == []
     assert "hunter2" not in "".join(capsys.readouterr())
+
+
+def test_a_killed_sweep_leaves_no_secret_in_a_log():
+    Path("hold-trial-0").touch()
+    job = script(LOOP.replace("out = args", "print(sys.argv)\nout = args"))
+    words = command(SPACE, 1, job=job, flags=["--hub_token", "hunter2"])
+    with started(words):
+        held(0)
+    log = Path("out/trial-0.log")
+    wait_until(lambda: "'--hub_token', '***'" in log.read_text())
+    log.write_text("hunter2")  # As when the machine went down.
+    assert main(words) == 0
+    assert log.read_text() == "***"
 
 
 def test_a_study_that_stored_a_secret_goes_on_without_it():
@@ -155,13 +189,13 @@ def test_a_study_that_stored_a_secret_goes_on_without_it():
     assert "hunter2" not in str(study.user_attrs)
 
 
+@pytest.mark.usefixtures("_with_plot")
 def test_a_metric_with_dollar_signs_is_plotted():
     Path("costly.py").write_text(
         "from optimum_gaudi_ext import report_to_sweep; report_to_sweep({'cost_$_per_$': 1}, 1)"
     )
     options = ["--metric", "cost_$_per_$", "--direction", "minimize"]
-    with pytest.warns(match="lists no flags"):
-        assert sweep("x: ['$_$', b]", 2, *options, job="costly.py") == 0
+    assert sweep("x: ['$_$', b]", 2, *options, job="costly.py") == 0
     assert Path("out/sweep.png").stat().st_size
 
 
@@ -206,14 +240,15 @@ def test_two_workers_share_a_study_on_postgresql_and_one_is_killed(postgresql, f
         second.terminate()
         assert second.wait() == 143
         output = first.stdout.read() + second.stdout.read()
-    with started(words[0]) as first, started(words[1]) as second:
+    with started(words[0], code=IMPATIENT) as first, started(words[1], code=IMPATIENT) as second:
         outputs = [worker.communicate(timeout=300)[0] for worker in (first, second)]
         assert (first.returncode, second.returncode) == (0, 0), outputs
 
-    done = trials(postgresql)
+    assert states(postgresql)[:2] == ["FAIL"] * 2
+    done = trials(postgresql)[2:]
     assert [one.state.name in ("COMPLETE", "PRUNED") for one in done] == [True] * 8
     assert len({one.params["x"] for one in done}) == 8
-    assert len({one.system_attrs["gaudi_worker"]["id"] for one in done}) == 2
+    assert all("Trial " in text for text in outputs)
     assert sum(text.count("Trial ") for text in outputs) == 8
     for one in done:
         folder = Path(one.user_attrs["output_dir"]).parent
@@ -226,23 +261,38 @@ def test_two_workers_share_a_study_on_postgresql_and_one_is_killed(postgresql, f
 
 
 @pytest.mark.long
-def test_a_failed_study_starts_anew_on_postgresql_and_its_neighbour_stays(postgresql):
-    optuna.create_study(study_name="other", storage=postgresql).optimize(lambda _: 1, n_trials=1)
-    assert sweep("kind: [nan]", 1, "--storage", postgresql) == 2
-    assert sweep(SPACE, 1, "--storage", postgresql, "--direction", "maximize") == 0
-    assert states(postgresql) == ["COMPLETE"]
-    other = optuna.load_study(study_name="other", storage=postgresql)
-    assert (other.direction.name, other.best_value) == ("MINIMIZE", 1)
+def test_a_worker_that_loses_the_database_stops_its_trial(postgresql):
+    Path("hold-trial-0").touch()
+    with started(command(SPACE, 1, "--storage", postgresql)) as worker:
+        running = held(0)
+        folder = Path(postgresql.partition("host=")[2])
+        (folder / ".s.PGSQL.5432").rename(folder / "away")  # No new connection can be made.
+        server = psutil.Process(int((folder / "data/postmaster.pid").read_text().split()[0]))
+        for session in server.children():
+            if "[local]" in " ".join(session.cmdline()):
+                session.terminate()
+        output = worker.communicate(timeout=120)[0]
+    assert (worker.returncode, "can't be used" in output) == (2, True), output
+    assert "hunter2" not in output
+    assert not any(one.is_running() for one in running)
 
 
-def test_a_trial_that_another_finishes_between_a_check_and_a_write(monkeypatch):
-    definition = Definition({"x": [1]}, ["train"], "eval_loss", "minimize")
-    with opened_study(SHARED, "sweep", definition, None) as study:
-        number, _ = study.ask(1)
+DEFINITION = {"space": {"x": [1]}, "job": ["train"], "metric": "loss", "direction": "minimize"}
+
+
+def test_a_trial_that_another_worker_has_finished_is_left_as_it_is():
+    with optuna_storage.opened_study(SHARED, "sweep", DEFINITION) as study:
+        number = study.ask(1).number
         optuna.load_study(study_name="sweep", storage=SHARED).tell(number, 7.0)
-        monkeypatch.setattr(study, "_is_ours", lambda _: True)
-        assert not study.keep(number)
         study.report(number, 1, 1.0)
-        study.give_back(number)
-        assert study.finish(number, optuna.trial.TrialState.FAIL, None, "late") is None
+        study.interrupt(number)
+        assert not study.tell(number, optuna.trial.TrialState.FAIL, None, "late")
     assert [(one.value, one.intermediate_values) for one in trials(SHARED)] == [(7.0, {})]
+
+
+def test_two_workers_that_ask_at_once_do_not_both_get_the_last_trial(monkeypatch):
+    ask = optuna.Study.ask
+    monkeypatch.setattr(optuna.Study, "ask", lambda study: ask(study) and ask(study))
+    with optuna_storage.opened_study(SHARED, "sweep", DEFINITION) as study:
+        assert study.ask(1) is None
+    assert states(SHARED) == ["RUNNING", "WAITING"]

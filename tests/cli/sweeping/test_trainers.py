@@ -2,15 +2,16 @@
 
 import shlex
 import threading
+from contextlib import contextmanager
 from pathlib import Path
 
 import pytest
 
 from optimum_gaudi_ext import GaudiError
-from optimum_gaudi_ext.integrations.trial_reports import FILE_VARIABLE, Reports, describing
+from optimum_gaudi_ext.integrations.trial_reports import FILE_VARIABLE, Reports, trial_environment
 from tests.support import tiny
 from tests.support.processes import ROOT, gaudi_ext, python, script
-from tests.support.sweeps import best, command, states, sweep, trials, wait_until
+from tests.support.sweeps import best, command, states, sweep, trials
 
 # The sweep must leave torch, and with it the SDK and the cards, to the trials.
 SWEEP = """
@@ -22,21 +23,31 @@ sys.exit(status)
 """
 
 
-def test_a_trainer_reports_each_evaluation_and_takes_no_step_once_pruned(monkeypatch):
-    reports, heard = Reports(Path("reports")), []
+@contextmanager
+def answering(monkeypatch, stop_at=None):
+    """Stands in for the sweep, and yields the reports that it gets."""
+    reports, received, done = Reports(Path("reports")), [], threading.Event()
     monkeypatch.setenv(FILE_VARIABLE, "reports")
 
     def answer():
-        for verdict in (None, "pruned"):
-            wait_until(lambda: (report := reports.take()) and not heard.append(report))
-            reports.answer(verdict)
+        for step, metrics, final in reports.follow(lambda: not done.is_set()):
+            received.append((step, metrics, final))
+            reports.answer("pruned" if step == stop_at else None)
 
     threading.Thread(target=answer, daemon=True).start()
-    trainer = tiny.trainer(max_steps=9, eval_strategy="steps", eval_steps=2)
-    with pytest.raises(SystemExit, match="pruned"):
-        trainer.train()
+    try:
+        yield received
+    finally:
+        done.set()
+
+
+def test_a_trainer_reports_each_evaluation_and_takes_no_step_once_pruned(monkeypatch):
+    with answering(monkeypatch, stop_at=4) as received:
+        trainer = tiny.trainer(max_steps=9, eval_strategy="steps", eval_steps=2)
+        with pytest.raises(SystemExit, match="pruned"):
+            trainer.train()
     logs = [log for log in trainer.state.log_history if "eval_loss" in log]
-    assert [(step, metrics["eval_loss"]) for step, metrics, _ in heard] == [
+    assert [(step, metrics["eval_loss"]) for step, metrics, _ in received] == [
         (2, logs[0]["eval_loss"]),
         (4, logs[1]["eval_loss"]),
     ]
@@ -44,41 +55,41 @@ def test_a_trainer_reports_each_evaluation_and_takes_no_step_once_pruned(monkeyp
 
 
 def test_a_trainer_marks_the_evaluations_after_its_last_step(monkeypatch):
-    heard = []
-    monkeypatch.setenv(FILE_VARIABLE, "reports")
-    target = "optimum_gaudi_ext.training.searching.send_report"
-    monkeypatch.setattr(target, lambda _, step, final: heard.append((step, final)))
-    trainer = tiny.trainer(max_steps=2, eval_strategy="steps", eval_steps=1)
-    trainer.train()
-    trainer.evaluate()
-    assert heard == [(1, False), (2, True), (2, True)]
+    with answering(monkeypatch) as received:
+        trainer = tiny.trainer(max_steps=2, eval_strategy="steps", eval_steps=1)
+        trainer.train()
+        trainer.evaluate()
+    assert [(step, final) for step, _, final in received] == [(1, False), (2, True), (2, True)]
 
 
-def test_a_trainer_needs_a_sign_of_the_flags_and_never_trains_for_a_probe(monkeypatch):
-    def train(values, folder="trial", probe=False):
+def test_a_trainer_refuses_to_train_if_the_script_ignored_the_flags(monkeypatch):
+    def train(values, folder="trial"):
         trainer = tiny.trainer(max_steps=1, learning_rate=0.5, output_dir="own/run")
-        for name, value in describing(values.items(), Path(folder), probe).items():
+        for name, value in trial_environment(values, Path(folder)).items():
             monkeypatch.setenv(name, value)
         return trainer.train().global_step
 
     with pytest.raises(GaudiError, match="Parse the flags"):
         train({"learning_rate": 0.1})
-    with pytest.raises(SystemExit):
-        train({"learning_rate": 0.5}, probe=True)
     assert not list(Path().glob("own/run/*"))
     assert train({"learning_rate": 0.5}) == train({"learning_rate": 0.1}, "own") == 1
     assert train({"lora_rank": 4}) == 1
 
 
+def test_the_sweep_itself_imports_no_torch():
+    python("-c", SWEEP, *command("x: [1]", 1))
+
+
 @pytest.mark.long
-def test_a_script_with_fixed_arguments_is_refused_before_any_trial(capsys, monkeypatch):
+def test_a_script_with_fixed_arguments_trains_nothing(capsys, monkeypatch):
     monkeypatch.setenv("PYTHONPATH", str(ROOT))
     job = script("from tests.support import tiny; tiny.trainer(output_dir='own').train()")
-    assert sweep("learning_rate: [0.1, 0.2]", 2, job=job) == 2
+    assert sweep("learning_rate: [0.1, 0.2]", 1, job=job) == 2
     assert "Parse the flags" in capsys.readouterr().err
-    assert not [*Path().glob("own/*"), *Path().glob("out")]
+    assert not list(Path().glob("own/*"))
 
 
+@pytest.mark.long
 def test_an_unchanged_script_gets_its_mode_on_the_simulator_whatever_it_imports_first():
     source = """
         import torch
@@ -102,9 +113,6 @@ def test_train_on_two_simulated_cards_with_a_pruned_and_a_diverged_trial():
     Path("data.txt").write_text("the quick brown fox jumps over the lazy dog. " * 60)
     flags = f"--model {tiny.save_language_model('tiny')} --data data.txt --max_length 16"
     flags += " --max_steps 9 --eval_strategy steps --eval_steps 3 --use_habana --use_lazy_mode"
-    words = command("lerning_rate: [1]", 1, job="train", flags=flags.split())
-    assert "Did you mean --learning_rate?" in gaudi_ext(*words, simulated=True, status=2).stderr
-
     space = "learning_rate: [3e-3, 1e-2, 5e-3, 1e30, 1e-7, 1e-8]"
     words = command(space, 6, "--parallel", "2", job="train", flags=flags.split())
     python("-c", SWEEP, *words, simulated=True)

@@ -14,9 +14,8 @@ from tests.support import sweeps
 from tests.support.processes import python, script
 from tests.support.sweeps import best, seen, states, sweep, trials
 
-pytestmark = pytest.mark.filterwarnings("ignore:.*lists no flags")
 
-
+@pytest.mark.usefixtures("_with_plot")
 def test_it_finds_the_best_prunes_the_worst_and_says_so(capsys):
     assert sweep("x: [1, 2, 3, 4, 0.5]", 5) == 0
     assert states() == ["COMPLETE"] * 3 + ["PRUNED", "COMPLETE"]
@@ -47,12 +46,12 @@ def test_another_metric_and_direction_without_pruning():
 
 
 def test_a_small_batch_is_not_pruned_for_needing_more_steps():
-    assert sweep("batch_size: [4, 5, 6, 1]", 4) == 0
+    assert sweep("batch-size: [4, 5, 6, 1]", 4) == 0
     assert states() == ["COMPLETE"] * 4
 
 
 def test_ranges_are_sampled_within_their_bounds_and_never_twice_by_a_rerun():
-    space = "x: {low: -1e-5, high: -1e-6}\nbatch_size: {low: 1, high: 5, step: 2}"
+    space = "x: {low: -1e-5, high: -1e-6}\nbatch-size: {low: 1, high: 5, step: 2}"
     assert sweep(space, 2) == sweep(space, 4) == 0
     assert len({one.params["x"] for one in trials()}) == 4
     for one in trials():
@@ -85,29 +84,24 @@ def test_failures_are_recorded_with_their_logs_and_the_sweep_goes_on():
 
 
 def test_a_trial_that_will_not_stop_is_killed(monkeypatch):
-    monkeypatch.setattr(trial, "SECONDS_TO_LEAVE", 0.2)
+    monkeypatch.setattr(trial, "SECONDS_TO_EXIT", 0.2)
     assert sweep("x: [1, 2, 3, 4]", 4, flags=["--kind", "stubborn"]) == 0
     assert states()[3] == "PRUNED"
 
 
-def test_it_stops_if_the_first_few_fail_and_goes_on_once_the_job_is_mended(capsys):
+def test_it_stops_if_the_first_few_fail_and_retries_them_once_the_cause_is_fixed(capsys):
     space = "x: [0, 3, 2, 1]"
-    assert sweep(space, 4, flags=["--kind", "crash"]) == 2
+    Path("broken").touch()
+    assert sweep(space, 4) == 2
     assert states() == ["FAIL"] * 3
     assert "raise RuntimeError" in capsys.readouterr().err
+    Path("broken").unlink()
     assert sweep(space, 4) == 0
-    assert states() == ["COMPLETE"] * 4
+    assert states() == ["FAIL"] * 3 + ["COMPLETE"] * 4
+    assert [one.params["x"] for one in trials()[3:]] == [0, 3, 2, 1]
+    assert not any("reason" in one.user_attrs for one in trials()[3:])
     assert best()["params"] == {"x": 0}
     assert "Warning" not in capsys.readouterr().out
-
-
-@pytest.mark.long
-def test_a_failed_trial_runs_again_when_only_a_file_was_mended():
-    Path("broken").touch()
-    assert sweep("x: [1]", 1) == 2
-    Path("broken").unlink()
-    assert sweep("x: [1]", 1) == 0
-    assert (states(), trials()[0].user_attrs.get("reason")) == (["COMPLETE"], None)
 
 
 @pytest.mark.long
@@ -127,18 +121,17 @@ def test_flags_without_a_value(capsys):
         args = parser.parse_args()
         g.report_to_sweep({"eval_loss": 2 * args.bf16 + args.lazy_mode}, 1)
     """)
-    assert sweep("bf16: [on, off]", 2, job=job) == 2
-    assert "--bf16 takes no value" in capsys.readouterr().err
-    assert sweep("bf16: [true, false]\nlazy_mode: [true, false]", 4, job=job) == 0
+    assert sweep("bf16: [true, false]", 2, job=job, out="other") == 2
+    assert "unrecognized arguments: False" in capsys.readouterr().err
+    assert sweep("bf16: [--bf16, '']\nlazy-mode: [--lazy-mode, --no-lazy-mode]", 4, job=job) == 0
     for one in trials():
         assert one.value == 2 * one.params["bf16"] + one.params["lazy_mode"]
     assert best()["command"].endswith(".py --no-lazy-mode --output_dir out/repeat-1")
 
 
-def test_a_parser_in_another_module_and_results_that_mean_nothing(capsys):
-    Path("options.py").write_text(sweeps.LOOP.split("args = ")[0] + "parser.parse_known_args()")
-    job = script("import options; options.report_to_sweep({'eval_loss': 1}, 0)")
-    assert sweep("x: [1, 2]", 2, job=job, flags=["--model.depth=3"]) == 0
+def test_results_that_mean_nothing(capsys):
+    job = script("import optimum_gaudi_ext as g; g.report_to_sweep({'eval_loss': 1}, 0)")
+    assert sweep("x: [1, 2]", 2, job=job) == 0
     output = capsys.readouterr().out
     assert "the same eval_loss" in output
     assert "only at step 0" in output
@@ -150,7 +143,7 @@ def test_a_final_evaluation_never_prunes():
         "for step in range(1, args.batch_size + 1):\n"
         "    send_report({'eval_loss': step / args.batch_size}, step, step == args.batch_size)"
     )
-    assert sweep("batch_size: [2, 3, 4, 1]", 4, job=script(source)) == 0
+    assert sweep("batch-size: [2, 3, 4, 1]", 4, job=script(source)) == 0
     assert states() == ["COMPLETE"] * 4
 
 
@@ -163,13 +156,6 @@ def test_a_wrong_metric_costs_one_trial(capsys):
     assert sweep("x: [1, 2]", 9, "--metric", "val_loss") == 2
     assert states() == ["FAIL"]
     assert "--metric can be eval_loss, eval_score" in capsys.readouterr().err
-
-
-def test_a_script_without_a_parser_runs_with_a_warning():
-    source = "import sys, optimum_gaudi_ext as g; g.report_to_sweep({'eval_loss': sys.argv[2]}, 1)"
-    with pytest.warns(UserWarning, match="can't be checked"):
-        assert sweep("x: [3]", 1, job=script(source)) == 0
-    assert best()["value"] == 3
 
 
 def test_only_the_first_rank_reports_and_nobody_outside_a_sweep(monkeypatch):
@@ -189,12 +175,6 @@ def test_the_call_needs_neither_optuna_nor_torch():
 @pytest.mark.parametrize(
     ("space", "options", "flags", "message"),
     [
-        ("batch_sise: [1]", [], [], "no flag --batch_sise, which is in the space. Did you mean"),
-        ("batch: [1]", [], [], "no flag --batch,"),
-        ("x: [1]", [], ["--parallel", "2"], "options go before the job"),
-        ("x: [1]", [], ["--kynd", "a"], "no flag --kynd, which is after it. Did you mean --kind?"),
-        ("schedule: [no, cosin]", [], [], "invalid choice: 'cosin'"),
-        ("batch_size: {low: 1, high: 2.5}", [], [], "invalid int value"),
         ("x: [1]", [], ["--x=2"], "Keep one of the two"),
         ("x: [1]", [], ["--output-dir", "a"], "Drop --output_dir"),
         ("x: {low: 2, high: 1}", [], [], "above high"),
@@ -211,24 +191,16 @@ def test_a_mistake_is_one_message_before_anything_is_made(space, options, flags,
     assert not Path("out").exists()
 
 
-@pytest.mark.parametrize(
-    ("source", "message"),
-    [
-        ("import no_such_package", "does not start"),
-        (sweeps.LOOP.replace('"--output_dir"', '"--out"'), "needs a flag --output_dir"),
-    ],
-    ids=["import", "output_dir"],
-)
-def test_a_script_that_could_run_no_trial(source, message, capsys):
-    assert sweep("x: [1]", 1, job=script(source)) == 2
-    assert message in capsys.readouterr().err
+def test_a_flag_that_the_job_refuses_stops_the_sweep_with_the_jobs_own_words(capsys):
+    assert sweep("batch-sise: [1]", 9) == 2
+    assert states() == ["FAIL"] * 3
+    assert "unrecognized arguments: --batch-sise 1" in capsys.readouterr().err
 
 
-@pytest.mark.parametrize("flags", ['"--metric_for"', '"--metric_for", "--metric-for"'])
-def test_an_option_of_the_sweep_is_not_taken_as_short_for_a_flag(flags, capsys):
-    job = script(sweeps.LOOP.replace('"--schedule"', flags))
-    assert sweep("x: [1]", 1, job=job, flags=["--metric", "no"]) == 2
-    assert "options go before the job" in capsys.readouterr().err
+def test_an_option_of_the_sweep_after_the_job_is_pointed_out():
+    job = script(sweeps.LOOP.replace('"--schedule"', '"--metric_for"'))
+    with pytest.warns(match="options go before the job"):
+        assert sweep("x: [1]", 1, job=job, flags=["--metric", "no"]) == 0
 
 
 def test_a_missing_extra(monkeypatch, capsys):

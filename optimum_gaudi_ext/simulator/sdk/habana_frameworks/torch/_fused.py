@@ -16,7 +16,7 @@ def fused_operator(
     The result is shaped like the first input. The gradient comes from running `function` again.
     """
     count = len(inputs)
-    parameters = ", ".join([*(f"Tensor {tensor}" for tensor in inputs), settings])
+    parameters = ", ".join([*(f"Tensor {tensor}" for tensor in inputs), settings]).rstrip(", ")
 
     def forward(*arguments: Any) -> torch.Tensor:
         return function(*arguments).contiguous()

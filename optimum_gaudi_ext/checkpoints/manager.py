@@ -1,0 +1,306 @@
+"""A trainer's checkpoints: each counts only once it is whole, with what the job adds to it."""
+
+import json
+from collections.abc import Callable, Collection, Iterator
+from contextlib import ExitStack, contextmanager, suppress
+from pathlib import Path
+from typing import Any
+
+from optimum_gaudi_ext.checkpoints import disk, earlier_runs, manifest, own_code, stock_layout
+from optimum_gaudi_ext.checkpoints.folder import Fault, Folder, find_fault
+from optimum_gaudi_ext.checkpoints.model_files import staged_model
+from optimum_gaudi_ext.checkpoints.place import DataPosition
+from optimum_gaudi_ext.checkpoints.progress import Progress, Stateful
+from optimum_gaudi_ext.checkpoints.resume import Resume
+from optimum_gaudi_ext.checkpoints.workers import Workers, catch_up
+from optimum_gaudi_ext.parallel.cpu_group import CpuGroup
+from optimum_gaudi_ext.planning.messages import GaudiError, report
+from optimum_gaudi_ext.runtime.attributes import swapped
+
+_EARLIER_RUN = (
+    "{} is from an earlier run, and get_last_checkpoint would take it over this run's. It is kept "
+    "unless this run saves at the same step. Move it away, or name another output folder."
+)
+_NOT_WEIGHTS = ("optimizer", "scheduler", "scaler", "rng_state", "gaudi_resume_", "train")
+
+
+class CheckpointManager:
+    """Every rank calls each method, but for `saving_model`. `state` is the `TrainerState`."""
+
+    def __init__(self, args: Any, report_once: Callable[[list[str]], None]) -> None:
+        self._args, self._report_once = args, report_once
+        self._workers = Workers()
+        self.progress = Progress(self._workers)
+        self.resume = Resume(args)
+        self.saved_step: int | None = None  # The newest that this run wrote or came from.
+        self._kept_step: int | None = None  # The last one before a NaN.
+        self._damaged_steps: frozenset[int] = frozenset()
+        self._earlier_runs: dict[str, str] = {}  # Their checkpoints, which we never rotate away.
+        self._claimed: Folder | None = None  # While we hold its lock.
+        self._last_used: Folder | None = None  # That of the newest checkpoint, even after a run.
+        self._save_end: ExitStack | None = None  # What ends a save, after its callbacks.
+        self._saving_step: int | None = None
+        self._writing_to: Path | None = None
+        self._write_error: BaseException | None = None
+        self._is_running = self._saves_in_place = self._overrides_saving = self._watches = False
+
+    def register(self, *parts: Stateful) -> None:
+        """For the next run, each one's `state_dict` joins the record in a checkpoint."""
+        self.progress.parts = parts
+
+    # The output folder
+
+    @property
+    def is_claimed(self) -> bool:
+        return self._claimed is not None
+
+    @property
+    def folder(self) -> Folder:
+        assert self._claimed is not None
+        return self._claimed
+
+    @contextmanager
+    def claimed(self, path: Path, outer: set[str], inner: set[str]) -> Iterator[None]:
+        """The user's classes define the names `outer` around our mixin, and `inner` within it."""
+        folder = Folder(path, CpuGroup(self._args.ddp_timeout_delta))
+        self._saves_in_place = folder.group.any(own_code.runs_within_a_save(outer, inner))
+        self._overrides_saving = self._saves_in_place or "_save_checkpoint" in outer
+        with folder.claimed(self._report_once), swapped(self, "_claimed", folder):
+            yield
+
+    # A run
+
+    @contextmanager
+    def run(self, asked: Any, handler: Any) -> Iterator[str | None]:
+        """Yields the checked checkpoint to go on from."""
+        self.saved_step = self._last_used = None
+        self.resume = resume = Resume(self._args)
+        self._damaged_steps = resume.open(self.folder, asked) if asked else frozenset()
+        self._kept_step, self._earlier_runs = resume.kept_step, resume.earlier_runs
+        handler.add_callback(self.progress)  # Now, so that it comes after the user's.
+        self._workers.set_needed(True)
+        try:
+            with swapped(self, "_is_running", True):
+                yield str(resume.checkpoint) if resume.checkpoint else None
+        finally:
+            self._workers.set_needed(False)
+            handler.remove_callback(self.progress)
+            self.resume, self.progress = Resume(self._args), Progress(self._workers)
+
+    def start(
+        self,
+        state: Any,
+        by_step: tuple[int, int],
+        callbacks: list[Any],
+        sources: tuple[Any, ...],
+        load_rng_state: Callable[[str], None],
+    ) -> tuple[int, int]:
+        """Returns the epoch to run first, and the batches that it has had."""
+        resume = self.resume
+        if resume.checkpoint:
+            self.saved_step, self._last_used = state.global_step, self.folder
+            if cause := self._why_the_best_cannot_load(state):
+                self._report([f"{cause} Unless a better one follows, that is an error."])
+        self._report(self._note_earlier_runs(resume.first_save(state)))
+        self.progress.prepare(callbacks, sources, lambda: load_rng_state(str(resume.checkpoint)))
+        place = resume.place or DataPosition(*by_step)
+        return self.progress.start(state, place, resume.record, bool(resume.checkpoint))
+
+    def before_evaluation(self, loader: Any, prefix: str, state: Any) -> None:
+        logs = state.log_history if self.resume.checkpoint else ()
+        earlier = sum(f"{prefix}_runtime" in log for log in logs)
+        catch_up(loader, earlier)
+        self._workers.watch(loader)
+        if self._is_running:
+            self._workers.ready(loader, used_before=earlier > 0)
+
+    def keep_last_good(self) -> tuple[bool, Path | None]:
+        """Call this at a NaN. Returns whether it is the first, and the checkpoint before that."""
+        is_first = self._kept_step is None
+        if is_first:
+            self._kept_step = self.saved_step or 0
+        if not self._kept_step:
+            return is_first, None
+        good = self.folder.checkpoint(self._kept_step)
+        return is_first, good if good.exists() else self.resume.checkpoint or good
+
+    @contextmanager
+    def finishing(self, state: Any) -> Iterator[None]:
+        """The Trainer loads the best checkpoint unchecked, and deletes the others in place."""
+        if cause := self._why_the_best_cannot_load(state):
+            raise GaudiError(
+                f"{cause} Restore it, or resume without --load_best_model_at_end. "
+                + manifest.IF_ON_PURPOSE
+            )
+        best, limit = state.best_model_checkpoint, self._args.save_total_limit
+        number = self.folder.number_of(Path(best)) if best else None
+        if number is not None and limit == 1 and not self._fault_of_the_best(state):
+            self._rotate(state, number)
+        with swapped(self._args, "save_total_limit", None if limit == 1 and best else limit):
+            yield
+
+    # A save
+
+    @contextmanager
+    def one_save(self) -> Iterator[ExitStack]:
+        """A save that begins in here ends with the outermost such block, so after `on_save`."""
+        if self._save_end is not None:
+            yield self._save_end
+            return
+        with ExitStack() as stack, swapped(self, "_save_end", stack):
+            yield stack
+
+    @contextmanager
+    def save(self, state: Any, callbacks: list[Any], push: Callable[[str], None]) -> Iterator[None]:
+        """Around all that belongs to a checkpoint: a subclass's part, ours and the callbacks'."""
+        step, folder = state.global_step, self.folder
+        if self._saving_step == step:
+            yield
+            return
+        notices, target = self._note_earlier_runs(step), folder.checkpoint(step)
+        with (
+            swapped(self, "_saving_step", step),
+            self.own_writes(state, callbacks, "on_save", self._overrides_saving, target),
+        ):
+            yield
+        # A subclass may skip a save, and a callback may move it away.
+        is_gone = folder.owns_disk and not target.is_dir()
+        if self.saved_step == step and not folder.group.any(is_gone):
+            self._rotate(state, step)
+            if self._args.push_to_hub:
+                push(str(target))
+        self._report(notices)
+
+    @contextmanager
+    def writing(self, state: Any, control: Any, settings: dict[str, Any]) -> Iterator[None]:
+        """Around the Trainer's own part of a save."""
+        folder, step = self.folder, state.global_step
+        target = folder.checkpoint(step)
+        best = state.best_global_step and folder.checkpoint(state.best_global_step)
+        if best and (best == target or best.exists()):
+            state.best_model_checkpoint = str(best)
+        # A subclass may work the path out by itself, so for one it must be the real one.
+        write = folder.in_place if self._saves_in_place else folder.staged
+        with write(target, stock_layout.files_of_an_earlier_save) as place:
+            self._write_error = None
+            # The Trainer would name the staged folder as the best checkpoint.
+            with (
+                swapped(self, "_writing_to", place),
+                swapped(state, "best_model_checkpoint", state.best_model_checkpoint),
+            ):
+                yield
+            if self._write_error:
+                raise self._write_error
+            if self._args.should_save and best == target:
+                state.save_to_json(str(place / "trainer_state.json"))
+            record = {
+                "kept_step": self._kept_step,
+                earlier_runs.KEY: self._earlier_runs,
+                "setup": settings,
+                **self.resume.state_dict(),
+                **self.progress.record(control),
+            }
+            manifest.record_file(place, self._args.process_index).write_text(json.dumps(record))
+        self.saved_step, self._last_used = step, folder
+        self._damaged_steps -= {step}
+
+    @property
+    def is_writing(self) -> bool:
+        return self._writing_to is not None
+
+    @property
+    def staging_folder(self) -> str | None:
+        staged = None if self._saves_in_place else self._writing_to
+        return str(staged.parent) if staged else None
+
+    @contextmanager
+    def saving_model(self, target: Path, in_place: bool) -> Iterator[Path]:
+        """Yields where to write, so that `target` holds the old model or the new at any moment."""
+        if self.is_writing:
+            try:
+                with disk.write_errors_explained(target):
+                    yield target
+            except disk.WriteError as error:  # Raised later: the other ranks may wait at a barrier.
+                self._write_error = error.__cause__
+            return
+        notices, rank = [], self._args.process_index
+        with ExitStack() as stack:
+            if not in_place:
+                with disk.write_errors_explained(target):
+                    target.mkdir(parents=True, exist_ok=True)
+                if not (rank or (self._claimed and target.samefile(self._claimed.path))):
+                    notices = stack.enter_context(disk.locked(target))
+                target = stack.enter_context(staged_model(target, rank))
+            yield target
+        self._report_once(notices)  # Only now, or --gaudi_strict would cost the model.
+
+    @property
+    def saves_for_its_node(self) -> bool:
+        """Whether this rank, though not the first, must write the model's weights."""
+        owns_disk = not self._claimed or self._claimed.owns_disk
+        return bool(self._args.process_index and self._args.should_save and owns_disk)
+
+    @contextmanager
+    def own_writes(
+        self,
+        state: Any,
+        callbacks: list[Any],
+        event: str,
+        overridden: bool = False,
+        new: Path | None = None,
+    ) -> Iterator[None]:
+        """What the job writes into checkpoints in here is no damage."""
+        folder = self._claimed or self._last_used
+        with ExitStack() as stack:
+            if folder and (new or not (self._watches or self.saved_step is None)):
+                stack.enter_context(swapped(self, "_watches", True))
+                may_write = folder.group.any(overridden or own_code.listens(callbacks, event))
+                if may_write and self._holds(folder, stack):
+                    needed: set[Any] = {self.saved_step, *_best_steps(folder, state)} - {None}
+                    stack.enter_context(folder.edited(needed, new))
+            yield
+
+    def _holds(self, folder: Folder, stack: ExitStack) -> bool:
+        """After a run, the folder may be gone, or another job's."""
+        if self._claimed:
+            return True
+        with suppress(GaudiError, OSError):
+            stack.enter_context(folder.claimed(lambda _: None))
+            return True
+        return False
+
+    def _note_earlier_runs(self, first_save: float) -> list[str]:
+        """Returns what to tell the user of them."""
+        folder = self.folder
+        later = [n for n in folder.numbers() if n > first_save and n not in self._damaged_steps]
+        new = [
+            path for path in map(folder.checkpoint, later) if path.name not in self._earlier_runs
+        ]
+        self._earlier_runs = {**self._earlier_runs, **earlier_runs.note(new)}
+        said = [_EARLIER_RUN.format(new[-1])] if new and self.saved_step is None else []
+        return next(filter(None, folder.group.gather(said)), []) if self._is_running else []
+
+    def _rotate(self, state: Any, newest: int) -> None:
+        kept = {newest, self._kept_step or newest, *_best_steps(self.folder, state)}
+        others = earlier_runs.still_there(self.folder.path, self._earlier_runs)
+        self.folder.rotate(self._args.save_total_limit, kept, self._damaged_steps, others)
+
+    def _fault_of_the_best(self, state: Any, skipped: tuple[str, ...] = ()) -> Fault | None:
+        if not (best := state.best_model_checkpoint):
+            return None
+        inspect, folder = stock_layout.inspect_trainers, self.folder
+        fault = find_fault(Path(best), inspect, folder.group, folder.owns_disk, skipped)
+        return None if fault and fault.usable else fault
+
+    def _why_the_best_cannot_load(self, state: Any) -> str | None:
+        fault = self._args.load_best_model_at_end and self._fault_of_the_best(state, _NOT_WEIGHTS)
+        return f"The best model can't be loaded at the end: {fault.cause}." if fault else None
+
+    def _report(self, notices: list[str]) -> None:
+        report(notices, self._args.gaudi_strict)
+
+
+def _best_steps(folder: Folder, state: Any) -> Collection[Any]:
+    """A callback may name the best checkpoint by its path alone."""
+    named = folder.number_of(Path(state.best_model_checkpoint or ""))
+    return {state.best_global_step, named} - {None}

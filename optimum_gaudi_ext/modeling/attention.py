@@ -1,0 +1,171 @@
+"""`gaudi_fused_sdpa`: the SDK's attention kernel, behind Transformers' attention interface."""
+
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, contextmanager
+from dataclasses import dataclass, replace
+from typing import Any
+
+import torch
+from transformers.integrations.sdpa_attention import sdpa_attention_forward
+from transformers.masking_utils import AttentionMaskInterface, causal_mask_function, sdpa_mask
+from transformers.modeling_utils import AttentionInterface, PreTrainedModel
+
+from optimum_gaudi_ext.modeling.introspection import stock_models
+from optimum_gaudi_ext.modeling.replacement import Replacement
+from optimum_gaudi_ext.planning.speed import FUSED_ATTENTION
+from optimum_gaudi_ext.runtime import card
+
+
+@dataclass(frozen=True)
+class KernelSettings:
+    recompute: bool = False
+    fast_softmax: bool = False
+    # Known on the host: no real token of this batch follows padding.
+    right_padded: bool = False
+
+
+_settings = KernelSettings()
+
+
+def choose(model: torch.nn.Module, name: str) -> None:
+    """Give each part that can take it the attention that the user asked for."""
+    for inner in stock_models(model):
+        if name != FUSED_ATTENTION:
+            inner.set_attn_implementation(name)
+        elif follows_the_interface(inner):
+            _fuse(inner)
+
+
+def follows_the_interface(model: Any) -> bool:
+    return bool(model._supports_sdpa and model._can_set_attn_implementation())
+
+
+def _uses_sdpa(model: Any) -> bool:
+    """A model that was loaded with other attention keeps it."""
+    in_use = model.config._attn_implementation if isinstance(model, PreTrainedModel) else None
+    return in_use in ("sdpa", FUSED_ATTENTION) and follows_the_interface(model)
+
+
+def _fuse(model: Any) -> None:
+    register()
+    model.set_attn_implementation({"": FUSED_ATTENTION})  # This part alone.
+
+
+def _unfuse(model: Any) -> None:
+    if _uses_sdpa(model) and model.config._attn_implementation == FUSED_ATTENTION:
+        model.set_attn_implementation({"": "sdpa"})
+
+
+FUSED_SDPA = Replacement("fused_attention", _uses_sdpa, _fuse, _unfuse)
+
+
+def register() -> None:
+    # Without a mask function of the same name, Transformers would drop the padding mask.
+    AttentionMaskInterface.register(FUSED_ATTENTION, fused_mask)
+    AttentionInterface.register(FUSED_ATTENTION, fused_attention)
+
+
+@contextmanager
+def kernel_settings(settings: KernelSettings) -> Iterator[None]:
+    """Global, not per thread: checkpointed layers run again on the backward pass's thread."""
+    global _settings
+    before, _settings = _settings, settings
+    try:
+        yield
+    finally:
+        _settings = before
+
+
+def current_settings() -> KernelSettings:
+    return _settings
+
+
+def right_padded(known: bool) -> AbstractContextManager[None]:
+    return kernel_settings(replace(_settings, right_padded=known))
+
+
+def fused_mask(*positional: Any, **keywords: Any) -> torch.Tensor | None:
+    """The stock mask, without the stock look at its values, which reads from the device."""
+    if keywords.get("attention_mask") is not None:
+        plainly_causal = (
+            keywords.get("allow_is_causal_skip", True)
+            and keywords.get("mask_function", causal_mask_function) is causal_mask_function
+            and keywords["attention_mask"].shape[-1] == keywords.get("kv_length")
+        )
+        if _settings.right_padded and plainly_causal:
+            keywords["attention_mask"] = None  # The causal mask alone hides such padding.
+        else:
+            keywords.update(allow_is_causal_skip=False, allow_is_bidirectional_skip=False)
+    mask: torch.Tensor | None = sdpa_mask(*positional, **keywords)
+    if mask is not None and mask.device.type == "hpu" and not torch.compiler.is_compiling():
+        mask.kernel_forms = {}  # type: ignore[attr-defined]  # Made once, for all layers.
+    return mask
+
+
+def fused_attention(
+    module: torch.nn.Module,
+    query: torch.Tensor,
+    key: torch.Tensor,
+    value: torch.Tensor,
+    attention_mask: torch.Tensor | None,
+    dropout: float = 0.0,
+    scaling: float | None = None,
+    is_causal: bool | None = None,
+    **keywords: Any,
+) -> tuple[torch.Tensor, None]:
+    on_hpu = query.device.type == "hpu"
+    autocast = on_hpu and torch.is_autocast_enabled("hpu")
+    dtype = torch.get_autocast_dtype("hpu") if autocast else query.dtype
+    fits_the_kernel = (
+        on_hpu
+        and dtype in card.KERNEL_DTYPES
+        and query.dim() == 4
+        and query.shape[0] == key.shape[0]
+        and query.shape[-1] == value.shape[-1]
+        # The kernel gives a mask no gradient, so a learned bias would never train.
+        and not (attention_mask is not None and attention_mask.requires_grad)
+        and all(keywords.get(name) is None for name in ("position_bias", "softcap", "s_aux"))
+    )
+    if not fits_the_kernel:
+        return sdpa_attention_forward(
+            module, query, key, value, attention_mask, dropout, scaling, is_causal, **keywords
+        )
+
+    length = query.shape[2]
+    is_causal = getattr(module, "is_causal", True) if is_causal is None else is_causal
+    causal = bool(is_causal and attention_mask is None and length > 1)
+    if causal:  # A static cache's unused slots.
+        key, value = key[:, :, :length], value[:, :, :length]
+    mask, attending_rows = _kernel_mask(attention_mask, query, key, dtype)
+    fast = (
+        _settings.fast_softmax and dtype == torch.bfloat16 and (causal or not _settings.recompute)
+    )
+    output = card.fused_attention(
+        *(query.to(dtype), key.to(dtype), value.to(dtype), mask, dropout, causal, scaling),
+        *("fast" if fast else "None", _settings.recompute),
+    )
+    if attending_rows is not None:  # Left padding attends to nothing, and torch gives it zeros.
+        output = output * attending_rows
+    return output.transpose(1, 2).contiguous(), None
+
+
+def _kernel_mask(
+    mask: torch.Tensor | None, query: torch.Tensor, key: torch.Tensor, dtype: torch.dtype
+) -> tuple[torch.Tensor | None, torch.Tensor | None]:
+    if mask is None:
+        return None, None
+    forms = {} if torch.compiler.is_compiling() else getattr(mask, "kernel_forms", {})
+    if dtype not in forms:
+        forms[dtype] = _additive(mask, dtype)
+    additive, attending_rows = forms[dtype]
+    additive = additive[(None,) * (4 - additive.dim())][..., : key.shape[2]]
+    return additive.expand(query.shape[0], -1, -1, -1), attending_rows
+
+
+def _additive(mask: torch.Tensor, dtype: torch.dtype) -> tuple[torch.Tensor, torch.Tensor | None]:
+    """Intel tests the kernel's training only with finite masks that are added to the scores."""
+    lowest = torch.finfo(dtype).min / 2  # With room for a score.
+    if mask.dtype != torch.bool:
+        return mask.to(dtype).clamp(min=lowest), None
+    additive = torch.full_like(mask, lowest, dtype=dtype).masked_fill_(mask, 0)
+    return additive, mask.any(dim=-1, keepdim=True)

@@ -1,0 +1,56 @@
+"""Questions about a model, whatever wraps it."""
+
+import inspect
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from transformers.modeling_utils import PreTrainedModel
+
+IGNORED_LABEL = -100
+
+
+def stock_models(model: torch.nn.Module) -> list[Any]:
+    """Outermost first. PEFT and users' own modules hold the Transformers model inside."""
+    return [module for module in model.modules() if isinstance(module, PreTrainedModel)]
+
+
+def stock_model(model: Any) -> Any:
+    """The Transformers model that gets the batch as it is: `model` itself, or PEFT's base."""
+    model = getattr(model, "_orig_mod", model)  # Below `torch.compile`.
+    base = model.get_base_model() if hasattr(model, "get_base_model") else model
+    return base if isinstance(base, PreTrainedModel) else None
+
+
+def is_causal_language_model(model: Any) -> bool:
+    name = type(model).__name__
+    return name.endswith(("CausalLM", "LMHeadModel")) and not name.startswith(("XLNet", "XLM"))
+
+
+def is_encoder_decoder(model: Any) -> bool:
+    return bool(getattr(getattr(model, "config", None), "is_encoder_decoder", False))
+
+
+def takes_attention_mask(model: torch.nn.Module) -> bool:
+    inner = stock_model(model)
+    forward = (getattr(model, "_orig_mod", model) if inner is None else inner).forward
+    return "attention_mask" in inspect.signature(forward).parameters
+
+
+@contextmanager
+def dry_run(model: torch.nn.Module) -> Iterator[None]:
+    """For forward passes that must not affect the run: no dropout, no gradients."""
+    was_training = model.training
+    model.eval()
+    try:
+        with torch.no_grad():
+            yield
+    finally:
+        model.train(was_training)
+
+
+def rounding_tolerance(model: torch.nn.Module, autocast: bool) -> float:
+    """The relative error up to which two forward passes count as the same."""
+    full_width = all(weight.element_size() >= 4 for weight in model.parameters())
+    return 1e-4 if full_width and not autocast else 3e-2

@@ -1,0 +1,207 @@
+"""`GaudiAccelerator`: Accelerate's class, on the same plan as the trainer."""
+
+import inspect
+import os
+from collections.abc import Iterable, Sequence
+from dataclasses import fields
+from datetime import timedelta
+from typing import Any
+from weakref import WeakSet
+
+import torch
+from accelerate import Accelerator, DistributedType
+from torch.utils.data import DataLoader, SequentialSampler
+from torch.utils.weak import WeakIdKeyDictionary
+
+from optimum_gaudi_ext.checkpoints.accelerator_states import SafeStates
+from optimum_gaudi_ext.checkpoints.generators import sampler_of
+from optimum_gaudi_ext.modeling.fp8 import Recipe
+from optimum_gaudi_ext.modeling.prepare import check_replacement_names, prepare_model
+from optimum_gaudi_ext.modeling.weights import TiedWeights, cast_weights, widen_trainable
+from optimum_gaudi_ext.parallel.cpu_group import CpuGroup
+from optimum_gaudi_ext.planning.config import GaudiConfig
+from optimum_gaudi_ext.planning.messages import GaudiError, report
+from optimum_gaudi_ext.planning.plan import Plan
+from optimum_gaudi_ext.runtime import card, launcher
+from optimum_gaudi_ext.training.batches.buckets import NO_EFFECT, ShapeBuckets
+from optimum_gaudi_ext.training.distributed import engines
+from optimum_gaudi_ext.training.flags.accelerator_options import plan_accelerator
+from optimum_gaudi_ext.training.optimizer import FusedOptimizer, match_torch_adamw
+
+_SHARDING = (DistributedType.DEEPSPEED, DistributedType.FSDP)
+_moved = WeakIdKeyDictionary()  # A parameter -> the one that took its place on the card.
+
+
+class GaudiAccelerator(SafeStates, Accelerator):  # type: ignore[misc]
+    """`accelerate.Accelerator`, which also picks the Gaudi's mode and cuts its lazy graphs.
+
+    Make it before the model, and before anything else that looks for a device. `gaudi_config` is
+    a `GaudiConfig`, or the file, folder or Hub name of one.
+    """
+
+    gaudi_plan: Plan
+    gaudi_config: GaudiConfig
+    te_recipe_handler: Any
+
+    def __init__(
+        self,
+        *positional: Any,
+        use_habana: bool | None = None,
+        use_lazy_mode: bool | None = None,
+        torch_compile: bool = False,
+        pure_bf16: bool = False,
+        skip_replacements: Sequence[str] = (),
+        gaudi_config: GaudiConfig | str | os.PathLike[str] | None = None,
+        **keywords: Any,
+    ) -> None:
+        check_replacement_names(skip_replacements)
+        self._skipped = skip_replacements
+        self._trained: WeakSet[torch.nn.Module] = WeakSet()
+        given = inspect.signature(super().__init__).bind(*positional, **keywords).arguments
+        self.gaudi_plan, self.gaudi_config, planned = plan_accelerator(
+            given, use_habana, use_lazy_mode, torch_compile, pure_bf16, gaudi_config
+        )
+        launcher.meet_on_this_machine()
+        super().__init__(**{**given, **planned})
+        if (self.gaudi_plan.device == "hpu") != (self.device.type == "hpu"):
+            raise GaudiError(
+                f"This accelerator is planned for {self.gaudi_plan.device}, but Accelerate's state "
+                f"is on {self.device}. Make it before any other Accelerator or PartialState."
+            )
+        launcher.require_one_job(self.num_processes, "cpu=True")
+        timeout: timedelta | None = getattr(self.init_handler, "timeout", None)
+        self._cpu_group = CpuGroup(timeout)
+        self._optimizing = FusedOptimizer()
+        if self._on_hpu and (recipe := self.te_recipe_handler):
+            self.te_recipe_handler = Recipe(
+                **{f.name: getattr(recipe, f.name) for f in fields(Recipe)}
+            )
+        if self._on_hpu and self.gaudi_config.use_dynamic_shapes:
+            card.enable_dynamic_shapes()
+
+    @property
+    def _on_hpu(self) -> bool:
+        return self.gaudi_plan.device == "hpu"
+
+    def prepare(self, *objects: Any, device_placement: Any = None) -> Any:
+        # Under DeepSpeed and FSDP 2 the parent does not call `prepare_model`.
+        networks = [model for model in objects if isinstance(model, torch.nn.Module)]
+        for model in networks:
+            self._ready_model(model)
+        prepared = super().prepare(*objects, device_placement=device_placement)
+        for model in networks if self._on_hpu else ():
+            engines.reduce_by_sum(model)
+        return prepared
+
+    def prepare_model(
+        self, model: Any, device_placement: Any = None, evaluation_mode: bool = False
+    ) -> Any:
+        self._ready_model(model)
+        if not evaluation_mode:
+            cast_weights(model, self.gaudi_plan)
+            self._trained.add(model)
+        places = self.device_placement if device_placement is None else device_placement
+        if self.gaudi_plan.mode == "lazy" and places and self.distributed_type not in _SHARDING:
+            self._move(model)
+        return super().prepare_model(model, device_placement, evaluation_mode)
+
+    def _ready_model(self, model: torch.nn.Module) -> None:
+        if not self._on_hpu or vars(model).get("_is_ready_for_gaudi"):
+            return
+        vars(model)["_is_ready_for_gaudi"] = True
+        self.gaudi_plan = prepare_model(model, self.gaudi_plan, skipped=self._skipped)
+        if self.gaudi_plan.mode == "lazy":
+            model.register_forward_hook(_cut_after_inference)
+
+    def _move(self, model: torch.nn.Module) -> None:
+        """In lazy mode a move makes new parameters, which an earlier optimizer knows nothing of."""
+        ties, before = TiedWeights(model), dict(model.named_parameters())
+        model.to(self.device)
+        ties.restore()
+        for name, weight in model.named_parameters():
+            if weight is not before[name]:
+                _moved[before[name]] = weight
+        for optimizer in self._optimizers:
+            self._follow_moves(optimizer)
+
+    def _follow_moves(self, optimizer: torch.optim.Optimizer) -> None:
+        for group in optimizer.param_groups:
+            for index, old in enumerate(group["params"]):
+                group["params"][index] = new = _moved.get(old, old)
+                if new is not old and old in optimizer.state:
+                    optimizer.state[new] = optimizer.state.pop(old)
+
+    def prepare_optimizer(self, optimizer: Any, device_placement: Any = None) -> Any:
+        if self.gaudi_plan.mode == "lazy" and not hasattr(optimizer, "_is_accelerate_prepared"):
+            self._follow_moves(optimizer)
+            optimizer.register_step_post_hook(_cut_after_step)
+        return super().prepare_optimizer(optimizer, device_placement)
+
+    def backward(self, loss: torch.Tensor, **keywords: Any) -> None:
+        super().backward(loss, **keywords)
+        for model in () if self.distributed_type in _SHARDING else self._trained:
+            widen_trainable(model, self.gaudi_plan, self._optimizers)  # Some may be unfrozen now.
+        if self.gaudi_plan.mode == "lazy":
+            card.mark_step()
+
+    def clip_grad_norm_(self, parameters: Any, max_norm: float, norm_type: float = 2) -> Any:
+        weights = [parameters] if torch.is_tensor(parameters) else list(parameters)
+        if self.gaudi_plan.fused_clip_norm and norm_type == 2 and max_norm < float("inf"):
+            norm = self._optimizing.clip(weights, max_norm)
+            if norm is not None:
+                return norm
+        return super().clip_grad_norm_(weights, max_norm, norm_type)
+
+    def adamw(
+        self,
+        params: Iterable[Any],
+        lr: float = 1e-3,
+        betas: tuple[float, float] = (0.9, 0.999),
+        eps: float = 1e-8,
+        weight_decay: float = 1e-2,
+    ) -> torch.optim.Optimizer:
+        """`torch.optim.AdamW`, or the SDK's fused one where the plan has it. Then `prepare` it."""
+        fused = self.gaudi_plan.fused_adam
+        make: Any = card.fused_adamw_class() if fused else torch.optim.AdamW
+        optimizer: torch.optim.Optimizer = make(
+            params, lr=lr, betas=betas, eps=eps, weight_decay=weight_decay
+        )
+        if fused:
+            match_torch_adamw(optimizer)
+        return optimizer
+
+    def use_shape_buckets(
+        self, loader: DataLoader[Any], model: torch.nn.Module, buckets: int = 4
+    ) -> None:
+        """Have `loader` pad its batches for `model` to at most this many lengths."""
+        if type(buckets) is not int or buckets < 1:
+            raise GaudiError(f"buckets must be a whole number, 1 or more, not {buckets!r}.")
+        plain, model = getattr(loader, "base_dataloader", loader), self.unwrap_model(model)
+        size = plain.batch_size or getattr(plain.batch_sampler, "batch_size", None)
+        if size is None:
+            raise GaudiError(
+                "Shape buckets need a loader that has a batch size. Pad in your collator."
+            )
+        fitter = ShapeBuckets(autocast=hasattr(model, "_original_forward"))
+        collator = fitter.collator(plain.collate_fn, model, buckets)
+        if fitter.fit(
+            collator,
+            plain,
+            source=plain.dataset,
+            batch_size=size,
+            shuffled=not isinstance(sampler_of(plain), SequentialSampler),
+            checked_model=None if self.distributed_type in _SHARDING else model,
+        ):
+            plain.collate_fn = collator
+        else:
+            report([f"use_shape_buckets has no effect: it {NO_EFFECT}. Drop the call."])
+
+
+def _cut_after_inference(*_: Any) -> None:
+    """With no backward pass to end it, a whole validation would be one graph."""
+    if not torch.is_grad_enabled():
+        card.mark_step()
+
+
+def _cut_after_step(*_: Any) -> None:
+    card.mark_step()

@@ -1,0 +1,1 @@
+"""Batches of a few static shapes."""

@@ -1,0 +1,64 @@
+"""Takes a trainer's arguments in optimum-habana's order and names, as well as in today's."""
+
+import inspect
+from typing import Any, NamedTuple
+
+from transformers.training_args import TrainingArguments
+
+from optimum_gaudi_ext.planning.config import GaudiConfig
+from optimum_gaudi_ext.planning.messages import GaudiError
+from optimum_gaudi_ext.training.arguments import GaudiArgumentsMixin, GaudiTrainingArguments
+
+
+class ParentCall(NamedTuple):
+    positional: tuple[Any, ...]
+    keywords: dict[str, Any]
+    named: dict[str, Any]  # Each value whose name is known. `args` is always among them.
+
+
+def bind_arguments(
+    trainer_name: str,
+    arguments_class: type[Any],
+    signature: inspect.Signature,
+    positional: tuple[Any, ...],
+    keywords: dict[str, Any],
+    config: GaudiConfig | None,
+) -> tuple[ParentCall, GaudiConfig | None]:
+    """The call for the parent class, whose `args` are ours, and the Gaudi config."""
+    names = [p.name for p in signature.parameters.values() if p.kind is not p.VAR_POSITIONAL]
+    # optimum-habana's order is `model, gaudi_config, args`; the stock one is `model, args`.
+    if len(positional) > 1:
+        model, second, *rest = positional
+        arguments_follow = "args" in keywords or (rest and isinstance(rest[0], TrainingArguments))
+        if isinstance(second, GaudiConfig) or (arguments_follow and names[1:2] == ["args"]):
+            if second is not None and config is not None:
+                raise TypeError("gaudi_config was given twice, by position and by keyword.")
+            positional, config = (model, *rest), second or config
+    if "tokenizer" in keywords and "tokenizer" not in names and "processing_class" not in keywords:
+        keywords["processing_class"] = keywords.pop("tokenizer")  # Its name until 5.0.
+
+    call = signature.bind(*positional, **keywords)
+    named = {**{name: call.arguments[name] for name in names if name in call.arguments}, **keywords}
+    # A constructor may pass them on without naming them.
+    found = (v for v in (*positional, *keywords.values()) if isinstance(v, TrainingArguments))
+    given = named["args"] = named.get("args") or next(found, None)
+    plain = issubclass(arguments_class, GaudiTrainingArguments)
+    if given is None:
+        named["args"] = arguments_class(output_dir="tmp_trainer")
+        if "args" in names:
+            call.arguments["args"] = named["args"]
+        else:
+            call = signature.bind(*positional, **{**keywords, "args": named["args"]})
+    elif not isinstance(given, GaudiArgumentsMixin if plain else arguments_class):
+        raise GaudiError(
+            f"{trainer_name} needs {arguments_class.__name__}, which choose the device and the "
+            f"mode, but got {type(given).__name__}. The flags are the same."
+        )
+    return ParentCall(call.args, call.kwargs, named), config
+
+
+def load_models_on_the_cpu(args: Any) -> None:
+    """TRL's trainers load models by name, with a device map and Hub kernels that refuse the HPU."""
+    if hasattr(args, "model_init_kwargs") and args.gaudi_plan.device == "hpu":
+        given = args.model_init_kwargs or {}
+        args.model_init_kwargs = {"device_map": None, "use_kernels": False, **given}

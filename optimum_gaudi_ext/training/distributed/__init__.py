@@ -1,0 +1,1 @@
+"""Makes several ranks give the results of one process."""

@@ -1,0 +1,83 @@
+"""What DeepSpeed and FSDP need from the trainer."""
+
+from typing import Any
+
+import torch
+from torch.distributed.fsdp import FSDPModule
+from transformers.trainer_callback import TrainerCallback
+
+from optimum_gaudi_ext.integrations.deepspeed import promote_to_leaves
+from optimum_gaudi_ext.planning.messages import GaudiError
+from optimum_gaudi_ext.planning.speed import SpeedFlags
+
+
+def prepare(model: torch.nn.Module, accelerator: Any, flags: SpeedFlags) -> list[str]:
+    """Returns what to tell the user."""
+    _use_stock_layer_names(getattr(accelerator.state, "fsdp_plugin", None), model)
+    if flags.use_zero3_leaf_promotion and not promote_to_leaves(model):
+        return [f"--use_zero3_leaf_promotion finds no layers in {type(model).__name__}. Drop it."]
+    return []
+
+
+def set_up(args: Any, handler: Any, uses_fsdp: bool) -> list[str]:
+    """Returns what to tell the user."""
+    _save_whole_zero3_models(args.deepspeed_plugin)
+    if uses_fsdp and args.device.type == "hpu":
+        handler.add_callback(ReduceBySum())
+    if args.fsdp and not uses_fsdp:
+        return ["--fsdp shards nothing on the CPU: this is DDP. Drop the flag."]
+    return []
+
+
+def saves_zero_shards(engine: Any) -> bool:
+    """Then every rank writes DeepSpeed's own files, and there is no model file to replace."""
+    return bool(
+        engine is not None
+        and engine.zero_optimization_stage() == 3
+        and not engine.zero_gather_16bit_weights_on_model_save()
+    )
+
+
+def check_before_training(accelerator: Any, model: Any, loads: bool, only_evaluated: bool) -> None:
+    """Refuse what the engines would get wrong in this call of `train()`."""
+    if only_evaluated:
+        raise GaudiError(
+            "evaluate() has started DeepSpeed for inference, and that engine can't train. Use "
+            "--eval_on_start instead."
+        )
+    fsdp = getattr(accelerator.state, "fsdp_plugin", None)
+    if fsdp and fsdp.fsdp_version == 1 and loads and hasattr(model, "peft_config"):
+        raise GaudiError(
+            "Under FSDP 1, Accelerate does not load a PEFT adapter from a checkpoint, so resuming "
+            "and --load_best_model_at_end would lose it. Set version 2 in --fsdp_config."
+        )
+
+
+def _save_whole_zero3_models(plugin: Any) -> None:
+    """Unless the config says otherwise. Without it there is no file for `from_pretrained`."""
+    if plugin is not None and plugin.zero_stage == 3:
+        settings = plugin.deepspeed_config["zero_optimization"]
+        if "stage3_gather_fp16_weights_on_model_save" not in settings:
+            settings.setdefault("stage3_gather_16bit_weights_on_model_save", True)
+
+
+def _use_stock_layer_names(plugin: Any, model: torch.nn.Module) -> None:
+    """Old FSDP configs name optimum-habana's classes, such as `GaudiLlamaDecoderLayer`."""
+    if names := getattr(plugin, "transformer_cls_names_to_wrap", None):
+        present = {type(module).__name__ for module in model.modules()}
+        plugin.transformer_cls_names_to_wrap = [
+            name if name in present else name.removeprefix("Gaudi")
+            for name in (names.split(",") if isinstance(names, str) else names)
+        ]
+
+
+def reduce_by_sum(model: torch.nn.Module) -> None:
+    """FSDP 2 averages gradients with `ReduceOp.AVG`, which hccl lacks."""
+    for module in model.modules():
+        if isinstance(module, FSDPModule):
+            module.set_force_sum_reduction_for_comms(True)
+
+
+class ReduceBySum(TrainerCallback):
+    def on_train_begin(self, *_: Any, model: Any = None, **__: Any) -> None:
+        reduce_by_sum(model)

@@ -1,0 +1,130 @@
+"""Gives each row of a global batch to one rank. Stock repeats rows to fill the last one."""
+
+import itertools
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import torch
+from accelerate.data_loader import BatchSamplerShard
+from accelerate.utils import recursively_apply, send_to_device
+from torch.utils.data import BatchSampler, SequentialSampler
+from transformers.trainer_pt_utils import find_batch_size
+
+from optimum_gaudi_ext.modeling.introspection import IGNORED_LABEL
+from optimum_gaudi_ext.parallel.data_ranks import DataRank, SharedBatches
+from optimum_gaudi_ext.training.distributed.context_parallel import refuse
+
+
+class RowSharing:
+    """It does nothing in one process, or where rows are laid out in another way."""
+
+    def __init__(self, args: Any, accelerator: Any, tensor_parallel: bool) -> None:
+        self._args, self._accelerator = args, accelerator
+        own_layout = args.parallelism_config or accelerator.split_batches or tensor_parallel
+        self.is_on = self.is_possible = args.world_size > 1 and not own_layout
+        size = args.context_parallel_size
+        self.data_rank = DataRank(args.process_index // size, args.world_size // size)
+        self._rows_per_epoch: int | None = None  # Known where we share the rows out ourselves.
+        self.last_batch_weight = 1.0
+
+    def for_training(self, loader: Any) -> Any:
+        self._rows_per_epoch = None
+        if shard := self._shard_of(loader):
+            self._rows_per_epoch = 0 if shard.drop_last else len(shard.batch_sampler.sampler)
+            shard.batch_sampler = SharedBatches(shard.batch_sampler, self.data_rank)
+            shard.num_processes, shard.process_index, shard.even_batches = 1, 0, False
+        return loader
+
+    def for_evaluation(self, loader: Any) -> Any:
+        """The ranks of a sequence group need the same rows."""
+        if self._args.context_parallel_size > 1:
+            shard = self._shard_of(loader)
+            shard.num_processes, shard.process_index = self.data_rank.size, self.data_rank.rank
+        return loader
+
+    def _shard_of(self, loader: Any) -> Any:
+        shard = getattr(loader, "batch_sampler", None)
+        plain = isinstance(shard, BatchSamplerShard) and type(shard.batch_sampler) is BatchSampler
+        if self.is_on and plain:
+            return shard
+        if self._args.context_parallel_size > 1:
+            refuse("an iterable dataset, batch_rebalance, dispatch_batches or split_batches")
+        return None
+
+    def real_batches(self, batches: Iterator[Any], count: int, batch_size: int) -> Iterator[Any]:
+        """The next `count` training batches, without the rows that were repeated."""
+        if not self.is_on:
+            return batches
+        return (self._real_part(batch, batch_size) for batch in itertools.islice(batches, count))
+
+    def _real_part(self, batch: Any, size: int) -> Any:
+        if self._rows_per_epoch is None:  # A stream, which Accelerate has filled.
+            mine, left = self._real_rows_of_filled(batch, size)
+            batch = _first_rows(batch, max(mine, 1)) if left else batch
+        else:
+            is_last = self._accelerator.gradient_state.end_of_dataloader
+            left = self._rows_per_epoch % (size * self.data_rank.size) if is_last else 0
+            mine = self.data_rank.real_rows(left, size)
+        self.last_batch_weight = mine * self.data_rank.size / left if left else 1.0
+        return batch if mine or not left else _without_labels(batch)
+
+    def real_evaluation_batch(self, batch: Any) -> tuple[Any, float] | None:
+        """A last batch without its repeated rows, and its weight. None if it has none."""
+        loader, size = (
+            self._accelerator.gradient_state.active_dataloader,
+            self._args.eval_batch_size,
+        )
+        batches = getattr(getattr(loader, "batch_sampler", None), "batch_sampler", None)
+        in_order = isinstance(getattr(batches, "sampler", None), SequentialSampler)
+        if in_order and (left := self._rows_left()) and find_batch_size(batch) != size:
+            # The collator merges or doubles rows, so they can't be cut from its result.
+            mine, data = self.data_rank.real_rows(left, size), loader.dataset
+            first = len(data) - left + (self.data_rank.rank * size if mine else 0)
+            rows = [data[index] for index in range(first, first + max(mine, 1))]
+            real = send_to_device(loader.collate_fn(rows), self._args.device)
+        else:
+            mine, left = self._real_rows_of_filled(batch, size)
+            if not left:
+                return None
+            real = _first_rows(batch, max(mine, 1))
+        return real if mine else _without_labels(real), mine * self.data_rank.size / left
+
+    def gather_once_per_group(self, values: Any) -> Any:
+        """Under context parallelism, the ranks of a group hold the same results."""
+
+        def once(gathered: torch.Tensor) -> Any:
+            shape = (self.data_rank.size, self._args.context_parallel_size, -1)
+            return gathered.unflatten(0, shape)[:, 0].flatten(0, 1)[: self._rows_left() or None]
+
+        return recursively_apply(once, self._accelerator.gather(values))
+
+    def _rows_left(self) -> int:
+        """The real rows of the global batch if Accelerate may have filled it, else 0."""
+        state = self._accelerator.gradient_state
+        return int(max(state.remainder, 0)) if state.end_of_dataloader else 0
+
+    def _real_rows_of_filled(self, batch: Any, batch_size: int) -> tuple[int, int]:
+        """This rank's and all ranks'. The second is 0 if the batch was not filled."""
+        values = batch.values() if isinstance(batch, Mapping) else ()
+        sizes = {len(value) for value in values if getattr(value, "ndim", 0)}
+        left = self._rows_left()
+        # A collator that merges or doubles rows leaves nothing that could be cut.
+        most = max(batch_size, self._args.train_batch_size, self._args.eval_batch_size)
+        if len(sizes) != 1 or (size := sizes.pop()) > most or left >= size * self.data_rank.size:
+            return 0, 0
+        return self.data_rank.real_rows(left, size), left
+
+
+def _first_rows(batch: Mapping[str, Any], rows: int) -> dict[str, Any]:
+    return {
+        key: value[:rows] if getattr(value, "ndim", 0) else value for key, value in batch.items()
+    }
+
+
+def _without_labels(batch: Any) -> Any:
+    if not isinstance(batch, Mapping):
+        return batch
+    batch = dict(batch)
+    for key in {"labels", "shift_labels"} & batch.keys():
+        batch[key] = torch.full_like(batch[key], IGNORED_LABEL)
+    return batch

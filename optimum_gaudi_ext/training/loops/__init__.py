@@ -1,1 +1,0 @@
-"""`GaudiAccelerator`, for hand-written loops."""

@@ -1,0 +1,1 @@
+"""What a run measures of itself: speeds, token counts, shapes and traces."""

@@ -1,0 +1,82 @@
+"""Gathers a trainer's own metrics, and adds them to its logs."""
+
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from transformers.trainer_callback import TrainerCallback
+
+from optimum_gaudi_ext.planning.speed import SpeedFlags
+from optimum_gaudi_ext.runtime import card
+from optimum_gaudi_ext.training.metrics.profiling import Profiler
+from optimum_gaudi_ext.training.metrics.shapes import ShapeWatch
+from optimum_gaudi_ext.training.metrics.throughput import Throughput
+from optimum_gaudi_ext.training.metrics.tokens import TokenCount
+
+
+class Metrics:
+    """Off the HPU, and with none of its flags, it has no callback and leaves the logs alone."""
+
+    def __init__(self, args: Any, flags: SpeedFlags) -> None:
+        self._args, self._flags, self._on_hpu = args, flags, args.device.type == "hpu"
+        timed = self._on_hpu or args.throughput_warmup_steps or args.adjust_throughput
+        self._throughput = Throughput(self._wait_for_device) if timed else None
+        counts = self._on_hpu or args.context_parallel_size > 1
+        self._tokens = TokenCount(args, self._throughput) if counts else None
+        self._shapes = ShapeWatch(args) if self._on_hpu else None
+        self._profiler = Profiler()
+        self.evaluation_speeds: dict[str, float] = {}
+
+    @property
+    def callbacks(self) -> list[TrainerCallback]:
+        traces = self._flags.profiling_steps or self._flags.profiling_steps_eval
+        parts = (self._tokens, self._throughput, self._profiler if traces else None)
+        return [part for part in parts if part]
+
+    def _wait_for_device(self) -> None:
+        if self._on_hpu:
+            card.synchronize()
+        elif self._args.device.type != "cpu":
+            torch.accelerator.synchronize()
+
+    @contextmanager
+    def training(self) -> Iterator[None]:
+        steps = (self._flags.profiling_warmup_steps, self._flags.profiling_steps)
+        try:
+            with self._profiler.window("train", *steps, self._args):
+                yield
+        finally:
+            if self._tokens:
+                self._tokens.resume_stock_count()
+
+    def count(self, batch: Any, model: Any, tokenizer: Any, state: Any) -> None:
+        """Call this as the step on a micro-batch ends."""
+        values = batch if isinstance(batch, Mapping) else {}
+        name = getattr(model, "main_input_name", "input_ids")
+        if self._shapes and values:
+            self._shapes.see(values)
+        if self._throughput:
+            ranks = self._args.world_size // self._args.context_parallel_size
+            self._throughput.count(batch, values.get(name) if name == "input_ids" else None, ranks)
+        if self._tokens and name in values:
+            self._tokens.count(values[name], values.get("attention_mask"), tokenizer, state)
+
+    def evaluate(self, loop: Callable[[], Any], prefix: str) -> Any:
+        steps = (self._flags.profiling_warmup_steps_eval, self._flags.profiling_steps_eval)
+        if self._throughput:
+            self._throughput.begin_evaluation(self._args.throughput_warmup_steps)
+        with self._profiler.window("eval", *steps, self._args):
+            output = loop()
+        if self._throughput:
+            speeds = self._throughput.evaluation_speeds(self._args, output.num_samples or 0)
+            self.evaluation_speeds = {f"{prefix}_{name}": speeds[name] for name in speeds}
+        return output
+
+    def add_to(self, logs: dict[str, float], state: Any, final: bool) -> None:
+        if self._throughput and (final or "loss" in logs):
+            speeds = self._throughput.training_speeds(self._args, state)
+            logs.update({f"train_{name}" if final else name: speeds[name] for name in speeds})
+            if self._on_hpu:
+                logs.update(card.device_metrics())
+        logs.update({name: rate for name, rate in self.evaluation_speeds.items() if name in logs})

@@ -1,0 +1,1 @@
+"""What the device needs around one training or evaluation step."""

@@ -1,0 +1,101 @@
+"""Which batches need no dense mask, because the kernel's causal mask hides their padding."""
+
+import dataclasses
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import ExitStack, contextmanager
+from typing import Any
+
+import torch
+from accelerate.data_loader import DataLoaderAdapter
+from torch.utils.data import DataLoader
+from transformers.trainer_callback import TrainerCallback
+
+from optimum_gaudi_ext.modeling.attention import right_padded
+from optimum_gaudi_ext.modeling.introspection import IGNORED_LABEL, is_encoder_decoder
+from optimum_gaudi_ext.planning.messages import GaudiError, report
+
+
+@dataclasses.dataclass(frozen=True)
+class RequireRightPadding:
+    """A collator that checks on the host, where it costs nothing."""
+
+    collate: Callable[[Any], Any]
+    mask_key: str
+
+    def __call__(self, rows: Any) -> Any:
+        batch = self.collate(rows)
+        mask = _mask_of(batch, self.mask_key)
+        if mask is None:
+            return batch
+        after_padding, labels = mask[:, :-1] == 0, batch.get("labels")
+        wrong = after_padding & (mask[:, 1:] != 0)
+        if torch.is_tensor(labels) and labels.shape == mask.shape:
+            wrong |= after_padding & (labels[:, 1:] != IGNORED_LABEL)
+        if wrong.any():
+            raise GaudiError(
+                "--flash_attention_causal_mask needs batches that are padded on the right, with "
+                "-100 as the padding's label. Pad that way, or drop the flag."
+            )
+        return batch
+
+
+class RightPaddedMasks(TrainerCallback):
+    """Knows the very tensors that were checked. Any other mask is applied in full."""
+
+    def __init__(self) -> None:
+        self._key = "attention_mask"
+        self._checks_the_loader = False
+        self._known: list[tuple[torch.Tensor, int]] = []
+
+    def on_train_begin(self, args: Any, *_: Any, **given: Any) -> None:
+        """The check goes on the loader in use, which may be a subclass's own."""
+        if is_encoder_decoder(given["model"]):
+            self._key = "decoder_attention_mask"
+        loader = given["train_dataloader"]
+        if isinstance(loader, DataLoaderAdapter):
+            loader = loader.base_dataloader
+        self._checks_the_loader = getattr(type(loader), "__iter__", None) is DataLoader.__iter__
+        if self._checks_the_loader:
+            loader.collate_fn = RequireRightPadding(loader.collate_fn, self._key)
+        else:
+            notice = (
+                "--flash_attention_causal_mask has no effect: the padding can be checked only in "
+                f"a plain DataLoader, not in a {type(loader).__name__}. Drop the flag."
+            )
+            report([notice], args.gaudi_strict)
+
+    def loaded(self, batches: Iterable[Any]) -> None:
+        """Call this with each step's batches, as they came from the loader."""
+        self._known = []
+        for batch in batches if self._checks_the_loader else ():
+            self.add(batch)
+
+    def add(self, batch: Any) -> None:
+        if (mask := _mask_of(batch, self._key)) is not None:
+            self._known.append((mask, mask._version))
+
+    def forget(self, batch: Any) -> None:
+        mask = _mask_of(batch, self._key)
+        self._known = [entry for entry in self._known if entry[0] is not mask]
+
+    def has(self, batch: Any) -> bool:
+        mask = _mask_of(batch, self._key)
+        return any(mask is known and known._version == then for known, then in self._known)
+
+    @contextmanager
+    def used_by(self, model: torch.nn.Module) -> Iterator[None]:
+        """Decides at each call of `model`, since a subclass's loss may bring a mask of its own."""
+        with ExitStack() as hooks, ExitStack() as call:
+
+            def before(_: Any, positional: Any, keywords: Mapping[str, Any]) -> None:
+                call.enter_context(right_padded(self.has(keywords)))
+
+            if self._known:
+                hooks.enter_context(model.register_forward_pre_hook(before, with_kwargs=True))
+                hooks.enter_context(model.register_forward_hook(lambda *_: call.close()))
+            yield
+
+
+def _mask_of(batch: Any, key: str) -> torch.Tensor | None:
+    mask = batch.get(key) if isinstance(batch, Mapping) else None
+    return mask if isinstance(mask, torch.Tensor) and mask.dim() == 2 else None

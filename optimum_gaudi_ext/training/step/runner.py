@@ -1,0 +1,149 @@
+"""Graph cuts, HPU graphs, attention settings, compiling and fp8, around one step."""
+
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import ExitStack, contextmanager
+from typing import Any
+
+import torch
+from transformers.trainer_callback import TrainerCallback
+
+from optimum_gaudi_ext.modeling import attention, fp8, introspection
+from optimum_gaudi_ext.planning.config import GaudiConfig
+from optimum_gaudi_ext.planning.plan import Plan
+from optimum_gaudi_ext.planning.speed import FUSED_ATTENTION, SpeedFlags
+from optimum_gaudi_ext.runtime import card, switches
+from optimum_gaudi_ext.runtime.graphs import Graphs
+from optimum_gaudi_ext.training.step.right_padding import RightPaddedMasks
+
+
+class StepRunner(TrainerCallback):
+    """`model` is the trainer's own, and `wrapped` that under DDP or `torch.compile`."""
+
+    def __init__(self, args: Any, plan: Plan, flags: SpeedFlags, config: GaudiConfig) -> None:
+        self._args, self._plan = args, plan
+        self._fp8 = fp8.Fp8Autocast() if plan.uses_fp8 else None
+        self.masks = RightPaddedMasks()
+        self.has_stepped = False
+        self.start(flags, config)
+        self._inference_graphs = self._graphs("use_hpu_graphs_for_inference")
+
+    def start(self, flags: SpeedFlags, config: GaudiConfig) -> None:
+        """Call this before each run."""
+        self._flags, self._config, self._micro_batch = flags, config, 0
+        self._training_graphs = self._graphs("use_hpu_graphs_for_training")
+
+    def _graphs(self, flag: str) -> Graphs | None:
+        options = (self._flags.max_hpu_graphs, self._flags.disable_tensor_cache_hpu_graphs)
+        wanted = getattr(self._flags, flag)
+        return Graphs(flag, *options, attention.current_settings) if wanted else None
+
+    @property
+    def callbacks(self) -> list[TrainerCallback]:
+        wanted = {
+            self: self._plan.mode == "lazy",
+            self.masks: self._flags.flash_attention_causal_mask,
+        }
+        return [callback for callback, is_wanted in wanted.items() if is_wanted]
+
+    def cut_graph(self, *_: Any, **__: Any) -> None:
+        if self._plan.mode == "lazy":
+            card.mark_step()
+
+    # In evaluation the gathered results grow, and would make each next forward pass a new graph.
+    on_optimizer_step = on_prediction_step = cut_graph
+
+    def count_labels(self, batches: list[Any], count: Callable[[list[Any]], Any]) -> Any:
+        """One graph over all micro-batches would be new for each mix of their lengths."""
+        if self._plan.mode != "lazy" or self._args.gradient_accumulation_steps == 1:
+            return count(batches)
+        total = None
+        for batch in batches:
+            if (labels := count([batch])) is None:
+                return None
+            total = labels if total is None else total + labels
+            card.mark_step()
+        return total
+
+    @contextmanager
+    def training(
+        self, model: Any, wrapped: Any, inputs: Any, step: int, updates: bool
+    ) -> Iterator[Any]:
+        """Around the forward and backward pass of a micro-batch. Yields the batch to use."""
+        with ExitStack() as stack:
+            if self._flags.compile_from_sec_iteration and not (self.has_stepped or step):
+                stack.enter_context(switches.uncompiled())
+            elif self._flags.use_compiled_autograd:
+                backend, dynamic = self._plan.compile_backend, self._flags.compile_dynamic
+                stack.enter_context(switches.compiled_autograd(backend, dynamic))
+            if self._fp8 and not self._micro_batch:
+                fp8.mark_recomputed_layers(model)
+            batch = self._with_mask(model, inputs)
+            yield stack.enter_context(self._running(model, wrapped, batch, training=True))
+        self.has_stepped = True
+        self._micro_batch = 0 if updates else self._micro_batch + 1
+        self.cut_graph()
+
+    @contextmanager
+    def evaluating(self, model: Any, wrapped: Any, inputs: Any, generates: bool) -> Iterator[Any]:
+        """Around the evaluation of a batch. Yields the batch to use."""
+        with ExitStack() as stack:
+            if generates and self._plan.mode == "lazy":
+                # Both sides: the tokens so far grow, and must stay out of the model's graph.
+                inner = introspection.stock_model(model)
+                called = model if inner is None else inner
+                stack.enter_context(called.register_forward_pre_hook(self.cut_graph))
+                stack.enter_context(called.register_forward_hook(self.cut_graph))
+            batch = inputs if generates else self._with_mask(model, inputs)
+            yield stack.enter_context(self._running(model, wrapped, batch, training=False))
+        self.cut_graph()
+
+    @contextmanager
+    def forward(self, model: Any) -> Iterator[None]:
+        """Around the forward pass alone."""
+        training = model.training and torch.is_grad_enabled()
+        with ExitStack() as stack:
+            if training and self._flags.pipelining_fwd_bwd:
+                stack.callback(card.mark_step)
+            if training and self._training_graphs:
+                accumulates = self._args.gradient_accumulation_steps > 1
+                graphs = self._training_graphs.for_training(model, accumulates, self._micro_batch)
+                stack.enter_context(graphs)
+            elif not torch.is_grad_enabled() and self._inference_graphs:
+                stack.enter_context(self._inference_graphs.for_inference(model))
+            yield
+
+    @contextmanager
+    def _running(self, model: Any, wrapped: Any, batch: Any, training: bool) -> Iterator[Any]:
+        # The model gets slices of the mask then, but no loss of the user's own comes between.
+        sliced = self._args.context_parallel_size > 1
+        settings = attention.KernelSettings(
+            self._flags.flash_attention_recompute,
+            self._flags.flash_attention_fast_softmax,
+            right_padded=sliced and self.masks.has(batch),
+        )
+        with ExitStack() as stack:
+            stack.enter_context(attention.kernel_settings(settings))
+            if not sliced and introspection.stock_model(model) is not None:
+                stack.enter_context(self.masks.used_by(wrapped))
+            stack.callback(self.masks.forget, batch)
+            if self._plan.device == "hpu" and self._config.use_dynamic_shapes:
+                stack.enter_context(card.dynamic_shapes())
+            if self._fp8:
+                stack.enter_context(self._fp8(training))
+            yield batch
+
+    def _with_mask(self, model: Any, inputs: Any) -> Any:
+        """With no mask, a decoder reads from the device to look for packed sequences."""
+        keys = inputs.keys() if isinstance(inputs, Mapping) else set()
+        if keys & {"input_ids", "attention_mask", "position_ids"} != {"input_ids"}:
+            return inputs
+        inner = introspection.stock_model(model)
+        if not (
+            self._flags.attn_implementation == FUSED_ATTENTION
+            and introspection.is_causal_language_model(inner)
+            and introspection.takes_attention_mask(inner)
+        ):
+            return inputs
+        batch = {**inputs, "attention_mask": torch.ones_like(inputs["input_ids"])}
+        self.masks.add(batch)
+        return batch

@@ -1,0 +1,41 @@
+"""What a trainer class declares about itself, so that nothing has to be guessed."""
+
+from dataclasses import dataclass
+from typing import Any
+
+from transformers.trainer import Trainer
+
+from optimum_gaudi_ext.planning.messages import GaudiError
+from optimum_gaudi_ext.training.arguments import GaudiTrainingArguments
+
+
+@dataclass(frozen=True)
+class TrainerTraits:
+    """Set as `gaudi_traits` on a trainer class. The defaults keep the stock behaviour."""
+
+    # What `args` must be, and is by default.
+    arguments_class: type[Any] = GaudiTrainingArguments
+    # The attributes that hold other models, or lists of them, to prepare for the device.
+    extra_models: tuple[str, ...] = ("ref_model",)
+    # Whether --predict_with_generate makes its evaluation call `generate()`.
+    generates: bool = False
+    # Whether its own `compute_loss` scales a sum for the ranks, as `Trainer.compute_loss` does.
+    scales_loss_for_ranks: bool = False
+    # Base classes whose overrides of the saving methods write nothing into a checkpoint.
+    stock_saving: tuple[type, ...] = ()
+
+    def __post_init__(self) -> None:
+        if isinstance(self.extra_models, str):
+            raise GaudiError(f"extra_models takes a tuple of names: ({self.extra_models!r},).")
+
+
+def overridden_names(trainer: Any, mixin: type) -> tuple[set[str], set[str]]:
+    """What the user's classes define: those that run around `mixin`, and those that run within."""
+    known = {mixin, Trainer, object, *trainer.gaudi_traits.stock_saving}
+    classes = type(trainer).__mro__
+    middle = classes.index(mixin)
+    outer, inner = (
+        {name for one in part if one not in known for name in vars(one)}
+        for part in (classes[:middle], classes[middle:])
+    )
+    return outer | vars(trainer).keys(), inner
