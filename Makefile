@@ -49,6 +49,7 @@ bench-architectures: .venv/.base
 
 bench-memory: .venv/.base
 	$(BIN)/python benchmarks/activation_memory.py
+	$(BIN)/python benchmarks/model_memory.py
 
 bench-checkpoints: .venv/.base
 	$(BIN)/python benchmarks/checkpoint_cost.py

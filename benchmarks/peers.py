@@ -18,7 +18,7 @@ from report import ROOT, publish, table
 
 from optimum_gaudi_ext import simulator
 
-CASES = list(itertools.product(["GPT-2", "Llama"], ["fixed", "variable"]))
+CASES = list(itertools.product(["GPT-2", "Llama", "Mixtral"], ["fixed", "variable"]))
 CONTENDERS = {
     "stock": ["--system", "stock"],
     "optimum-habana": ["--system", "optimum-habana"],
@@ -79,12 +79,16 @@ def on_the_simulator(options):
             found["reads_between_logs"],
             found["distinct_graphs"],
             f"{found['operators'] / options.steps:.1f}",
+            f"{found['peak'] / 2**20:.1f}",
         ]
         for case, found in runs
     ]
     counted = ["Host reads per step", "Of all reads, between logs", "Distinct graphs"]
+    counted += ["Operators per step", "Peak memory, MB"]
+    checks = [found["graphs_before"] for case, found in runs if case[2] == "ours"]
     text = (
-        f"{table(['Model', 'Lengths', 'Trainer', *counted, 'Operators per step'], rows)}\n\n"
+        f"{table(['Model', 'Lengths', 'Trainer', *counted], rows)}\n\n"
+        f"Before `train()`, our kernel check adds {min(checks)} to {max(checks)} graphs.\n\n"
         "TRL's own metrics read from the device. With GPT-2, a step makes "
         + " and ".join(
             f"{found['host_reads'] / options.steps:.1f} reads in `Gaudi{kind}Trainer`"

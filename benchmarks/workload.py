@@ -48,7 +48,8 @@ def make_model(kind, size):
         config = transformers.GPT2Config(**shape)
     else:
         wider = {"intermediate_size": 3 * size["width"], "num_key_value_heads": size["heads"] // 2}
-        config = transformers.LlamaConfig(**shape, **wider)
+        experts = {"num_local_experts": 8, "num_experts_per_tok": 2} if kind == "Mixtral" else {}
+        config = getattr(transformers, f"{kind}Config")(**shape, **wider, **experts)
     return transformers.AutoModelForCausalLM.from_config(config)
 
 
@@ -71,6 +72,8 @@ def collate(rows):
 
 
 def make_trainer(system, options, size, on_hpu):
+    # Under autocast, optimum-habana's Mixtral hands the SDK's kernels mixed dtypes.
+    pure_bf16 = on_hpu and options.model == "Mixtral"
     flags = {
         "output_dir": options.folder,
         "max_steps": options.steps,
@@ -79,7 +82,7 @@ def make_trainer(system, options, size, on_hpu):
         "save_strategy": "no",
         "report_to": "none",
         "disable_tqdm": True,
-        "bf16": options.size == "full",
+        "bf16": on_hpu and not pure_bf16,
     }
     gaudi, extra = {"use_habana": True, "use_lazy_mode": True} if on_hpu else {}, {}
     if system in ("SFT", "DPO"):
@@ -102,6 +105,7 @@ def make_trainer(system, options, size, on_hpu):
         args = GaudiTrainingArguments(**flags, **gaudi, shape_buckets=options.buckets)
     rows = make_rows(options.lengths, size, options.steps)
     model = make_model(options.model, size)
+    model = model.bfloat16() if pure_bf16 else model
     return Trainer(model=model, args=args, train_dataset=rows, data_collator=collate, **extra)
 
 
@@ -145,11 +149,15 @@ def count(options, size):
 
     trainer, starts = make_trainer(options.system, options, size, on_hpu=True), []
     watch(trainer, on_begin=lambda: starts.append(read_counts().host_reads))
+    import torch
+
+    torch.hpu.reset_peak_memory_stats()
     before = dataclasses.asdict(read_counts())
     trainer.train()
     assert trainer.model.device.type == "hpu"
     totals = {name: n - before[name] for name, n in dataclasses.asdict(read_counts()).items()}
     unlogged = [step for step in range(1, len(starts)) if step % LOG_EVERY]
+    totals |= {"peak": torch.hpu.max_memory_allocated(), "graphs_before": before["distinct_graphs"]}
     return {**totals, "reads_between_logs": sum(starts[s] - starts[s - 1] for s in unlogged)}
 
 
@@ -188,7 +196,7 @@ if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("measure", choices=measures)
     parser.add_argument("--system", choices=["stock", "optimum-habana", "ours", "SFT", "DPO"])
-    parser.add_argument("--model", choices=["GPT-2", "Llama"], default="GPT-2")
+    parser.add_argument("--model", choices=["GPT-2", "Llama", "Mixtral"], default="GPT-2")
     parser.add_argument("--lengths", choices=["fixed", "variable"], default="variable")
     parser.add_argument("--size", choices=SIZES, default="tiny")
     parser.add_argument("--buckets", type=int, default=0)

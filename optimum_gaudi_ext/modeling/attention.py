@@ -1,8 +1,11 @@
 """`gaudi_fused_sdpa`: the SDK's attention kernel, behind Transformers' attention interface."""
 
+import functools
+import itertools
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass, replace
+from types import SimpleNamespace
 from typing import Any
 
 import torch
@@ -11,17 +14,25 @@ from transformers.masking_utils import AttentionMaskInterface, causal_mask_funct
 from transformers.modeling_utils import AttentionInterface, PreTrainedModel
 
 from optimum_gaudi_ext.modeling.introspection import stock_models
-from optimum_gaudi_ext.modeling.replacement import Replacement
+from optimum_gaudi_ext.modeling.replacement import Example, Replacement, samples
 from optimum_gaudi_ext.planning.speed import FUSED_ATTENTION
 from optimum_gaudi_ext.runtime import card
 
 
 @dataclass(frozen=True)
 class KernelSettings:
-    recompute: bool = False
+    recompute: bool = True
     fast_softmax: bool = False
     # Known on the host: no real token of this batch follows padding.
     right_padded: bool = False
+
+    @classmethod
+    def of(cls, recompute: bool | None, flags: Any) -> "KernelSettings":
+        """Unless it is asked for, recomputing gives way to a fast softmax that can't go with it."""
+        fast = flags.flash_attention_fast_softmax
+        if recompute is None:
+            recompute = not fast or flags.flash_attention_causal_mask
+        return cls(recompute, fast)
 
 
 _settings = KernelSettings()
@@ -56,7 +67,36 @@ def _unfuse(model: Any) -> None:
         model.set_attn_implementation({"": "sdpa"})
 
 
-FUSED_SDPA = Replacement("fused_attention", _uses_sdpa, _fuse, _unfuse)
+def _examples(model: Any) -> Iterator[Example]:
+    def size_of(layer: Any, *names: str) -> int | None:
+        return next((n for name in names if type(n := vars(layer).get(name)) is int), None)
+
+    kinds = {
+        (size, size_of(layer, "v_head_dim") or size, size_of(layer, "num_key_value_groups") or 1)
+        for layer in model.modules()
+        if hasattr(layer, "is_causal")
+        for size in [size_of(layer, "qk_head_dim", "head_dim", "attention_head_size") or 64]
+    }
+    for kind, padded in itertools.product(sorted(kinds) or [(64, 64, 1)], (False, True)):
+        yield _example(*kind, padded)
+
+
+def _example(size: int, value_size: int, groups: int, padded: bool) -> Example:
+    def run(function: Any, query: Any, key: Any, value: Any) -> Any:
+        places = torch.arange(48, device="cpu")
+        real = torch.stack([places >= 7, places < 37])[:, None, None]
+        mask = (real & (places <= places[:, None])).to(query.device) if padded else None
+        layer = SimpleNamespace(num_key_value_groups=groups, is_causal=True)
+        return function(layer, query, key, value, mask, scaling=0.7 * size**-0.5)[0]
+
+    notes = {"padded": padded, "causal": not padded, **vars(_settings)}
+    label = f"heads of {size}, {groups} for each key, {', '.join(filter(notes.get, notes))}"
+    stock, kernel = (functools.partial(run, f) for f in (sdpa_attention_forward, fused_attention))
+    shapes = (2, 2 * groups, 48, size), (2, 2, 48, size), (2, 2, 48, value_size)
+    return Example(label, stock, kernel, lambda: samples(*shapes))
+
+
+FUSED_SDPA = Replacement("fused_attention", _uses_sdpa, _fuse, _unfuse, examples=_examples)
 
 
 def register() -> None:
@@ -86,19 +126,22 @@ def right_padded(known: bool) -> AbstractContextManager[None]:
 
 def fused_mask(*positional: Any, **keywords: Any) -> torch.Tensor | None:
     """The stock mask, without the stock look at its values, which reads from the device."""
-    if keywords.get("attention_mask") is not None:
+    padding, length, mask = keywords.get("attention_mask"), keywords.get("kv_length"), None
+    if padding is not None:
         plainly_causal = (
             keywords.get("allow_is_causal_skip", True)
             and keywords.get("mask_function", causal_mask_function) is causal_mask_function
-            and keywords["attention_mask"].shape[-1] == keywords.get("kv_length")
+            and padding.shape[-1] == length
         )
         if _settings.right_padded and plainly_causal:
             keywords["attention_mask"] = None  # The causal mask alone hides such padding.
+        elif plainly_causal and keywords.get("q_length") == length:  # Stock takes 11 operators.
+            mask = padding.bool()[:, None, None].expand(-1, -1, length, -1).tril()
         else:
             keywords.update(allow_is_causal_skip=False, allow_is_bidirectional_skip=False)
-    mask: torch.Tensor | None = sdpa_mask(*positional, **keywords)
+    mask = sdpa_mask(*positional, **keywords) if mask is None else mask
     if mask is not None and mask.device.type == "hpu" and not torch.compiler.is_compiling():
-        mask.kernel_forms = {}  # type: ignore[attr-defined]  # Made once, for all layers.
+        vars(mask)["kernel_forms"] = {}  # Made once, for all layers.
     return mask
 
 
@@ -121,7 +164,6 @@ def fused_attention(
         and dtype in card.KERNEL_DTYPES
         and query.dim() == 4
         and query.shape[0] == key.shape[0]
-        and query.shape[-1] == value.shape[-1]
         # The kernel gives a mask no gradient, so a learned bias would never train.
         and not (attention_mask is not None and attention_mask.requires_grad)
         and all(keywords.get(name) is None for name in ("position_bias", "softcap", "s_aux"))
@@ -140,13 +182,23 @@ def fused_attention(
     fast = (
         _settings.fast_softmax and dtype == torch.bfloat16 and (causal or not _settings.recompute)
     )
+    sizes = (query.shape[-1], value.shape[-1])
+    # The kernel takes one head size, and zeros change neither a score nor a value.
+    tensors = (_widened(x.to(dtype), max(sizes)) for x in (query, key, value))
+    scale = sizes[0] ** -0.5 if scaling is None else scaling
+    softmax = "fast" if fast else "None"
     output = card.fused_attention(
-        *(query.to(dtype), key.to(dtype), value.to(dtype), mask, dropout, causal, scaling),
-        *("fast" if fast else "None", _settings.recompute),
+        *tensors, mask, dropout, causal, scale, softmax, _settings.recompute
     )
+    if sizes[1] < sizes[0]:
+        output = output[..., : sizes[1]]
     if attending_rows is not None:  # Left padding attends to nothing, and torch gives it zeros.
         output = output * attending_rows
     return output.transpose(1, 2).contiguous(), None
+
+
+def _widened(x: torch.Tensor, size: int) -> torch.Tensor:
+    return x if x.shape[-1] == size else torch.nn.functional.pad(x, (0, size - x.shape[-1]))
 
 
 def _kernel_mask(

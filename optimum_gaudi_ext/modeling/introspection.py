@@ -38,6 +38,15 @@ def takes_attention_mask(model: torch.nn.Module) -> bool:
     return "attention_mask" in inspect.signature(forward).parameters
 
 
+def may_leave_weights_unused(model: Any) -> bool:
+    """A batch of text skips a vision or audio tower, and LayerDrop skips layers."""
+    return model is not None and any(
+        (inner.config.get_text_config() is not inner.config and inner.config.sub_configs)
+        or any(value for key, value in vars(inner.config).items() if key.endswith("layerdrop"))
+        for inner in stock_models(model)
+    )
+
+
 @contextmanager
 def dry_run(model: torch.nn.Module) -> Iterator[None]:
     """For forward passes that must not affect the run: no dropout, no gradients."""

@@ -6,14 +6,20 @@ from typing import Any
 
 import torch
 
-from optimum_gaudi_ext.modeling import attention
+from optimum_gaudi_ext.modeling import attention, self_check
 from optimum_gaudi_ext.modeling.introspection import stock_models
 from optimum_gaudi_ext.modeling.registry import REPLACEMENTS
 from optimum_gaudi_ext.modeling.versions import TRANSFORMERS_RELEASE
+from optimum_gaudi_ext.parallel.cpu_group import CpuGroup
 from optimum_gaudi_ext.planning.inputs import OpLists
 from optimum_gaudi_ext.planning.messages import GaudiError
 from optimum_gaudi_ext.planning.plan import Plan
 from optimum_gaudi_ext.planning.speed import FUSED_ATTENTION
+
+_LEFT_OUT = (
+    "The run goes on without {}. The stock code is right, but slower. Please report this, with the "
+    "output of `gaudi-ext doctor --kernels`. --skip_replacements leaves a kernel out unchecked."
+)
 
 
 def prepare_model(
@@ -21,30 +27,34 @@ def prepare_model(
     plan: Plan,
     attn_implementation: str | None = None,
     skipped: Collection[str] = (),
-) -> Plan:
-    """Apply the replacements. Returns the plan, with what was applied and why the rest was not.
+) -> tuple[Plan, list[str]]:
+    """Apply the replacements. Returns the plan, which now lists them, and what to tell the user.
 
-    It serves trained, reference and reward models alike, and is safe to repeat.
+    It serves trained, reference and reward models alike, and is safe to repeat. All ranks call it.
     """
     if attn_implementation and (plan.device == "hpu" or attn_implementation != FUSED_ATTENTION):
         attention.choose(model, attn_implementation)
     if plan.device != "hpu":
-        return plan
-    no_kernels, rows = _why_no_kernels(plan, attn_implementation), []
+        return plan, []
+    no_kernels, rows, left_out = _why_no_kernels(plan, attn_implementation), [], []
+    layers, dtypes = list(_layers(model)), {weight.dtype for weight in model.parameters()}
     for replacement in REPLACEMENTS:
         why_not = no_kernels if replacement.is_kernel else None
         if replacement.name in skipped:
             why_not = "named by --skip_replacements"
-        applied = 0
-        for layer in _layers(model):
-            if why_not:
-                replacement.undo(layer)
-            elif replacement.matches(layer):
-                replacement.apply(layer)
-                applied += 1
-        reason = f"applied to {applied} module{'s' * (applied > 1)}" if applied else why_not
-        rows.append((replacement.name, applied > 0, reason or "no module of this model matches"))
-    return replace(plan, replacements=tuple(rows))
+        matched = [] if why_not else list(filter(replacement.matches, layers))
+        outcome = self_check.check(replacement, matched, dtypes, plan)
+        if outcome and (fault := next(filter(None, CpuGroup().gather(outcome.fault)), None)):
+            matched, why_not = [], f"on this card {fault}"
+            left_out.append(f"{replacement.name}, because {why_not}")
+        for layer in layers if why_not else matched:
+            (replacement.undo if why_not else replacement.apply)(layer)
+        reason = f"applied to {len(matched)} module{'s' * (len(matched) > 1)}"
+        reason += f", within {outcome.error:.0e} of the stock code" if outcome else ""
+        why_not = why_not or "no module of this model matches"
+        rows.append((replacement.name, bool(matched), reason if matched else why_not))
+    notices = [_LEFT_OUT.format("; and without ".join(left_out))] if left_out else []
+    return replace(plan, replacements=tuple(rows)), notices
 
 
 def uses_fused_attention(model: torch.nn.Module) -> bool | None:

@@ -1,11 +1,23 @@
 """What a replacement is. `registry.py` lists them."""
 
-from collections.abc import Callable
+import copy
+import functools
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from types import MethodType
 from typing import Any
 
 import torch
+
+
+@dataclass(frozen=True)
+class Example:
+    """A small case on which `kernel`, on the card, must equal `stock`, on the CPU."""
+
+    label: str  # Each label is checked once, so it names whatever tells two layers' cases apart.
+    stock: Callable[..., torch.Tensor]
+    kernel: Callable[..., torch.Tensor]
+    inputs: Callable[[], Sequence[torch.Tensor]]  # Their gradients are compared too.
 
 
 @dataclass(frozen=True)
@@ -18,6 +30,7 @@ class Replacement:
     undo: Callable[[Any], None] = lambda layer: None
     # A kernel of the SDK. Those ignore autocast's lists, and `--attn_implementation` can stop them.
     is_kernel: bool = True
+    examples: Callable[[Any], Iterable[Example]] = lambda layer: ()
 
 
 def forward_replacement(
@@ -25,11 +38,13 @@ def forward_replacement(
     matches: Callable[[Any], bool],
     forward: Callable[..., Any],
     is_kernel: bool = True,
+    examples: Callable[[Any], Iterable[Example]] | None = None,
 ) -> Replacement:
     """Gives each layer that matches this `forward`, and leaves its class alone.
 
     The function must be named `forward`, so that a pickled layer comes back with its class's own.
-    It reaches that as `type(self).forward(self, ...)`.
+    It reaches that as `type(self).forward(self, ...)`. A kernel with no `examples` is checked on
+    one input, as wide as the last axis of the layer's `weight`.
     """
 
     def is_ours(layer: Any) -> bool:
@@ -45,7 +60,27 @@ def forward_replacement(
     def is_free_and_matches(layer: Any) -> bool:
         return is_ours(layer) or ("forward" not in vars(layer) and matches(layer))
 
-    return Replacement(name, is_free_and_matches, apply, undo, is_kernel)
+    def by_its_weights(layer: Any) -> list[Example]:
+        return [_example_for(layer, forward)] if is_kernel and hasattr(layer, "weight") else []
+
+    examples = examples or by_its_weights
+    return Replacement(name, is_free_and_matches, apply, undo, is_kernel, examples)
+
+
+def _example_for(layer: Any, forward: Callable[..., Any]) -> Example:
+    """With weights of its own: the layer's may be sharded, or not loaded yet."""
+    weights = layer.named_parameters(recurse=False)
+    shapes = {name: tuple(getattr(weight, "ds_shape", weight.shape)) for name, weight in weights}
+
+    def run(function: Callable[..., Any], x: torch.Tensor, *tensors: torch.Tensor) -> Any:
+        stand_in = copy.copy(layer)
+        stand_in._parameters = {**layer._parameters, **dict(zip(shapes, tensors, strict=True))}
+        return function(stand_in, x)
+
+    width = shapes["weight"][-1]
+    stock, kernel = (functools.partial(run, each) for each in (type(layer).forward, forward))
+    label = f"{type(layer).__name__} of width {width}"
+    return Example(label, stock, kernel, lambda: samples((2, 24, width), *shapes.values()))
 
 
 def computes(expected: torch.Tensor, run: Callable[[], torch.Tensor]) -> bool:
@@ -56,6 +91,11 @@ def computes(expected: torch.Tensor, run: Callable[[], torch.Tensor]) -> bool:
         return False
 
 
-def sample(*shape: int) -> torch.Tensor:
-    """An input for such a check. It is on the CPU, and draws no random number."""
-    return torch.arange(torch.Size(shape).numel(), device="cpu").float().sin().view(shape)
+def sample(*shape: int, seed: int = 0) -> torch.Tensor:
+    """An input for such a check. It is on the CPU, and draws on no generator of the run."""
+    generator = torch.Generator().manual_seed(seed)
+    return torch.randn(shape, generator=generator, dtype=torch.float32, device="cpu")
+
+
+def samples(*shapes: Sequence[int], scale: float = 1.0) -> list[torch.Tensor]:
+    return [scale * sample(*shape, seed=seed) for seed, shape in enumerate(shapes, 1)]

@@ -1,10 +1,18 @@
 """The SDK's rotary kernel, where Transformers marks the rotation as replaceable."""
 
+import functools
+from collections.abc import Iterator
 from typing import Any
 
 import torch
 
-from optimum_gaudi_ext.modeling.replacement import computes, forward_replacement, sample
+from optimum_gaudi_ext.modeling.replacement import (
+    Example,
+    computes,
+    forward_replacement,
+    sample,
+    samples,
+)
 from optimum_gaudi_ext.runtime import card
 
 
@@ -22,13 +30,34 @@ def forward(self: Any, q: Any, k: Any, cos: Any, sin: Any, *more: Any, **options
     plain = not (more or options or cos.requires_grad) and q.shape[2:] == k.shape[2:]
     if not (q.device.type == "hpu" and q.dtype in card.KERNEL_DTYPES and fits and plain):
         return type(self).forward(self, q, k, cos, sin, *more, **options)
-    # The kernel looks positions up in a table, and these are the rows already looked up.
-    rows, length, width = cos.shape
-    positions = torch.arange(rows * length, device=q.device).view(rows, length)
-    tables = (cos.reshape(1, 1, -1, width), sin.reshape(1, 1, -1, width))
+    forms = {} if torch.compiler.is_compiling() else vars(cos).setdefault("kernel_forms", {})
+    if (key := (q.dtype, id(sin))) not in forms:  # Made once, for all layers.
+        forms[key] = _tables(cos.to(q.dtype), sin.to(q.dtype))
+    *tables, positions = forms[key]
     return tuple(
         card.fused_rotary(x, *tables, positions.expand(len(x), -1)).to(x.dtype) for x in (q, k)
     )
 
 
-FUSED_ROTARY = forward_replacement("fused_rotary", matches, forward)
+def _tables(cos: torch.Tensor, sin: torch.Tensor) -> tuple[torch.Tensor, ...]:
+    """The kernel looks positions up in a table, and these are the rows already looked up."""
+    rows, length, width = cos.shape
+    positions = torch.arange(rows * length, device=cos.device).view(rows, length)
+    return cos.reshape(1, 1, -1, width), sin.reshape(1, 1, -1, width), positions
+
+
+def examples(layer: Any) -> Iterator[Example]:
+    """The layer does not know its head size. Rows share positions, or have their own."""
+
+    def run(function: Any, rows: int, q: torch.Tensor, k: torch.Tensor) -> torch.Tensor:
+        angles = 3 * sample(rows, 24, q.shape[-1] // 2).repeat(1, 1, 2)
+        cos, sin = (table.to(q) for table in (angles.cos(), angles.sin()))
+        return torch.cat(function(layer, q, k, cos, sin), dim=1)
+
+    for rows, size in ((1, 128), (2, 64)):
+        stock, kernel = (functools.partial(run, f, rows) for f in (type(layer).forward, forward))
+        inputs = functools.partial(samples, (2, 4, 24, size), (2, 2, 24, size))
+        yield Example(f"heads of {size}", stock, kernel, inputs)
+
+
+FUSED_ROTARY = forward_replacement("fused_rotary", matches, forward, examples=examples)

@@ -15,12 +15,12 @@ _HALF = (torch.bfloat16, torch.float16)
 def cast_weights(model: torch.nn.Module, plan: Plan) -> None:
     if plan.trained_weights == "bf16":
         _hold_all_in_bf16(model)
-    widen_trainable(model, plan)
+    widen_trainable(model.parameters(), plan)
 
 
-def widen_trainable(model: torch.nn.Module, plan: Plan, optimizers: Iterable[Any] = ()) -> None:
+def widen_trainable(weights: Iterable[Any], plan: Plan, optimizers: Iterable[Any] = ()) -> None:
     """bf16 has 8 bits of precision, so a weight in it loses each update below about 0.3% of it."""
-    for weight in model.parameters() if plan.trained_weights == "fp32" else ():
+    for weight in weights if plan.trained_weights == "fp32" else ():
         if weight.requires_grad and weight.dtype in _HALF:
             _cast(weight, torch.float32)
             for optimizer in optimizers:  # A resume loads the moments in their weight's dtype.

@@ -18,7 +18,7 @@ SDK_BF16_OPS = (
     *("softmax", "log_softmax", "scaled_dot_product_attention"),
 )
 # Where autocast departs from the SDK's default lists, for CUDA's rules.
-UNCAST_OPS = ("mul", "mean", "embedding", "dropout", "feature_dropout")
+UNCAST_OPS = ("mul", "mean", "embedding", "dropout", "feature_dropout", "topk")
 FP32_OPS = (
     *("softmax", "log_softmax", "layer_norm", "group_norm"),
     # The card hands these to the CPU, which has them in no 16-bit type.

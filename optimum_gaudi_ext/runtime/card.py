@@ -1,10 +1,13 @@
 """Calls into the loaded SDK. Each imports it late, because an import would load it."""
 
+import functools
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager
+from importlib import metadata
 from typing import Any
 
 import torch
+from packaging.version import Version
 
 KERNEL_DTYPES = (torch.float32, torch.bfloat16)
 
@@ -43,6 +46,30 @@ def fused_rotary(*arguments: Any) -> torch.Tensor:
     from habana_frameworks.torch.hpex.kernels import RotaryPosEmbeddingHelperV2
 
     return RotaryPosEmbeddingHelperV2.apply(*arguments)
+
+
+def fused_ctc(*arguments: Any) -> torch.Tensor:
+    from habana_frameworks.torch.hpex.kernels import CTCLoss
+
+    return CTCLoss.apply(*arguments)
+
+
+def trains_fused_experts() -> bool:
+    """Release 1.19 has the operator, but no gradient for it."""
+    return hasattr(torch.ops.hpu, "mixture_of_experts") and _release() >= (1, 20, 1)
+
+
+@functools.cache
+def _release() -> tuple[int, ...]:
+    try:
+        return Version(metadata.version("habana-torch-plugin")).release
+    except metadata.PackageNotFoundError:
+        return ()
+
+
+def fused_experts(*arguments: Any) -> torch.Tensor:
+    result: torch.Tensor = torch.ops.hpu.mixture_of_experts.fused_weights(*arguments)
+    return result
 
 
 def fp8_recipe(fp8_format: str, **settings: Any) -> Any:

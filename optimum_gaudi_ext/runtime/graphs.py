@@ -13,6 +13,7 @@ import torch
 from torch.utils import _pytree
 
 from optimum_gaudi_ext.planning.messages import GaudiError
+from optimum_gaudi_ext.runtime.attributes import swapped
 
 _SDK_MAX_GRAPHS = 10  # For training.
 
@@ -101,26 +102,21 @@ class Graphs:
     @contextmanager
     def _in_place_of_forward(self, model: Any, run: Callable[..., Any]) -> Iterator[None]:
         calls = itertools.count()  # A second call must not overwrite what backward needs.
+        stock = model.forward
 
         def forward(*positional: Any, **keywords: Any) -> Any:
             variant = hash((next(calls), _switches(model), self._settings()))
             try:
                 return _copied(run(*_copied((positional, keywords)), variant))
             except RuntimeError as error:
+                stock(*positional, **keywords)  # If this fails too, the graph is not to blame.
                 raise GaudiError(
                     f"The model failed inside an HPU graph ({error}). A graph can't hold a model "
                     f"that reads from the device or falls back to the CPU. Drop --{self._flag}."
                 ) from error
 
-        own_forward = vars(model).get("forward")  # Accelerate's autocast wrapper, if any.
-        model.forward = forward
-        try:
+        with swapped(model, "forward", forward):
             yield
-        finally:
-            if own_forward is None:
-                del model.forward
-            else:
-                model.forward = own_forward
 
 
 def _copied(values: Any) -> Any:

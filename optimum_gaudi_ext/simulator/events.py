@@ -7,7 +7,7 @@ from typing import Any, Literal, Protocol
 from optimum_gaudi_ext.simulator.counts import loaded_device
 
 # A new operator is one with shapes or dtypes that it has not had. A dynamic shape is a host read.
-Event = Literal["host_read", "dynamic_shape", "new_operator", "new_graph"]
+Event = Literal["host_read", "dynamic_shape", "new_operator", "watched_operator", "new_graph"]
 
 
 class Listener(Protocol):
@@ -56,6 +56,11 @@ def mode() -> Literal["lazy", "eager"] | None:
     """None until the stand-in SDK has loaded."""
     device = loaded_device()
     return None if device is None else "lazy" if device.LAZY else "eager"
+
+
+def watch(operator: str) -> None:
+    """Announce it at each call, and not only when it is new."""
+    loaded_device().native.watch(operator)
 
 
 def uncounted(tensor: Any) -> Any:

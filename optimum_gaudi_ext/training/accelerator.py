@@ -6,7 +6,6 @@ from collections.abc import Iterable, Sequence
 from dataclasses import fields
 from datetime import timedelta
 from typing import Any
-from weakref import WeakSet
 
 import torch
 from accelerate import Accelerator, DistributedType
@@ -56,7 +55,6 @@ class GaudiAccelerator(SafeStates, Accelerator):  # type: ignore[misc]
     ) -> None:
         check_replacement_names(skip_replacements)
         self._skipped = skip_replacements
-        self._trained: WeakSet[torch.nn.Module] = WeakSet()
         given = inspect.signature(super().__init__).bind(*positional, **keywords).arguments
         self.gaudi_plan, self.gaudi_config, planned = plan_accelerator(
             given, use_habana, use_lazy_mode, torch_compile, pure_bf16, gaudi_config
@@ -99,7 +97,6 @@ class GaudiAccelerator(SafeStates, Accelerator):  # type: ignore[misc]
         self._ready_model(model)
         if not evaluation_mode:
             cast_weights(model, self.gaudi_plan)
-            self._trained.add(model)
         places = self.device_placement if device_placement is None else device_placement
         if self.gaudi_plan.mode == "lazy" and places and self.distributed_type not in _SHARDING:
             self._move(model)
@@ -109,7 +106,8 @@ class GaudiAccelerator(SafeStates, Accelerator):  # type: ignore[misc]
         if not self._on_hpu or vars(model).get("_is_ready_for_gaudi"):
             return
         vars(model)["_is_ready_for_gaudi"] = True
-        self.gaudi_plan = prepare_model(model, self.gaudi_plan, skipped=self._skipped)
+        self.gaudi_plan, notices = prepare_model(model, self.gaudi_plan, skipped=self._skipped)
+        report(notices)
         if self.gaudi_plan.mode == "lazy":
             model.register_forward_hook(_cut_after_inference)
 
@@ -139,8 +137,10 @@ class GaudiAccelerator(SafeStates, Accelerator):  # type: ignore[misc]
 
     def backward(self, loss: torch.Tensor, **keywords: Any) -> None:
         super().backward(loss, **keywords)
-        for model in () if self.distributed_type in _SHARDING else self._trained:
-            widen_trainable(model, self.gaudi_plan, self._optimizers)  # Some may be unfrozen now.
+        if self.distributed_type not in _SHARDING:  # The loop may have unfrozen some.
+            groups = (group for optimizer in self._optimizers for group in optimizer.param_groups)
+            weights = (weight for group in groups for weight in group["params"])
+            widen_trainable(weights, self.gaudi_plan, self._optimizers)
         if self.gaudi_plan.mode == "lazy":
             card.mark_step()
 

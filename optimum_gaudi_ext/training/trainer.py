@@ -127,7 +127,7 @@ class GaudiTrainerMixin(_Trainer):
 
     def _build_accelerator_args(self, **kwargs: Any) -> dict[str, Any]:
         built = super()._build_accelerator_args(**kwargs)
-        return accelerator_args(built, self.args, self.gaudi_plan)
+        return accelerator_args(built, self.args, self.gaudi_plan, self.model)
 
     def create_accelerator_and_postprocess(self) -> None:
         # The first hook that sees the model: TRL and PEFT have made it, and it has not moved yet.
@@ -375,7 +375,7 @@ class GaudiTrainerMixin(_Trainer):
         accumulation = getattr(self, "current_gradient_accumulation_steps", 1)
         ranks, fast_ddp = self.__ranks, self.__flags.distribution_strategy == "fast_ddp"
         if not self.__is_sharded:  # A callback may have unfrozen some.
-            weights.widen_trainable(self.model, self.gaudi_plan, [self.optimizer])
+            weights.widen_trainable(self.model.parameters(), self.gaudi_plan, [self.optimizer])
         with self.__steps.training(
             self.model, model, inputs, self.state.global_step, updates
         ) as batch:
@@ -385,6 +385,7 @@ class GaudiTrainerMixin(_Trainer):
                     self.__loss(model), batch, num_items_in_batch, accumulation, updates
                 ) as scaling,
                 self.__mean_loss_divided(scaling),
+                self.__steps.loss_alone(self.__loss(model).reads_no_logits),
                 ranks.sequences.sliced(model, batch) as local,
             ):
                 if self.__ddp_is_new:  # It takes a copy, since a step pops the labels.
@@ -550,10 +551,11 @@ class GaudiTrainerMixin(_Trainer):
     def prediction_step(
         self, model: Any, inputs: Any, prediction_loss_only: bool, *positional: Any, **keywords: Any
     ) -> Any:
-        stock, generates = super().prediction_step, self.__generates
+        stock, generates, loss = super().prediction_step, self.__generates, self.__loss(model)
 
         def step(batch: Any, loss_only: bool) -> Any:
-            return stock(model, batch, loss_only, *positional, **keywords)
+            with self.__steps.loss_alone(loss_only and loss.reads_no_logits):
+                return stock(model, batch, loss_only, *positional, **keywords)
 
         with ExitStack() as stack:
             if generates and self.gaudi_plan.trained_weights == "fp32":
@@ -562,7 +564,6 @@ class GaudiTrainerMixin(_Trainer):
             batch = stack.enter_context(
                 self.__steps.evaluating(self.model, model, inputs, generates)
             )
-            loss = self.__loss(model)
             return self.__ranks.evaluate(step, loss, batch, prediction_loss_only, generates)
 
     # Saving

@@ -391,3 +391,62 @@ def test_a_gaudi_accelerator_loop_has_only_the_fault_that_was_planted():
     report, _ = rehearse_in_this_process("--steps", 14, script(code))
     assert found(report) == planted("script.py")
     assert (report["ranks"][0]["steps"], report["ranks"][0]["mode"]) == (14, "lazy")
+
+
+ON_THE_CPU = """
+    import torch, habana_frameworks.torch.core
+
+    x = torch.eye(3, device="hpu")
+    torch.histc(x)  # fault: cpu_operator
+    torch.histc(x)  # fault: cpu_operator
+    torch.linalg.solve_triangular(x, x, upper=True)  # fault: cpu_operator
+    x.cumsum(0).topk(1), torch.nn.functional.cross_entropy(x, x)
+"""
+
+
+@pytest.mark.simulated
+def test_each_line_whose_operator_a_card_would_hand_to_the_cpu():
+    report, printed = rehearse_in_this_process(script(ON_THE_CPU))
+    assert found(report) == planted("script.py")
+    assert "would hand histc to the CPU" in printed
+
+
+UNEVEN = """
+    import sys, transformers, warnings
+    from tests.support import architectures, tiny
+
+    options = {**tiny.causal_options(), "train_dataset": tiny.uneven_rows(99, longest=60)}
+    flags = {"max_steps": 12, "per_device_train_batch_size": 1, "use_lazy_mode": True}
+    model = tiny.model()
+    warnings.filterwarnings("ignore", "Training has met")
+    exec(sys.argv[1])
+    tiny.trainer(model, options=options, **flags).train()
+"""
+QUESTIONS = """
+model = transformers.GPT2ForQuestionAnswering(model.config)
+options["data_collator"] = transformers.default_data_collator
+for row in options["train_dataset"]:
+    row.update(start_positions=0, end_positions=1, attention_mask=[1] * len(row["input_ids"]))
+"""
+EXPERTS = """
+model = architectures.build("mixtral", num_hidden_layers=1)
+flags.update(shape_buckets=1, skip_replacements=["static_experts"])
+"""
+
+
+@pytest.mark.simulated
+@pytest.mark.parametrize(
+    ("change", "advice", "others"),
+    [
+        ("", "Pass --shape_buckets", []),
+        (QUESTIONS, "The model's input changes its shape (input_ids", []),
+        (EXPERTS, "Each dynamic_shape finding", ["dynamic_shape"]),
+    ],
+    ids=["buckets help", "they are refused", "they are on"],
+)
+def test_buckets_are_advised_only_where_they_help(change, advice, others):
+    report, _ = rehearse_in_this_process(script(UNEVEN), change)
+    graphs, *rest = report["findings"]
+    assert graphs["fix"].startswith(advice)
+    assert ("--shape_buckets" in json.dumps(report)) == (not change)
+    assert [finding["kind"] for finding in rest] == others

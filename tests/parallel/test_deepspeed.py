@@ -8,7 +8,10 @@ import torch
 import torch.distributed as dist
 
 from optimum_gaudi_ext import GaudiError, start_deepspeed
-from tests.support import jobs, tiny
+from optimum_gaudi_ext.modeling.chunked_loss import CHUNKED_LOSS
+from optimum_gaudi_ext.modeling.experts import STATIC_EXPERTS
+from tests.modeling.test_chunked_loss import however_small
+from tests.support import architectures, jobs, tiny
 
 pytestmark = pytest.mark.compat
 ON_CPU = {"DS_ACCELERATOR": "cpu"}
@@ -136,3 +139,26 @@ def test_start_deepspeed_without_data_and_with_a_wrong_optimizer():
     for kind, message in (("os.system", "not a subclass"), ("no.such.Class", "can't be imported")):
         with pytest.raises(GaudiError, match=message):
             start_deepspeed(torch.nn.Linear(1, 1), settings(kind), [torch.ones(1)])
+
+
+@pytest.fixture
+def _a_mixture_in_one_process():
+    jobs.store_one_process("llama", change_model=mixture, **FLAGS)
+    mixture().save_pretrained("start")
+
+
+def mixture(*_):
+    return architectures.build("mixtral", num_hidden_layers=1, tie_word_embeddings=True)
+
+
+@pytest.mark.without_sdk(ranks=2, env=ON_CPU)
+@pytest.mark.usefixtures("_a_mixture_in_one_process")
+@pytest.mark.parametrize("stage", [2, 3])
+def test_static_experts_and_the_chunked_loss(stage):
+    """The simulator can't run DeepSpeed, so the replacements are applied here, on the CPU."""
+    made = trainer(stage)
+    for replacement in (STATIC_EXPERTS, CHUNKED_LOSS):
+        replacement.apply(next(filter(replacement.matches, made.model.modules())))
+    with however_small():
+        found = tiny.outcome(made)
+    jobs.assert_like_one_process(found)

@@ -99,3 +99,12 @@ def test_recomputation_trains_without_the_graphs(asked):
 def test_fp8_trains_without_the_graphs():
     with pytest.warns(GaudiWarning, match="use_hpu_graphs_for_training .*fp8"):
         tiny.trainer(tiny.model("llama"), **TRAINING, fp8=True)
+
+
+@pytest.mark.hpu
+def test_a_shape_error_of_the_users_own_is_not_blamed_on_the_graph():
+    model = tiny.model("llama")
+    model.lm_head = torch.nn.Linear(5, tiny.VOCABULARY)
+    with pytest.raises(RuntimeError, match="cannot be multiplied") as raised:
+        tiny.trainer(model, use_lazy_mode=True, use_hpu_graphs_for_training=True).train()
+    assert "Drop --use_hpu_graphs" not in str(raised.value)

@@ -254,7 +254,7 @@ def test_two_cards_equal_one_process(mode):
 
 
 @pytest.mark.hpu
-@pytest.mark.parametrize(("asked", "used"), [(None, "eager"), ("batched_mm", "batched_mm")])
+@pytest.mark.parametrize(("asked", "used"), [(None, "gaudi_static"), ("batched_mm", "batched_mm")])
 def test_a_mixture_of_experts_trains(asked, used):
     def network():
         torch.manual_seed(0)

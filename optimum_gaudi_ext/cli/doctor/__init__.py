@@ -19,12 +19,16 @@ from optimum_gaudi_ext.planning.secrets import hide, without_secrets
 def main(argv: list[str]) -> None:
     parser = Parser(
         prog="gaudi-ext doctor",
-        usage="%(prog)s [--json] [--timeout SECONDS] [training flags]",
+        usage="%(prog)s [--json] [--kernels] [--timeout SECONDS] [training flags]",
         description="Print this host's facts, the plan that the flags would give, and each problem "
-        "with its fix. It takes no card. The exit status is 1 if it finds a problem.",
+        "with its fix. It takes a card only for --kernels. The exit status is 1 if it finds a "
+        "problem.",
         allow_abbrev=False,
     )
     parser.add_argument("--json", action="store_true", help="print JSON instead of text")
+    parser.add_argument(
+        "--kernels", action="store_true", help="compare each fused kernel with the stock code"
+    )
     parser.add_argument(
         "--timeout",
         type=float,
@@ -36,7 +40,7 @@ def main(argv: list[str]) -> None:
     if not 0 < options.timeout < math.inf:
         raise GaudiError(f"--timeout must be above 0 seconds, not {options.timeout}.")
 
-    check = check_imports(flags, options.timeout)
+    check = check_imports(flags, options.timeout, options.kernels)
     if check.bad_flag:
         raise GaudiError(f"{check.bad_flag}.")
     report = _hidden(without_secrets(_report(read_machine(options.timeout), check)), flags)
@@ -65,6 +69,7 @@ def _report(machine: Machine, check: ImportCheck) -> dict[str, Any]:
             name: {"value": check.plan[name], "reason": reason}
             for name, reason in check.plan["reasons"]
         },
+        "kernels": {name: {"usable": usable, "reason": why} for name, usable, why in check.kernels},
         "problems": [asdict(problem) for problem in checks.problems(machine, check)],
         "notes": list(checks.notes(machine, check)),
     }
@@ -72,11 +77,16 @@ def _report(machine: Machine, check: ImportCheck) -> dict[str, Any]:
 
 def _as_text(report: dict[str, Any], plan: dict[str, Any] | None) -> str:
     host, problems = report["host"], report["problems"]
+    kernels = {
+        name: f"{'yes' if row['usable'] else 'no':3}  {row['reason']}"
+        for name, row in report["kernels"].items()
+    }
     parts = [
         _table("Host", _host_rows(host)),
         _table("Versions", {name: version or "-" for name, version in host["versions"].items()}),
         _table("Variables", host["variables"] or {"none of the SDK's is set": ""}),
         str(plan_from_data(plan)) if plan else "Gaudi plan\n  none, for the problems below",
+        *([_table("Kernels", kernels)] if kernels else []),
         *(f"Note: {note}" for note in report["notes"]),
     ]
     for problem in problems:

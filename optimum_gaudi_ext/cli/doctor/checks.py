@@ -27,6 +27,7 @@ _IMPORTS = {
         "Loading the Gaudi SDK",
         "Fix the other problems first. If none is left, start again from Intel's image.",
     ),
+    "kernels": ("Checking the kernels", "It needs a free card. If that has one, raise --timeout."),
 }
 
 
@@ -44,6 +45,10 @@ def problems(machine: Machine, check: ImportCheck) -> Iterator[Problem]:
     yield from _imports(machine, check)
     yield from _variables(machine)
     yield from _flags(check)
+    for name, _, reason in check.kernels:
+        if reason.startswith("on this card"):
+            fix = "Training leaves it out by itself, and is slower. Please report this output."
+            yield Problem("kernel", f"{name}: {reason}.", fix)
 
 
 def notes(machine: Machine, check: ImportCheck) -> Iterator[str]:

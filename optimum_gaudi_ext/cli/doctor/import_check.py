@@ -14,7 +14,7 @@ from optimum_gaudi_ext.runtime import recipe_cache
 
 _START = (
     "import json, sys; request = json.load(open(sys.argv[1])); sys.path[:] = request['path']; "
-    f"from {__package__}.probe import main; main(request['flags'], sys.argv[2])"
+    f"from {__package__}.probe import main; main(request['flags'], sys.argv[2], request['kernels'])"
 )
 
 
@@ -25,6 +25,7 @@ class ImportCheck:
     cards: int | None = None
     plan: dict[str, Any] | None = None
     notices: list[str] = field(default_factory=list)
+    kernels: list[tuple[str, bool, str]] = field(default_factory=list)
     bad_flag: str | None = None
     other_flags: list[str] = field(default_factory=list)
     misspelt_flags: dict[str, str] = field(default_factory=dict)
@@ -33,11 +34,12 @@ class ImportCheck:
         write_atomically(file, json.dumps(asdict(self)).encode())
 
 
-def check_imports(flags: list[str], timeout: float) -> ImportCheck:
+def check_imports(flags: list[str], timeout: float, kernels: bool = False) -> ImportCheck:
     with tempfile.TemporaryDirectory(prefix="gaudi-doctor-", ignore_cleanup_errors=True) as name:
         # In a private folder: other users can read a command line, and flags may hold a token.
         request, answer = Path(name, "request"), Path(name, "answer")
-        request.write_text(json.dumps({"flags": flags, "path": list(map(str, sys.path))}))
+        asked = {"flags": flags, "kernels": kernels, "path": list(map(str, sys.path))}
+        request.write_text(json.dumps(asked))
         ImportCheck().save(answer)
         command = [sys.executable, "-u", "-c", _START, str(request), str(answer)]
         outcome = child.run(command, timeout, _harmless_environment(name))

@@ -14,7 +14,7 @@ from optimum_gaudi_ext.runtime.host import read_host, with_devices
 from optimum_gaudi_ext.runtime.imports import sdk_held_back
 
 
-def main(flags: list[str], answer: str) -> None:
+def main(flags: list[str], answer: str, kernels: bool = False) -> None:
     check = ImportCheck()
 
     @contextmanager
@@ -48,7 +48,12 @@ def main(flags: list[str], answer: str) -> None:
                 check.cards = host.cards
             if request and plan and "sdk" not in check.failures:
                 with stage("plan"):
-                    request.plan(host, check)
+                    plan = request.plan(host, check)
+        if kernels and plan and not check.failures:
+            with stage("kernels"):
+                from optimum_gaudi_ext.cli.doctor.kernels import check_kernels
+
+                check.kernels = check_kernels(plan)
     check.stage = None
     check.save(Path(answer))
 

@@ -1,7 +1,8 @@
 """Judges one process's record: what will be slow or wrong on a card, where, and the fix."""
 
+from collections import defaultdict
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import pairwise
 
 from optimum_gaudi_ext.cli.rehearse import fixes
@@ -30,6 +31,10 @@ class Finding:
 def find(record: Record) -> Iterator[Finding]:
     for check in (_cuda_calls, _off_the_device, _uncut_graphs, _new_graphs, _waits, _padding):
         yield from check(record)
+    for operator, place in record.cpu_operators:
+        yield Finding(
+            "cpu_operator", operator, place, *fixes.for_cpu_operator(operator, place.inside)
+        )
 
 
 def _compiling_steps(record: Record) -> dict[int, SourceLine]:
@@ -88,15 +93,40 @@ def _new_graphs(record: Record) -> Iterator[Finding]:
             "card compiles each. Shapes or operators first differ here."
         )
         place = max(places, key=places.count)
-        yield Finding("new_graphs", "", place, message, fixes.NEW_GRAPHS)
+        yield Finding("new_graphs", "", place, message, _cure_for_new_graphs(record))
+
+
+def _changing_inputs(record: Record) -> list[str]:
+    """A short last batch makes a second shape."""
+    return [name for name, shapes in record.input_shapes.items() if len(shapes) > 2]
+
+
+def _cure_for_new_graphs(record: Record) -> str:
+    cures = []
+    if record.buckets_would_help and _changing_inputs(record):
+        cures.append(fixes.BUCKETS)
+    elif changing := _changing_inputs(record):
+        names = (f"argument {int(name) + 1}" if name.isdigit() else name for name in changing)
+        cures.append(fixes.OWN_PADDING.format(", ".join(names)))
+    if any(finding.kind == "dynamic_shape" for finding in _waits(record)):
+        cures.append(fixes.DYNAMIC_SHAPES)
+    return " ".join(cures) or fixes.SAME_OPERATORS
 
 
 def _waits(record: Record) -> Iterator[Finding]:
-    for (kind, operator, place), waits in record.waits.items():
+    """All the reads of one function of a library have one cause, and are one finding."""
+    causes = defaultdict(list)
+    for key, waits in record.waits.items():
         if rate := reads_per_step(record, waits):
-            often = "once a step" if rate == 1 else f"{rate:.3g} times a step"
-            explain = fixes.for_host_read if kind == "host_read" else fixes.for_dynamic_shape
-            yield Finding(kind, operator, place, *explain(operator, often, place.inside or ""))
+            place = key[2]
+            function = place.inside and replace(place, inside=place.inside.partition(",")[0])
+            causes[function or key].append((key, rate))
+    for reads in causes.values():
+        (kind, operator, place), _ = min(reads, key=lambda read: read[0][0] == "host_read")
+        rate = sum(rate for _, rate in reads)
+        often = "once a step" if rate == 1 else f"{rate:.3g} times a step"
+        explain = fixes.for_host_read if kind == "host_read" else fixes.for_dynamic_shape
+        yield Finding(kind, operator, place, *explain(operator, often, place.inside or ""))
 
 
 def _padding(record: Record) -> Iterator[Finding]:
@@ -106,4 +136,5 @@ def _padding(record: Record) -> Iterator[Finding]:
                 f"{record.padding[place] / tokens:.0%} of the tokens in training batches are "
                 "padding, which costs as much as real ones."
             )
-            yield Finding("padding", "", place, message, fixes.PADDING)
+            fix = fixes.UNEVEN_ROWS if _changing_inputs(record) else fixes.FIXED_LENGTH
+            yield Finding("padding", "", place, message, fix)

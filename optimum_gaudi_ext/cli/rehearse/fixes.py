@@ -8,14 +8,18 @@ UNCUT_GRAPH = (
     "Call habana_frameworks.torch.core.mark_step() after backward() and after the optimizer's "
     "step(), or use GaudiAccelerator or GaudiTrainer, which do."
 )
-NEW_GRAPHS = (
-    "Pad batches to a few lengths: --shape_buckets 4 with a Gaudi trainer, or pad_to_multiple_of "
-    "in the collator. Keep every other shape, and the order of operators, the same in each step."
+BUCKETS = "Pass --shape_buckets 4, which pads batches to a few lengths."
+OWN_PADDING = (
+    "The model's input changes its shape ({}). Pad it to a few shapes in the collator, as "
+    "pad_to_multiple_of does."
 )
-PADDING = (
-    "Pad to a few lengths (--shape_buckets 4) instead of the greatest, batch rows of like length "
-    "(--group_by_length), lower max_length, or pack short rows."
+DYNAMIC_SHAPES = "Each dynamic_shape finding is a cause of this."
+SAME_OPERATORS = (
+    "The model's input keeps its shape, so padding won't help. Keep every other shape, and the "
+    "order of operators, the same in each step."
 )
+UNEVEN_ROWS = "Put rows of like length into one batch, or pack short rows."
+FIXED_LENGTH = "Every batch is padded to one length. Lower it, pad to a few lengths, or pack rows."
 
 _READS = {
     "_local_scalar_dense": "A value is read (.item(), float() or `if tensor`)",
@@ -27,15 +31,13 @@ _STAY_ON_DEVICE = (
     "Keep it on the device (total += loss.detach(); torch.where instead of `if`), and read it "
     "only when you log, every 10 steps or more."
 )
+_NEEDS_A_REPLACEMENT = "Train through GaudiTrainer or GaudiAccelerator, whose {} removes this."
 # By the start of the library function's name.
 _LIBRARY_FIXES = {
     "transformers.trainer.": "Use GaudiTrainer, without --logging_nan_inf_filter.",
-    "transformers.masking_utils.": (
-        "Pass an attention_mask, and train through GaudiTrainer or GaudiAccelerator with their "
-        "fused attention, whose masks are built without reading."
-    ),
+    "transformers.masking_utils.": _NEEDS_A_REPLACEMENT.format("static_masks"),
     "transformers.m": "The model's own code does this. No flag removes it; another model may not.",
-    "transformers.integrations.moe": "The model runs its experts one by one. No flag removes it.",
+    "transformers.integrations.moe": _NEEDS_A_REPLACEMENT.format("static_experts"),
     "trl.": "TRL's metrics do this. No flag removes it; larger batches make it matter less.",
 }
 _MASK_FIX = (
@@ -78,6 +80,16 @@ def for_dynamic_shape(operator: str, often: str, inside: str) -> tuple[str, str]
         "each new size is compiled."
     )
     return message, _library_fix(inside) or fix
+
+
+def for_cpu_operator(operator: str, inside: str | None) -> tuple[str, str]:
+    message = (
+        f"A card would hand {operator} to the CPU, with a wait and two copies: the operator table "
+        "of SDK 1.19 lacks it."
+    )
+    if inside and inside.startswith("transformers."):
+        return message, "The model's own code does this. A later SDK may have the operator."
+    return message, "Build it from other operators, or do it in the collator."
 
 
 def for_cuda(call: str) -> tuple[str, str]:

@@ -6,6 +6,7 @@ import sys
 import traceback
 
 from optimum_gaudi_ext.cli import run
+from optimum_gaudi_ext.cli.rehearse.findings import find
 from optimum_gaudi_ext.cli.rehearse.record import Record
 from optimum_gaudi_ext.cli.rehearse.recorder import EnoughSteps, Recorder
 from optimum_gaudi_ext.cli.rehearse.sources import counts_on_autoload
@@ -41,6 +42,8 @@ def run_job(
         record.ending, record.status = "failed", 1
     finally:
         recorder.finish()
+        if any(finding.kind == "new_graphs" for finding in find(record)):
+            recorder.try_buckets()
         os.chdir(folder)  # The report's paths are relative to it.
 
 

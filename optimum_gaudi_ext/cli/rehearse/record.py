@@ -46,6 +46,10 @@ class Record:
     # By kind of event, operator and place.
     waits: dict[tuple[str, str, SourceLine], HostReads] = field(default_factory=dict)
     cuda_calls: Counter[tuple[str, SourceLine]] = field(default_factory=Counter)
+    cpu_operators: Counter[tuple[str, SourceLine]] = field(default_factory=Counter)
+    # Of the tensors that the model was called with in training, by their name or position.
+    input_shapes: dict[str, set[tuple[int, ...]]] = field(default_factory=dict)
+    buckets_would_help: bool = False
     # Of training batches, by the place that ran the model.
     tokens: Counter[SourceLine] = field(default_factory=Counter)
     padding: Counter[SourceLine] = field(default_factory=Counter)

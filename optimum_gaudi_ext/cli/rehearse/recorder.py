@@ -6,10 +6,10 @@ from contextlib import suppress
 from types import FrameType
 from typing import Any
 
-from optimum_gaudi_ext.cli.rehearse import padding
+from optimum_gaudi_ext.cli.rehearse import buckets, padding
 from optimum_gaudi_ext.cli.rehearse.places import SourceLines, module_of, on_main_thread, stack
 from optimum_gaudi_ext.cli.rehearse.record import HostReads, Record, SourceLine, Step
-from optimum_gaudi_ext.simulator import events, read_counts
+from optimum_gaudi_ext.simulator import events, operators, read_counts
 
 # Where torch itself turns to `torch.cuda` because the user named that device.
 _AMP = {
@@ -29,6 +29,7 @@ class Recorder:
         self._record, self._most_steps = record, most_steps
         self._torch: Any = None
         self._trained: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
+        self._trainer: Any = None
         self._outermost: Any = None  # The module whose forward pass is running.
         self._evaluating = self._forward_since_step = False
         self._batch: tuple[int, int] | None = None  # Its padding, and all its tokens.
@@ -47,6 +48,13 @@ class Recorder:
 
     def finish(self) -> None:
         self._record.counts, self._record.mode = read_counts(), events.mode()
+
+    def try_buckets(self) -> None:
+        """Call it after `finish`. What the trial does is no part of the record."""
+        record, self._record = self._record, Record()
+        shapes = [shapes for shapes in record.input_shapes.values() if len(shapes) > 1]
+        of_tokens = all(len(shape) == 2 for each in shapes for shape in each)
+        record.buckets_would_help = bool(shapes) and of_tokens and buckets.would_pad(self._trainer)
 
     def _before_forward(self, module: Any, _: object) -> None:
         # The main thread only: the autograd thread repeats forward passes for checkpointing.
@@ -78,6 +86,11 @@ class Recorder:
                 )
         if module is self._outermost:
             self._outermost = None
+            if len(rest) == 2 and self._torch.is_grad_enabled():
+                for name, value in (*enumerate(positional), *rest[0].items()):
+                    if self._torch.is_tensor(value):
+                        shapes = self._record.input_shapes.setdefault(str(name), set())
+                        shapes.add(tuple(value.shape))
             if self._batch:
                 place = self.places.of(stack())
                 self._record.padding[place] += self._batch[0]
@@ -97,11 +110,15 @@ class Recorder:
             steps.append(Step(self.places.of(stack()), read_counts(), compiled_at))
             self._evaluating = self._forward_since_step = False
             self._first_new, self._outermost = {}, None
+            self._trainer = buckets.trainer_in(stack())
         if self._most_steps and len(steps) >= self._most_steps:
             raise EnoughSteps
 
     def device_event(self, kind: events.Event, name: str) -> None:
-        if self._evaluating or kind in self._first_new:
+        if kind.endswith("_operator") and operators.falls_back_to_the_cpu(name, events.mode()):
+            events.watch(name)
+            self._record.cpu_operators[name.removeprefix("aten::"), self.places.of(stack())] += 1
+        if self._evaluating or kind in (*self._first_new, "watched_operator"):
             return
         if self.places.is_interruption(frames := stack()):
             return

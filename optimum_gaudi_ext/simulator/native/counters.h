@@ -29,9 +29,16 @@ class Counters {
     } else {
       graphs_.insert(signature);  // Eager mode compiles each operator by itself.
     }
+    const bool is_watched = watched_.contains(name);
     lock.unlock();
+    if (is_watched && !is_new) announce("watched_operator", name);
     if (is_new) announce("new_operator", name);
     if (is_new && !lazy_) announce("new_graph");
+  }
+
+  void watch(std::string name) {
+    std::lock_guard lock(mutex_);
+    watched_.insert(std::move(name));
   }
 
   void record_host_read(const std::string& name = "synchronize", const char* kind = "host_read") {
@@ -67,6 +74,7 @@ class Counters {
   std::atomic<int64_t> host_reads_ = 0;
   size_t pending_graph_ = 0;
   std::unordered_set<size_t> signatures_, graphs_;
+  std::unordered_set<std::string> watched_;
 };
 
 // Singletons live on the heap and are never freed, as tensors outlive static destructors.

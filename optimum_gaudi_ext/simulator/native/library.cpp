@@ -30,6 +30,7 @@ TORCH_LIBRARY(gaudi_simulator, m) {
   m.def("record_host_read", [] { counters().record_host_read(); });
   m.def("announce(str kind, str name) -> ()");  // Python gives it its kernel.
   m.def("start_announcing", [] { has_listener = true; });
+  m.def("watch", [](std::string name) { counters().watch(std::move(name)); });
   m.def("counts", [] { return counters().read(); });
   m.def("memory", [] { return std::vector<int64_t>{bytes_in_use, peak_bytes, allocations, frees}; });
   m.def("reset_peak_memory", [] { peak_bytes = bytes_in_use.load(); });

@@ -1,6 +1,7 @@
 """Pads whatever a collator returns to one of a few lengths, and fills a short batch."""
 
 import bisect
+import math
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
@@ -10,6 +11,7 @@ import torch
 from optimum_gaudi_ext.modeling.introspection import (
     IGNORED_LABEL,
     is_encoder_decoder,
+    stock_model,
     takes_attention_mask,
 )
 from optimum_gaudi_ext.planning.messages import GaudiError
@@ -30,12 +32,14 @@ class BucketRules:
 def rules_for(
     model: torch.nn.Module, tokenizer: Any, limit: int, full_batch: int | None = None
 ) -> BucketRules:
-    config = getattr(model, "config", None)
+    config, inner = getattr(model, "config", None), stock_model(model)
+    text = None if inner is None else inner.config.get_text_config()
+    end = getattr(text, "vocab_size", None) or math.inf  # SmolVLM's config names a token past it.
     # The config's first: a decoder that classifies finds its last token by that one.
-    pad_tokens = (getattr(owner, "pad_token_id", None) for owner in (config, tokenizer))
+    pad_tokens = (getattr(owner, "pad_token_id", None) for owner in (config, tokenizer, text))
     return BucketRules(
         limit=limit,
-        pad_token_id=next((i for i in pad_tokens if i is not None and i >= 0), 0),
+        pad_token_id=next((i for i in pad_tokens if i is not None and 0 <= i < end), 0),
         encoder_decoder=is_encoder_decoder(model),
         takes_mask=takes_attention_mask(model),
         full_batch=full_batch,

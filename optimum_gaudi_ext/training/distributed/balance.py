@@ -29,6 +29,10 @@ class Loss:
     has_function: bool  # Whether there is a `compute_loss_func`.
     declared_sum: bool | None  # The Trainer's `loss_is_scaled_for_ga`.
 
+    @property
+    def reads_no_logits(self) -> bool:
+        return self.is_stock and not self.has_function
+
 
 @dataclass(frozen=True)
 class Scaling:

@@ -87,7 +87,9 @@ class GaudiFields:
     skip_replacements: list[str] | None = flag(
         None, "Leave out these changes to the model, such as fused_rms_norm."
     )
-    flash_attention_recompute: bool = flag(False, "Recompute fused attention in backward.")
+    flash_attention_recompute: bool | None = flag(
+        None, "Recompute fused attention in backward, to save memory. Unset, it is on."
+    )
     flash_attention_fast_softmax: bool = flag(False, "Use fused attention's fast bf16 softmax.")
     flash_attention_causal_mask: bool = flag(False, "Let fused attention apply the causal mask.")
     flash_attention_fp8: bool = flag(False, "No effect, and a warning: that kernel can't train.")

@@ -3,15 +3,18 @@
 from dataclasses import fields, replace
 from typing import Any
 
+from accelerate.utils import DistributedDataParallelKwargs
 from transformers.utils.import_utils import is_habana_gaudi1
 
-from optimum_gaudi_ext.modeling.introspection import stock_models
+from optimum_gaudi_ext.modeling.attention import KernelSettings, kernel_settings
+from optimum_gaudi_ext.modeling.introspection import may_leave_weights_unused, stock_models
 from optimum_gaudi_ext.modeling.prepare import prepare_model, uses_fused_attention
 from optimum_gaudi_ext.planning.config import GaudiConfig, checked_copy, default_config, restored
 from optimum_gaudi_ext.planning.messages import GaudiError, report
 from optimum_gaudi_ext.planning.plan import Plan, revise_plan
 from optimum_gaudi_ext.planning.speed import FUSED_ATTENTION, Run, SpeedFlags, effective_flags
 from optimum_gaudi_ext.runtime.host import read_host
+from optimum_gaudi_ext.training.flags.defaults import given_value
 from optimum_gaudi_ext.training.flags.options import read_options, recomputes
 
 _READ_EARLY = (
@@ -71,7 +74,9 @@ class TrainerPlanner:
 
     def prepare(self, model: Any, arguments: Any, plan: Plan) -> Plan:
         attention = arguments.attn_implementation
-        plan = prepare_model(model, plan, attention, arguments.skip_replacements or ())
+        with kernel_settings(KernelSettings.of(arguments.flash_attention_recompute, arguments)):
+            plan, notices = prepare_model(model, plan, attention, arguments.skip_replacements or ())
+        self.report(notices)
         in_use = [inner.config._attn_implementation for inner in stock_models(model)]
         if attention not in (None, FUSED_ATTENTION, *in_use):
             notice = (
@@ -122,11 +127,15 @@ class TrainerPlanner:
         return duplicate
 
 
-def accelerator_args(built: dict[str, Any], args: Any, plan: Plan) -> dict[str, Any]:
+def accelerator_args(built: dict[str, Any], args: Any, plan: Plan, model: Any) -> dict[str, Any]:
     """Adds to what the Trainer `built` for its accelerator."""
     if plan.device == "hpu" and not args.deepspeed:
         # The Gaudi config can turn bf16 on by itself, and fp8 layers work within bf16.
         built["mixed_precision"] = "bf16" if plan.uses_fp8 else plan.mixed_precision
+    if given_value(args, "ddp_find_unused_parameters") is None and may_leave_weights_unused(model):
+        for handler in built["kwargs_handlers"]:
+            if isinstance(handler, DistributedDataParallelKwargs):
+                handler.find_unused_parameters = True
     if args.non_blocking_data_copy:
         built["dataloader_config"].non_blocking = True
     if plan.mode == "compile" and args.compile_dynamic is not None:

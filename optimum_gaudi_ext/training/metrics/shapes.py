@@ -29,10 +29,8 @@ class ShapeWatch:
         self._see_rows(min((shape[0] for shape in shapes if shape), default=0))
         if len(self._seen) > self._allowed:
             cure = "Pass --shape_buckets 4 to pad batches to a few lengths."
-            if self._buckets:
-                cure = (
-                    "--shape_buckets can't pad these batches: pad them to one size in the collator."
-                )
+            if self._buckets or "input_ids" not in batch or "start_positions" in batch:
+                cure = "Pad them to a few shapes in the collator: --shape_buckets can't."
             count, self._seen = len(self._seen), None
             notice = f"Training has met {count} batch shapes, and a Gaudi compiles for each. {cure}"
             report([notice], self._strict)

@@ -1,17 +1,20 @@
 """Graph cuts, HPU graphs, attention settings, compiling and fp8, around one step."""
 
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager
+from dataclasses import replace
 from typing import Any
 
 import torch
 from transformers.trainer_callback import TrainerCallback
 
 from optimum_gaudi_ext.modeling import attention, fp8, introspection
+from optimum_gaudi_ext.modeling.chunked_loss import logits_unneeded
 from optimum_gaudi_ext.planning.config import GaudiConfig
 from optimum_gaudi_ext.planning.plan import Plan
 from optimum_gaudi_ext.planning.speed import FUSED_ATTENTION, SpeedFlags
 from optimum_gaudi_ext.runtime import card, switches
+from optimum_gaudi_ext.runtime.attributes import swapped
 from optimum_gaudi_ext.runtime.graphs import Graphs
 from optimum_gaudi_ext.training.step.right_padding import RightPaddedMasks
 
@@ -23,13 +26,14 @@ class StepRunner(TrainerCallback):
         self._args, self._plan = args, plan
         self._fp8 = fp8.Fp8Autocast() if plan.uses_fp8 else None
         self.masks = RightPaddedMasks()
-        self.has_stepped = False
+        self.has_stepped = self._loss_alone = False
         self.start(flags, config)
         self._inference_graphs = self._graphs("use_hpu_graphs_for_inference")
 
     def start(self, flags: SpeedFlags, config: GaudiConfig) -> None:
         """Call this before each run."""
         self._flags, self._config, self._micro_batch = flags, config, 0
+        self._attention = attention.KernelSettings.of(self._args.flash_attention_recompute, flags)
         self._training_graphs = self._graphs("use_hpu_graphs_for_training")
 
     def _graphs(self, flag: str) -> Graphs | None:
@@ -97,6 +101,10 @@ class StepRunner(TrainerCallback):
             yield stack.enter_context(self._running(model, wrapped, batch, training=False))
         self.cut_graph()
 
+    def loss_alone(self, is_so: bool) -> AbstractContextManager[None]:
+        """Around a step that uses nothing of the model's output but its loss."""
+        return swapped(self, "_loss_alone", is_so and not self._args.label_smoothing_factor)
+
     @contextmanager
     def forward(self, model: Any) -> Iterator[None]:
         """Around the forward pass alone."""
@@ -110,17 +118,15 @@ class StepRunner(TrainerCallback):
                 stack.enter_context(graphs)
             elif not torch.is_grad_enabled() and self._inference_graphs:
                 stack.enter_context(self._inference_graphs.for_inference(model))
+            elif self._loss_alone and self._plan.mode != "compile":
+                stack.enter_context(logits_unneeded(model, self._plan.mode == "lazy"))
             yield
 
     @contextmanager
     def _running(self, model: Any, wrapped: Any, batch: Any, training: bool) -> Iterator[Any]:
         # The model gets slices of the mask then, but no loss of the user's own comes between.
         sliced = self._args.context_parallel_size > 1
-        settings = attention.KernelSettings(
-            self._flags.flash_attention_recompute,
-            self._flags.flash_attention_fast_softmax,
-            right_padded=sliced and self.masks.has(batch),
-        )
+        settings = replace(self._attention, right_padded=sliced and self.masks.has(batch))
         with ExitStack() as stack:
             stack.enter_context(attention.kernel_settings(settings))
             if not sliced and introspection.stock_model(model) is not None:

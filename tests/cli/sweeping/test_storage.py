@@ -245,7 +245,8 @@ def test_two_workers_share_a_study_on_postgresql_and_one_is_killed(postgresql, f
         assert (first.returncode, second.returncode) == (0, 0), outputs
 
     assert states(postgresql)[:2] == ["FAIL"] * 2
-    done = trials(postgresql)[2:]
+    # Of two workers that both ask for the last trial, one leaves its own waiting.
+    done = [one for one in trials(postgresql)[2:] if one.state.name != "WAITING"]
     assert [one.state.name in ("COMPLETE", "PRUNED") for one in done] == [True] * 8
     assert len({one.params["x"] for one in done}) == 8
     assert all("Trial " in text for text in outputs)

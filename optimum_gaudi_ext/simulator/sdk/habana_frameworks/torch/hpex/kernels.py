@@ -3,7 +3,7 @@ import torch
 from habana_frameworks.torch._fused import fused_operator
 from habana_frameworks.torch.hpu import _switches
 
-__all__ = ["FusedSDPA", "RotaryPosEmbeddingHelperV2"]
+__all__ = ["CTCLoss", "FusedSDPA", "RotaryPosEmbeddingHelperV2"]
 
 
 def _attend(
@@ -52,8 +52,12 @@ class FusedSDPA:
         scale: float | None = None,
         softmax_mode: str = "None",
         recompute_mode: bool | None = None,
+        valid_seq_len: torch.Tensor | None = None,
+        seq_padding_type: str = "left",
         /,
     ) -> torch.Tensor:
+        if valid_seq_len is not None:
+            raise NotImplementedError("The simulator's FusedSDPA takes no valid_seq_len.")
         training = q.requires_grad or k.requires_grad or v.requires_grad
         recompute = _switches.recompute_sdp if recompute_mode is None else recompute_mode
         softmax = softmax_mode.lower()
@@ -102,3 +106,30 @@ class RotaryPosEmbeddingHelperV2:
         if torch.float32 in (cos.dtype, sin.dtype):  # Any fp32 input makes the result fp32.
             p = p.float()
         return _rotation(p, cos, sin, position_ids)
+
+
+_ctc = fused_operator(
+    "ctc",
+    ["log_probs"],
+    "Tensor targets, Tensor frames, Tensor lengths, int blank, str reduction, bool zero_infinity",
+    torch.nn.functional.ctc_loss,
+    shape=lambda log_probs, *given: log_probs.shape[1:2] if given[4] == "none" else (),
+)
+
+
+class CTCLoss:
+    @staticmethod
+    def apply(
+        log_probs: torch.Tensor,
+        targets: torch.Tensor,
+        input_lengths: torch.Tensor,
+        target_lengths: torch.Tensor,
+        blank: int = 0,
+        reduction: str = "mean",
+        zero_infinity: bool = False,
+        /,
+    ) -> torch.Tensor:
+        if targets.dim() != 2:
+            raise AssertionError("CTCLoss needs a row of targets for each input.")
+        lengths = (input_lengths, target_lengths)
+        return _ctc(log_probs, targets, *lengths, blank, reduction, zero_infinity)

@@ -1,0 +1,58 @@
+"""A step's peak memory with and without the chunked loss and the static experts.
+
+Measured on the simulator's allocator. Writes a section of docs/performance.md.
+"""
+
+import tempfile
+
+from report import publish, table
+
+from optimum_gaudi_ext import simulator
+
+simulator.activate()
+
+from optimum_gaudi_ext import GaudiTrainer, GaudiTrainingArguments  # noqa: E402  # isort: skip
+import torch  # noqa: E402
+import transformers  # noqa: E402
+
+ROWS, LENGTH, VOCABULARY = 2, 512, 151_936
+SIZES = {"hidden_size": 128, "num_attention_heads": 2, "num_key_value_heads": 2}
+SIZES |= {"num_hidden_layers": 4, "intermediate_size": 128}
+EXPERTS = {"num_local_experts": 64, "num_experts_per_tok": 4, "vocab_size": 256}
+
+
+def peak(config, skipped):
+    """Bytes above those of the weights, up to the optimizer's step."""
+    peaks = []
+
+    class Peak(transformers.TrainerCallback):
+        def on_step_begin(self, *_, **__):
+            torch.hpu.reset_peak_memory_stats()
+            self.resident = torch.hpu.memory_allocated()
+
+        def on_pre_optimizer_step(self, *_, **__):
+            peaks.append(torch.hpu.max_memory_allocated() - self.resident)
+
+    with tempfile.TemporaryDirectory() as folder:
+        flags = {"max_steps": 1, "per_device_train_batch_size": ROWS, "save_strategy": "no"}
+        args = GaudiTrainingArguments(folder, bf16=True, skip_replacements=skipped, **flags)
+        transformers.set_seed(0)
+        tokens = torch.randint(config.vocab_size, (ROWS, LENGTH))
+        rows = [{"input_ids": row, "labels": row} for row in tokens]
+        model = transformers.AutoModelForCausalLM.from_config(config)
+        GaudiTrainer(model, args, train_dataset=rows, callbacks=[Peak()]).train()
+    return peaks[0]
+
+
+if __name__ == "__main__":
+    logits, results = 4 * ROWS * LENGTH * VOCABULARY, []
+    for name, skipped in {"stock loss": ["chunked_loss"], "`chunked_loss`": None}.items():
+        found = peak(transformers.LlamaConfig(**SIZES, vocab_size=VOCABULARY), skipped)
+        text = f"{found / 2**20:.0f} MB, {found / logits:.2f} times the fp32 logits"
+        results.append([f"{VOCABULARY:,} tokens in the vocabulary", name, text])
+    forms = {"stock loop": ["static_experts"], "`static_experts`": ["fused_experts"]}
+    for name, skipped in (forms | {"`fused_experts`": None}).items():
+        found = peak(transformers.MixtralConfig(**SIZES, **EXPERTS), skipped)
+        results.append(["64 experts, 4 for each token", name, f"{found / 2**20:.0f} MB"])
+    print(text := table(["Model", "With", "Peak"], results))
+    publish("memory", text)

@@ -1,0 +1,27 @@
+"""Whether `--shape_buckets` would help a job. It is tried, on the job's own trainer."""
+
+import warnings
+from types import FrameType
+from typing import Any
+
+from optimum_gaudi_ext.cli.rehearse.places import module_of
+from optimum_gaudi_ext.runtime.attributes import swapped
+
+
+def trainer_in(frames: list[FrameType]) -> Any:
+    ours = (f for f in frames if module_of(f) == "optimum_gaudi_ext.training.trainer")
+    return next((f.f_locals["self"] for f in ours if f.f_code.co_name == "train"), None)
+
+
+def would_pad(trainer: Any) -> bool:
+    from optimum_gaudi_ext.training.batches.collator import BucketCollator
+
+    if trainer is None or trainer.args.shape_buckets:
+        return False
+    with warnings.catch_warnings(record=True), swapped(trainer.args, "shape_buckets", 4):
+        try:
+            collator = trainer.get_train_dataloader().collate_fn
+        except Exception:  # Our refusal, or the job's own code.
+            return False
+    collator = getattr(collator, "data_collator", collator)  # Below Transformers' column filter.
+    return isinstance(collator, BucketCollator) and bool(collator.axes)

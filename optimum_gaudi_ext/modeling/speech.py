@@ -1,0 +1,97 @@
+"""wav2vec2 and its kin with static shapes: the SDK's CTC loss, and SpecAugment by `where`."""
+
+import copy
+import functools
+from collections.abc import Iterator
+from types import MethodType
+from typing import Any
+
+import torch
+from transformers.loss.loss_utils import LOSS_MAPPING
+from transformers.modeling_utils import PreTrainedModel
+
+from optimum_gaudi_ext.modeling.introspection import IGNORED_LABEL
+from optimum_gaudi_ext.modeling.replacement import Example, Replacement, samples
+from optimum_gaudi_ext.runtime import card
+
+_STOCK_CTC: Any = LOSS_MAPPING.get("ForCTC")  # Older releases have it within each model.
+
+
+def ctc_loss(
+    logits: torch.Tensor,
+    labels: torch.Tensor,
+    logit_lengths: torch.Tensor,
+    blank_token_id: int,
+    reduction: str = "mean",
+    zero_infinity: bool = False,
+    ignore_index: int = IGNORED_LABEL,
+    **_: Any,
+) -> Any:
+    settings = (blank_token_id, reduction, zero_infinity)
+    if logits.device.type != "hpu":
+        return _STOCK_CTC(logits, labels, logit_lengths, *settings, ignore_index)
+    real = (labels != ignore_index) & (labels != blank_token_id)
+    # Each row's targets move to its front, and the rest to a column that is then dropped.
+    places = torch.where(real, real.cumsum(1) - 1, labels.shape[1])
+    targets = labels.new_zeros(len(labels), labels.shape[1] + 1).scatter(1, places, labels)[:, :-1]
+    scores = logits.float().log_softmax(-1).transpose(0, 1)
+    return card.fused_ctc(scores, targets, logit_lengths, real.sum(1), *settings)
+
+
+def _uses_ctc(model: Any) -> bool:
+    is_ctc = isinstance(model, PreTrainedModel) and getattr(model, "loss_type", None) == "ForCTC"
+    return is_ctc and model.loss_function in (_STOCK_CTC, ctc_loss)
+
+
+def _undo_ctc(model: Any) -> None:
+    if vars(model).get("_loss_function") is ctc_loss:
+        del model._loss_function
+
+
+def _ctc_examples(model: Any) -> Iterator[Example]:
+    reduction = getattr(model.config, "ctc_loss_reduction", "mean")
+
+    def run(function: Any, logits: torch.Tensor) -> Any:
+        labels = torch.tensor([[1, 2, 2, 5], [3, 4, -100, -100]], device=logits.device)
+        return function(logits, labels, labels.new_tensor([24, 17]), 0, reduction)
+
+    stock, kernel = (functools.partial(run, f) for f in (_STOCK_CTC, ctc_loss))
+    yield Example(reduction, stock, kernel, lambda: samples((2, 24, 8)))
+
+
+def _mask_hidden_states(
+    self: Any, states: torch.Tensor, mask_time_indices: Any = None, attention_mask: Any = None
+) -> Any:
+    """The stock method draws the spans, on a CPU tensor that then says where each value is from."""
+    stock = type(self)._mask_hidden_states
+    if states.device.type != "hpu" or not (self.training or mask_time_indices is not None):
+        return stock(self, states, mask_time_indices, attention_mask)
+    stand_in, zero, embedding, state = copy.copy(self), 0, 1, 2
+    stand_in._parameters = {"masked_spec_embed": torch.tensor(embedding)}
+    masks = (None if mask is None else mask.cpu() for mask in (mask_time_indices, attention_mask))
+    sources = stock(stand_in, torch.full(states.shape, state, dtype=torch.int8), *masks)
+    sources = sources.to(states.device)
+    if hasattr(self, "masked_spec_embed"):
+        states = torch.where(sources == embedding, self.masked_spec_embed.to(states.dtype), states)
+    return states.masked_fill(sources == zero, 0)
+
+
+def _has_spec_augment(model: Any) -> bool:
+    config = model.config if isinstance(model, PreTrainedModel) else None
+    return hasattr(model, "_mask_hidden_states") and getattr(config, "apply_spec_augment", False)
+
+
+FUSED_CTC = Replacement(
+    "fused_ctc",
+    _uses_ctc,
+    lambda model: setattr(model, "loss_function", ctc_loss),
+    _undo_ctc,
+    examples=_ctc_examples,
+)
+STATIC_SPEC_AUGMENT = Replacement(
+    "static_spec_augment",
+    _has_spec_augment,
+    lambda model: setattr(model, "_mask_hidden_states", MethodType(_mask_hidden_states, model)),
+    lambda model: vars(model).pop("_mask_hidden_states", None),
+    is_kernel=False,
+)

@@ -1,0 +1,134 @@
+"""The loss in chunks, against the stock loss on the CPU."""
+
+import copy
+import pickle
+from contextlib import contextmanager
+from pathlib import Path
+from unittest import mock
+
+import pytest
+import torch
+import transformers
+from peft import LoraConfig, get_peft_model
+
+from optimum_gaudi_ext import GaudiTrainer
+from optimum_gaudi_ext.modeling import chunked_loss
+from tests.support import architectures, jobs, tiny
+from tests.support.counting import InSteps
+
+SGD = {**tiny.SGD, "gradient_accumulation_steps": 2}
+SMALL = {"num_hidden_layers": 1, "initializer_range": 0.2}
+
+
+@contextmanager
+def however_small(chunks=True):
+    with (
+        mock.patch.object(chunked_loss, "LEAST_BYTES", 0),
+        mock.patch.object(chunked_loss, "checkpoint", wraps=chunked_loss.checkpoint) as chunk,
+        mock.patch.object(
+            chunked_loss._Logits, "tensor", autospec=True, side_effect=chunked_loss._Logits.tensor
+        ) as whole,
+    ):
+        yield
+    assert (chunk.called, whole.called) == (chunks, False)
+
+
+def with_lora(**settings):
+    lora = LoraConfig(task_type="CAUSAL_LM", init_lora_weights=False, **settings)
+    return get_peft_model(tiny.model("llama"), lora)
+
+
+MODELS = {
+    "tied": tiny.model,
+    "soft-capped": lambda: architectures.build("gemma2", **SMALL, final_logit_softcapping=2.0),
+    "scaled": lambda: architectures.build("cohere", **SMALL, logit_scale=0.5),
+    "divided": lambda: architectures.build("granite", **SMALL, logits_scaling=3.0),
+    "with a bias": lambda: architectures.build("phi", **SMALL),
+    "adapted head": lambda: with_lora(target_modules=["q_proj", "lm_head"]),
+    "copied head": lambda: with_lora(target_modules=["q_proj"], modules_to_save=["lm_head"]),
+}
+
+
+@pytest.mark.hpu
+@pytest.mark.parametrize("name", MODELS)
+def test_it_is_the_stock_loss(name):
+    model = MODELS[name]()
+    trainer = tiny.trainer(copy.deepcopy(model), use_lazy_mode=True, **SGD)
+    with however_small():
+        found = tiny.outcome(trainer), trainer.evaluate()["eval_loss"]
+    stock = tiny.stock_trainer(model, use_cpu=True, **SGD)
+    tiny.assert_same(found, (tiny.outcome(stock), stock.evaluate()["eval_loss"]), tolerance=1e-4)
+
+
+@pytest.mark.hpu
+@pytest.mark.parametrize(
+    ("task", "flags"),
+    [("flattened", {}), ("llama", {"shape_buckets": 2, "gradient_checkpointing": True})],
+)
+def test_packed_and_filler_rows(task, flags):
+    with however_small():
+        found = tiny.outcome(jobs.trainer(task, **flags))
+    expected = tiny.outcome(jobs.trainer(task, tiny.stock_trainer, use_cpu=True))
+    tiny.assert_same(found, expected, tolerance=1e-4)
+
+
+@pytest.fixture
+def _one_process():
+    Path("expected").write_bytes(pickle.dumps(tiny.on_cpu(tiny.model("llama"), **SGD)))
+
+
+@pytest.mark.hpu(ranks=2)
+@pytest.mark.usefixtures("_one_process")
+@pytest.mark.parametrize(
+    "flags",
+    [
+        {},
+        {"context_parallel_size": 2, "per_device_train_batch_size": 4},
+        pytest.param({"fsdp": True, "fsdp_config": {"version": 1}}, marks=pytest.mark.compat),
+        pytest.param({"fsdp": True, "fsdp_config": {"version": 2}}, marks=pytest.mark.compat),
+    ],
+    ids=str,
+)
+def test_on_two_ranks(flags):
+    trainer = tiny.trainer(
+        tiny.model("llama"), **{"per_device_train_batch_size": 2, **flags}, **SGD
+    )
+    with however_small():
+        found = tiny.outcome(trainer)
+    tiny.assert_same(found, pickle.loads(Path("expected").read_bytes()), tolerance=1e-4)
+
+
+@pytest.mark.hpu
+def test_whoever_reads_the_logits_gets_a_tensor():
+    seen = []
+
+    class Reading(GaudiTrainer):
+        def compute_loss(self, model, inputs, **_):
+            seen.append((outputs := model(**inputs)).logits)
+            return outputs.loss
+
+    hooked, plain = tiny.trainer(), tiny.trainer()
+    hooked.model.register_forward_hook(lambda *call: seen.append(call[-1].logits))
+    with however_small(chunks=False):
+        tiny.trainer(None, Reading).train()
+        hooked.train()
+        assert plain.predict(tiny.rows(4)).predictions.shape == (4, 12, tiny.VOCABULARY)
+    assert [type(logits) for logits in seen] == [torch.Tensor] * 8
+
+
+@pytest.mark.simulated
+def test_in_bf16_large_logits_peak_below_half_their_size():
+    shape = (4, 512, 32_768)
+    tokens = torch.randint(shape[2], shape[:2], generator=torch.Generator().manual_seed(0))
+    options = {"train_dataset": [{"input_ids": row, "labels": row} for row in tokens]}
+    config = tiny.model("llama", vocabulary=shape[2]).config
+    outcomes, peaks = [], []
+    for skipped in (None, ["chunked_loss"]):
+        torch.manual_seed(0)
+        model = transformers.LlamaForCausalLM(copy.deepcopy(config))
+        flags = {"bf16": True, "max_steps": 1, "skip_replacements": skipped, **tiny.SGD}
+        counted = InSteps(trainer := tiny.trainer(model, options=options, **flags))
+        outcomes.append(tiny.outcome(trainer))
+        peaks.append(counted.peaks[0] / (4 * torch.Size(shape).numel()))
+    tiny.assert_same(*outcomes, tolerance=1e-3)
+    assert peaks[0] < 0.5 < 3 < peaks[1]

@@ -1,0 +1,125 @@
+"""Mixtures of experts, against the stock loop over the experts on the CPU."""
+
+import copy
+import pickle
+from pathlib import Path
+from unittest import mock
+
+import pytest
+import torch
+from peft import LoraConfig, get_peft_model
+from torch.utils.flop_counter import FlopCounterMode
+from transformers import AutoModelForCausalLM, MixtralConfig
+from transformers.models.mixtral.modeling_mixtral import MixtralExperts
+
+from optimum_gaudi_ext.modeling.experts import static_experts
+from optimum_gaudi_ext.runtime import card
+from tests.support import architectures, tiny
+from tests.support.counting import InSteps
+
+BLOCKED = {"skip_replacements": ["fused_experts"]}
+both_forms = pytest.mark.parametrize("form", [{}, BLOCKED], ids=["fused", "blocked"])
+
+
+def mixture(name="mixtral", **settings):
+    return architectures.build(name, num_hidden_layers=2, initializer_range=0.1, **settings)
+
+
+def layer_and_inputs(tokens, count, k, favoured):
+    """The first `favoured` experts get every token."""
+    torch.manual_seed(0)
+    layer = MixtralExperts(
+        MixtralConfig(hidden_size=16, intermediate_size=24, num_local_experts=count)
+    )
+    for weight in layer.parameters():
+        torch.nn.init.normal_(weight, std=0.3)
+    shares, chosen = (torch.rand(tokens, count) + (torch.arange(count) < favoured)).topk(k)
+    return layer, (torch.randn(tokens, 16, requires_grad=True), chosen, shares.requires_grad_())
+
+
+@pytest.mark.parametrize("favoured", [0, 1, 4])
+@pytest.mark.parametrize(("tokens", "count", "k"), [(1, 8, 2), (37, 5, 5), (101, 64, 4), (9, 4, 1)])
+def test_no_routing_drops_a_token(tokens, count, k, favoured):
+    layer, inputs = layer_and_inputs(tokens, count, k, favoured)
+    leaves = (inputs[0], inputs[2], *layer.parameters())
+    found, expected = (
+        [result, *torch.autograd.grad(result.square().sum(), leaves)]
+        for result in (static_experts(layer, *inputs), layer(*inputs))
+    )
+    torch.testing.assert_close(found, expected, rtol=1e-4, atol=1e-3)
+
+
+def test_64_experts_cost_twice_the_needed_arithmetic():
+    layer, inputs = layer_and_inputs(512, 64, 4, favoured=0)
+    flops = []
+    for run in (static_experts, MixtralExperts.forward):
+        with FlopCounterMode(display=False) as counter:
+            run(layer, *inputs).sum().backward()
+        flops.append(counter.get_total_flops())
+    assert flops[0] == 2 * flops[1]
+
+
+@pytest.mark.simulated
+@pytest.mark.parametrize(
+    ("name", "flags", "fused"),
+    [
+        ("mixtral", {}, True),
+        ("mixtral", {**BLOCKED, "gradient_checkpointing": True}, False),
+        ("qwen2_moe", {"gradient_checkpointing": True}, True),  # It has a shared expert.
+        ("qwen2_moe", {**BLOCKED, "use_hpu_graphs_for_training": True}, False),
+        ("gpt_oss", {}, False),  # It has biases.
+    ],
+    ids=str,
+)
+def test_they_train_with_a_router_loss_no_read_and_no_late_graph(name, flags, fused):
+    model = mixture(name, output_router_logits=True, router_aux_loss_coef=0.5)
+    trainer = tiny.trainer(copy.deepcopy(model), use_lazy_mode=True, **tiny.SGD, **flags)
+    counted = InSteps(trainer)
+    with mock.patch.object(card, "fused_experts", wraps=card.fused_experts) as kernel:
+        found = tiny.outcome(trainer)
+    tiny.assert_same(found, tiny.on_cpu(model, **tiny.SGD), tolerance=1e-4)
+    assert (kernel.called, sum(counted.reads), counted.graphs[-1]) == (fused, 0, 0)
+
+
+@pytest.mark.hpu
+@both_forms
+def test_lora_on_the_experts_in_bf16(form):
+    lora = LoraConfig(target_modules=["q_proj"], target_parameters=["experts.gate_up_proj"])
+    lora.init_lora_weights, lora.task_type = False, "CAUSAL_LM"
+    model = get_peft_model(mixture(), lora)
+    flags = {**tiny.SGD, "learning_rate": 0.02}
+    found = tiny.outcome(tiny.trainer(copy.deepcopy(model), bf16=True, **flags, **form))
+    tiny.assert_same(found, tiny.on_cpu(model, **flags), tolerance=5e-2)
+
+
+@pytest.mark.hpu
+def test_more_experts_than_one_call_takes_and_a_saved_model_is_a_stock_one():
+    expected = tiny.on_cpu(mixture(num_local_experts=70), **tiny.SGD)
+    trainer = tiny.trainer(mixture(num_local_experts=70), **tiny.SGD)
+    tiny.assert_same(tiny.outcome(trainer), expected, tolerance=1e-4)
+    trainer.save_model("saved")
+    assert "gaudi" not in Path("saved/config.json").read_text()
+    saved = AutoModelForCausalLM.from_pretrained("saved").state_dict()
+    tiny.assert_same(saved, expected["weights"], tolerance=1e-4)
+
+
+@pytest.fixture
+def _one_process():
+    Path("expected").write_bytes(pickle.dumps(tiny.on_cpu(mixture(), **tiny.SGD)))
+
+
+@pytest.mark.hpu(ranks=2)
+@pytest.mark.usefixtures("_one_process")
+@both_forms
+@pytest.mark.parametrize(
+    "engine",
+    [
+        {"use_lazy_mode": True},
+        pytest.param({"fsdp": True, "fsdp_config": {"version": 2}}, marks=pytest.mark.compat),
+    ],
+    ids=["DDP", "FSDP"],
+)
+def test_on_two_ranks(form, engine):
+    flags = {**tiny.SGD, **form, **engine, "per_device_train_batch_size": 2}
+    found = tiny.outcome(tiny.trainer(mixture(), **flags))
+    tiny.assert_same(found, pickle.loads(Path("expected").read_bytes()), tolerance=1e-4)

@@ -1,0 +1,26 @@
+"""What the simulator counts within a trainer's steps."""
+
+import torch
+from transformers import TrainerCallback
+
+from optimum_gaudi_ext.simulator import read_counts
+
+
+class InSteps(TrainerCallback):
+    """Add it to a trainer. `peaks` are the bytes above those held when each step began."""
+
+    def __init__(self, trainer):
+        self.reads, self.graphs, self.peaks = [], [], []
+        trainer.add_callback(self)
+
+    def on_step_begin(self, *_, **__):
+        torch.hpu.reset_peak_memory_stats()
+        self._before, self._held = read_counts(), torch.hpu.memory_allocated()
+
+    def on_pre_optimizer_step(self, *_, **__):
+        self.peaks.append(torch.hpu.max_memory_allocated() - self._held)
+
+    def on_step_end(self, *_, **__):
+        now = read_counts()
+        self.reads.append(now.host_reads - self._before.host_reads)
+        self.graphs.append(now.distinct_graphs - self._before.distinct_graphs)
