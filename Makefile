@@ -13,7 +13,8 @@ TRAINER_TESTS := tests/test_contracts.py tests/checkpoints/test_contracts.py \
 	$(addprefix tests/training/test_,trainer_on_hpu.py attention.py buckets.py metrics.py \
 	host_reads.py lazy_mode.py optimizer.py seq2seq.py)
 PEER_TESTS := tests/integrations/test_optimum_habana.py
-TEST_ENVIRONMENTS := .venv/.dev .venv-4.55/.ready .venv-5.3/.ready .venv-peer/.ready
+TEST_ENVIRONMENTS := .venv/.dev .venv-4.55/.ready .venv-5.3/.ready .venv-peer/.ready \
+	.venv-extras/.ready
 
 .PHONY: demo environments docs test test-compat test-long bench bench-architectures bench-memory \
 	bench-checkpoints bench-train lint format
@@ -23,7 +24,7 @@ demo: .venv/.base
 
 # Side by side: an install keeps one core busy.
 environments:
-	$(MAKE) --no-print-directory --jobs 4 $(TEST_ENVIRONMENTS)
+	$(MAKE) --no-print-directory --jobs 5 $(TEST_ENVIRONMENTS)
 
 test: lint
 	$(BIN)/python $(PYTEST)
@@ -31,12 +32,14 @@ test: lint
 test-compat: environments
 	$(BIN)/python $(PYTEST) -m 'compat and not long and not gaudi'
 	.venv-peer/bin/python $(PYTEST) $(PEER_TESTS)
+	.venv-extras/bin/python $(PYTEST) tests/extras
 	.venv-4.55/bin/python $(PYTEST) $(ARGUMENT_TESTS)
 	.venv-5.3/bin/python $(PYTEST) $(TRAINER_TESTS)
 
-test-long: .venv/.dev .venv-peer/.ready
+test-long: environments
 	$(BIN)/python $(PYTEST) -m 'long and not gaudi'
 	.venv-peer/bin/python -m pytest -q -m 'long and not gaudi' $(PEER_TESTS)
+	.venv-extras/bin/python -m pytest -q -m 'long and not gaudi' tests/extras
 
 docs: .venv/.base
 	$(BIN)/python -m scripts.flag_reference
@@ -81,6 +84,11 @@ format: .venv/.dev
 .venv-peer/.ready: pyproject.toml
 	scripts/make-venv .venv-peer --editable '.[habana]' deepspeed 'peft<1' pytest pytest-xdist \
 		transformers==4.55.4 'huggingface-hub<1' optimum-habana==1.21.2
+	touch $@
+
+# Apart, since Transformers and PEFT import these wherever they are installed, which takes seconds.
+.venv-extras/.ready: pyproject.toml
+	scripts/make-venv .venv-extras --editable '.[qlora,sentence-transformers]' pytest pytest-xdist
 	touch $@
 
 # The oldest Transformers that the arguments (4.55) and the trainers (5.3) support.

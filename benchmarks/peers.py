@@ -30,14 +30,14 @@ PEER_VARIABLES = {"PT_HPU_LAZY_MODE": "1", "PT_HPU_AUTOLOAD": "1", "USE_HUB_KERN
 NO_RECIPE_CACHE = {"PT_HPU_RECIPE_CACHE_CONFIG": ",false,1024"}
 
 
-def measure(options, environment, *flags):
+def measure(options, environment, *flags, script="workload.py"):
     python = options.peer_python if "optimum-habana" in flags else sys.executable
     path = os.pathsep.join(filter(None, [environment.get("PYTHONPATH"), str(ROOT)]))
     variables = {**environment, **NO_RECIPE_CACHE, "PYTHONPATH": path}
     if {"stock", "optimum-habana"} & set(flags):
         variables |= PEER_VARIABLES
     print("Running", *flags, file=sys.stderr)
-    command = [python, str(ROOT / "benchmarks/workload.py"), *flags, "--steps", str(options.steps)]
+    command = [python, str(ROOT / "benchmarks" / script), *flags, "--steps", str(options.steps)]
     result = subprocess.run(command, env=variables, capture_output=True, text=True)
     if result.returncode:
         print(result.stderr[-3000:], file=sys.stderr)
@@ -66,11 +66,7 @@ def on_a_card(options):
 def on_the_simulator(options):
     runs = list(every_run(options, simulator.environment(), "count"))
     cpu = measure(options, {**os.environ, "OMP_NUM_THREADS": "1"}, "cpu")
-    trl = {
-        kind: measure(options, simulator.environment(), "count", "--system", kind)
-        for kind in ("SFT", "DPO")
-    }
-    if not all([cpu, *trl.values(), *(found for _, found in runs)]):
+    if not all([cpu, *(found for _, found in runs)]):
         raise SystemExit("A run failed, so nothing is written.")
     rows = [
         [
@@ -89,18 +85,30 @@ def on_the_simulator(options):
     text = (
         f"{table(['Model', 'Lengths', 'Trainer', *counted], rows)}\n\n"
         f"Before `train()`, our kernel check adds {min(checks)} to {max(checks)} graphs.\n\n"
-        "TRL's own metrics read from the device. With GPT-2, a step makes "
-        + " and ".join(
-            f"{found['host_reads'] / options.steps:.1f} reads in `Gaudi{kind}Trainer`"
-            for kind, found in trl.items()
-        )
-        + f".\n\nOn a plain CPU, our step takes {cpu['median']:.3f} times as long as the stock "
+        f"On a plain CPU, our step takes {cpu['median']:.3f} times as long as the stock "
         f"Trainer's. The middle half of the pairs gave {cpu['low']:.3f} to {cpu['high']:.3f}.\n\n"
         f"{options.steps} steps. Transformers {version('transformers')}, torch {version('torch')}, "
         f"{platform.machine()} with {os.cpu_count()} cores."
     )
     print(text)
     publish("peers", text)
+    post_training(options)
+
+
+def post_training(options):
+    cases = list(itertools.product(["SFT", "DPO", "GRPO"], ["stock", "ours"]))
+    cases += [("generate", system) for system in ("stock", "optimum-habana", "ours")]
+    rows = []
+    for kind, system in cases:
+        flags = (kind, "--system", system)
+        found = measure(options, simulator.environment(), *flags, script="post_training.py")
+        if not found:
+            raise SystemExit("A run failed, so nothing is written.")
+        late = "" if found["late"] is None else found["late"]
+        rows.append([kind, system, f"{found['reads']:.3g}", found["graphs"], late])
+    header = ["Job", "Classes", "Host reads per step or call", "Distinct graphs"]
+    print(text := table([*header, "Of those, in the last 10 steps"], rows))
+    publish("post-training", text)
 
 
 if __name__ == "__main__":

@@ -85,14 +85,12 @@ def make_trainer(system, options, size, on_hpu):
         "bf16": on_hpu and not pure_bf16,
     }
     gaudi, extra = {"use_habana": True, "use_lazy_mode": True} if on_hpu else {}, {}
-    if system in ("SFT", "DPO"):
-        return make_trl_trainer(system, options, size, {**flags, **gaudi})
     if system == "stock":
         from transformers import Trainer, TrainingArguments
 
         args = TrainingArguments(**flags)
     elif system == "optimum-habana":
-        _stand_in_for_torchvision()
+        stand_in_for_torchvision()
         from optimum.habana import GaudiConfig, GaudiTrainingArguments
         from optimum.habana import GaudiTrainer as Trainer
 
@@ -109,26 +107,7 @@ def make_trainer(system, options, size, on_hpu):
     return Trainer(model=model, args=args, train_dataset=rows, data_collator=collate, **extra)
 
 
-def make_trl_trainer(kind, options, size, flags):
-    from optimum_gaudi_ext import trl  # isort: skip
-    from datasets import Dataset
-    from tokenizers import Tokenizer, models, pre_tokenizers
-    from transformers import PreTrainedTokenizerFast
-
-    args = getattr(trl, f"Gaudi{kind}Config")(**flags, max_length=size["longest"])
-    words = Tokenizer(models.WordLevel({str(n): n for n in range(size["vocabulary"])}, "0"))
-    words.pre_tokenizer = pre_tokenizers.WhitespaceSplit()
-    tokenizer = PreTrainedTokenizerFast(tokenizer_object=words, eos_token="0", pad_token="0")
-    rows = make_rows(options.lengths, size, options.steps)
-    texts = [" ".join(["", *map(str, row["input_ids"]), ""]) for row in rows]
-    pairs = [{"prompt": "1 2", "chosen": text, "rejected": " 3 4 "} for text in texts]
-    data = Dataset.from_list(pairs if kind == "DPO" else rows)
-    make_model(options.model, size).save_pretrained(options.folder)
-    trainer_class = getattr(trl, f"Gaudi{kind}Trainer")
-    return trainer_class(options.folder, args=args, train_dataset=data, processing_class=tokenizer)
-
-
-def _stand_in_for_torchvision():
+def stand_in_for_torchvision():
     """optimum-habana imports it without declaring it. No text model uses it."""
     if importlib.util.find_spec("torchvision") is None:
         importlib.import_module("transformers.utils")  # First, so that it sees none.
@@ -195,7 +174,7 @@ if __name__ == "__main__":
     measures = {"count": count, "tokens": time_tokens, "cpu": compare_on_cpu}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("measure", choices=measures)
-    parser.add_argument("--system", choices=["stock", "optimum-habana", "ours", "SFT", "DPO"])
+    parser.add_argument("--system", choices=["stock", "optimum-habana", "ours"])
     parser.add_argument("--model", choices=["GPT-2", "Llama", "Mixtral"], default="GPT-2")
     parser.add_argument("--lengths", choices=["fixed", "variable"], default="variable")
     parser.add_argument("--size", choices=SIZES, default="tiny")

@@ -1,3 +1,4 @@
+import collections
 import importlib.util
 import os
 
@@ -18,6 +19,16 @@ def pytest_generate_tests(metafunc):
         no_card = pytest.mark.skipif(not SDK_INSTALLED, reason="needs Intel's SDK and a card")
         card = pytest.param("card", marks=[pytest.mark.gaudi, no_card])
         metafunc.parametrize("host", ["simulator", card], indirect=True)
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    seen = collections.Counter()
+    for item in items:
+        if (marker := item.get_closest_marker("sampled")) and not item.get_closest_marker("gaudi"):
+            if seen[item.function] % marker.kwargs["every"]:
+                item.add_marker("long")
+            seen[item.function] += 1
 
 
 @pytest.fixture(autouse=True)

@@ -77,19 +77,22 @@ def _examples(model: Any) -> Iterator[Example]:
         if hasattr(layer, "is_causal")
         for size in [size_of(layer, "qk_head_dim", "head_dim", "attention_head_size") or 64]
     }
-    for kind, padded in itertools.product(sorted(kinds) or [(64, 64, 1)], (False, True)):
-        yield _example(*kind, padded)
+    masks = ("causal", "padded", "unmasked")
+    for kind, mask in itertools.product(sorted(kinds) or [(64, 64, 1)], masks):
+        yield _example(*kind, mask)
 
 
-def _example(size: int, value_size: int, groups: int, padded: bool) -> Example:
+def _example(size: int, value_size: int, groups: int, masking: str) -> Example:
+    padded = masking == "padded"
+
     def run(function: Any, query: Any, key: Any, value: Any) -> Any:
         places = torch.arange(48, device="cpu")
         real = torch.stack([places >= 7, places < 37])[:, None, None]
         mask = (real & (places <= places[:, None])).to(query.device) if padded else None
-        layer = SimpleNamespace(num_key_value_groups=groups, is_causal=True)
+        layer = SimpleNamespace(num_key_value_groups=groups, is_causal=masking != "unmasked")
         return function(layer, query, key, value, mask, scaling=0.7 * size**-0.5)[0]
 
-    notes = {"padded": padded, "causal": not padded, **vars(_settings)}
+    notes = {masking: True, **vars(_settings)}
     label = f"heads of {size}, {groups} for each key, {', '.join(filter(notes.get, notes))}"
     stock, kernel = (functools.partial(run, f) for f in (sdpa_attention_forward, fused_attention))
     shapes = (2, 2 * groups, 48, size), (2, 2, 48, size), (2, 2, 48, value_size)

@@ -69,11 +69,11 @@ class _Logits:
     def __add__(self, other: Any) -> Any:
         return self._then(operator.add, other)
 
-    def __getitem__(self, index: Any) -> Any:
-        return self.tensor()[index]
+    def tanh(self) -> Any:
+        return self._then(torch.tanh)
 
-    def __setitem__(self, index: Any, value: Any) -> None:
-        self.tensor()[index] = value
+    def contiguous(self) -> Any:
+        return self._then(torch.Tensor.contiguous)
 
     def __getattr__(self, name: str) -> Any:
         if name.startswith("_") or not hasattr(torch.Tensor, name):
@@ -85,6 +85,18 @@ class _Logits:
         if function is torch.tanh and not named:
             return given[0]._then(torch.tanh)
         return function(*_computed(given), **_computed(named or {}))
+
+
+def _on_the_tensor(name: str) -> Callable[..., Any]:
+    return lambda self, *given: getattr(self.tensor(), name)(*_computed(given))
+
+
+# Python looks for operators on the class, and not through `__getattr__`.
+for _name in """
+    abs bool eq float floordiv ge getitem gt iter le len lt matmul mod ne neg pos pow radd
+    rfloordiv rmatmul rmod rpow rsub rtruediv setitem sub
+""".split():  # noqa: SIM905
+    setattr(_Logits, f"__{_name}__", _on_the_tensor(f"__{_name}__"))
 
 
 def _computed(values: Any) -> Any:

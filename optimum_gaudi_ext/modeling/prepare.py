@@ -8,6 +8,7 @@ import torch
 
 from optimum_gaudi_ext.modeling import attention, self_check
 from optimum_gaudi_ext.modeling.introspection import stock_models
+from optimum_gaudi_ext.modeling.quantized import check_quantization
 from optimum_gaudi_ext.modeling.registry import REPLACEMENTS
 from optimum_gaudi_ext.modeling.versions import TRANSFORMERS_RELEASE
 from optimum_gaudi_ext.parallel.cpu_group import CpuGroup
@@ -36,6 +37,7 @@ def prepare_model(
         attention.choose(model, attn_implementation)
     if plan.device != "hpu":
         return plan, []
+    check_quantization(model, plan)
     no_kernels, rows, left_out = _why_no_kernels(plan, attn_implementation), [], []
     layers, dtypes = list(_layers(model)), {weight.dtype for weight in model.parameters()}
     for replacement in REPLACEMENTS:

@@ -9,6 +9,7 @@ from typing import Any
 import torch
 
 from optimum_gaudi_ext.modeling.replacement import Replacement
+from optimum_gaudi_ext.runtime.attributes import swapped
 
 
 @dataclass
@@ -59,10 +60,6 @@ vars(_TORCH).update(
 )
 
 
-def _complex_buffers(layer: Any) -> list[str]:
-    return [name for name, buffer in layer.named_buffers(recurse=False) if buffer.is_complex()]
-
-
 def _matches(layer: Any) -> bool:
     if hasattr(layer, "freqs_ci"):  # Llama 4's vision tower, which keeps a table.
         return True
@@ -79,13 +76,15 @@ def _matches(layer: Any) -> bool:
 
 
 def forward(self: Any, *given: Any) -> Any:
-    return _view_as_complex(type(self).forward(self, *given).float())
+    with swapped(self, "freqs_ci", torch.view_as_real(self.freqs_ci)):
+        return _view_as_complex(type(self).forward(self, *given))
 
 
 def _apply(layer: Any) -> None:
     vars(sys.modules[type(layer).__module__])["torch"] = _TORCH
-    for name in _complex_buffers(layer):
-        setattr(layer, name, torch.view_as_real(getattr(layer, name)))
+    if (table := getattr(layer, "freqs_ci", None)) is not None:
+        del layer.freqs_ci
+        layer.freqs_ci = table.clone()  # No buffer now, so it stays on the CPU.
         layer.forward = MethodType(forward, layer)
 
 

@@ -54,7 +54,7 @@ def examples(layer: Any) -> Iterator[Example]:
         cos, sin = (table.to(q) for table in (angles.cos(), angles.sin()))
         return torch.cat(function(layer, q, k, cos, sin), dim=1)
 
-    for rows, size in ((1, 128), (2, 64)):
+    for rows, size in ((1, 128), (2, 64), (1, 80), (2, 256)):
         stock, kernel = (functools.partial(run, f, rows) for f in (type(layer).forward, forward))
         inputs = functools.partial(samples, (2, 4, 24, size), (2, 2, 24, size))
         yield Example(f"heads of {size}", stock, kernel, inputs)

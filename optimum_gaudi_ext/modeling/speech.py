@@ -77,8 +77,9 @@ def _mask_hidden_states(
 
 
 def _has_spec_augment(model: Any) -> bool:
-    config = model.config if isinstance(model, PreTrainedModel) else None
-    return hasattr(model, "_mask_hidden_states") and getattr(config, "apply_spec_augment", False)
+    return hasattr(model, "_mask_hidden_states") and getattr(
+        model.config, "apply_spec_augment", True
+    )
 
 
 FUSED_CTC = Replacement(

@@ -120,7 +120,6 @@ def effective_flags(
     drop(GRAPH_FLAGS, run.splits_sequences, "a graph can't hold the ranks' exchanges")
     drop(GRAPH_FLAGS[:1], run.recomputes, "a graph can't hold --gradient_checkpointing")
     drop(GRAPH_FLAGS[:1], plan.mixed_precision == "fp8", "a graph would freeze fp8's scales")
-    drop(GRAPH_FLAGS[1:], run.generates, "a graph can't replay the cache that generate() keeps")
     no_graphs = not any(getattr(kept, name) for name in GRAPH_FLAGS)
     drop(graph_options, no_graphs, "needs HPU graphs")
 

@@ -5,6 +5,7 @@ each replay. So nothing that the caller holds may be one of those.
 """
 
 import itertools
+from collections import UserDict
 from collections.abc import Callable, Hashable, Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -28,6 +29,7 @@ class _Forward(torch.nn.Module):
 
     def forward(self, positional: tuple[Any, ...], keywords: dict[str, Any], variant: int) -> Any:
         """The SDK keeps a graph for each `variant`, as for each shape."""
+        positional, keywords = _with_new_containers((positional, keywords))
         return self._forward(*positional, **keywords)
 
 
@@ -107,16 +109,44 @@ class Graphs:
         def forward(*positional: Any, **keywords: Any) -> Any:
             variant = hash((next(calls), _switches(model), self._settings()))
             try:
-                return _copied(run(*_copied((positional, keywords)), variant))
+                return _copied(run(*_copied(_with_new_containers((positional, keywords))), variant))
             except RuntimeError as error:
                 stock(*positional, **keywords)  # If this fails too, the graph is not to blame.
-                raise GaudiError(
-                    f"The model failed inside an HPU graph ({error}). A graph can't hold a model "
-                    f"that reads from the device or falls back to the CPU. Drop --{self._flag}."
-                ) from error
+                raise _failed_inside(error, self._flag) from error
 
         with swapped(model, "forward", forward):
             yield
+
+
+def replayed(module: torch.nn.Module) -> Callable[..., Any]:
+    """For a module whose state is in tensors that it changes in place. A result is overwritten."""
+    from habana_frameworks.torch import hpu
+
+    wrapped = hpu.wrap_in_hpu_graph(module)
+
+    def run(*inputs: Any) -> Any:
+        try:
+            return wrapped(*_copied(inputs))
+        except RuntimeError as error:
+            raise _failed_inside(error, "use_hpu_graphs_for_inference") from error
+
+    return run
+
+
+def _failed_inside(error: RuntimeError, flag: str) -> GaudiError:
+    return GaudiError(
+        f"The model failed inside an HPU graph ({error}). A graph can't hold a model that reads "
+        f"from the device or falls back to the CPU. Drop --{flag}."
+    )
+
+
+def _with_new_containers(values: Any) -> Any:
+    """A model may add to the mapping that it is given, which the SDK has kept as its input."""
+
+    def plain(value: Any) -> Any:
+        return _with_new_containers(dict(value)) if isinstance(value, UserDict) else value
+
+    return _pytree.tree_map(plain, values)
 
 
 def _copied(values: Any) -> Any:

@@ -59,6 +59,6 @@ def bind_arguments(
 
 def load_models_on_the_cpu(args: Any) -> None:
     """TRL's trainers load models by name, with a device map and Hub kernels that refuse the HPU."""
-    if hasattr(args, "model_init_kwargs") and args.gaudi_plan.device == "hpu":
-        given = args.model_init_kwargs or {}
-        args.model_init_kwargs = {"device_map": None, "use_kernels": False, **given}
+    for name, given in vars(args).items() if args.gaudi_plan.device == "hpu" else ():
+        if name.endswith("model_init_kwargs"):  # A teacher has its own.
+            setattr(args, name, {"device_map": None, "use_kernels": False, **(given or {})})

@@ -322,7 +322,8 @@ class GaudiTrainerMixin(_Trainer):
         args, generates = self.args, self.__generates and not training
         self.__ranks.adapt_to(loss := self.__loss(self.model))
         # generate() continues a decoder's input, so there it must stay as it is.
-        if not args.shape_buckets or (generates and not is_encoder_decoder(self.model)):
+        pads = args.shape_buckets and source is not None and not self.gaudi_traits.applies_buckets
+        if not pads or (generates and not is_encoder_decoder(self.model)):
             return make()
         size = self._train_batch_size if training else args.eval_batch_size
         stock_loss = loss.is_stock and not loss.has_function and self.label_names == ["labels"]
@@ -656,9 +657,9 @@ class GaudiTrainerMixin(_Trainer):
         with self.__uncompiled(), loading.compiled_names_accepted(self.model):
             yield
 
-    def _load_from_checkpoint(self, resume_from_checkpoint: str, model: Any = None) -> None:
+    def _load_from_checkpoint(self, resume_from_checkpoint: str, *model: Any, **named: Any) -> None:
         with self.__loading_from(resume_from_checkpoint):
-            super()._load_from_checkpoint(resume_from_checkpoint, model)
+            super()._load_from_checkpoint(resume_from_checkpoint, *model, **named)
         self.__ddp_is_new = self.args.world_size > 2 and self.__flags.distribution_strategy == "ddp"
 
     def _load_best_model(self) -> None:

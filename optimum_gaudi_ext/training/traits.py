@@ -21,6 +21,8 @@ class TrainerTraits:
     generates: bool = False
     # Whether its own `compute_loss` scales a sum for the ranks, as `Trainer.compute_loss` does.
     scales_loss_for_ranks: bool = False
+    # Whether the class acts on --shape_buckets itself, as its collator gives no tokens to pad.
+    applies_buckets: bool = False
     # Base classes whose overrides of the saving methods write nothing into a checkpoint.
     stock_saving: tuple[type, ...] = ()
 

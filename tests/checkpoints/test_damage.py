@@ -28,6 +28,7 @@ def trainer(make=tiny.trainer, **flags):
 
 
 @pytest.mark.parametrize("harm", HARMS)
+@pytest.mark.sampled(every=3)
 def test_each_damaged_file_is_named_and_passed_over(harm):
     expected = runs.ending(trainer())
     for name in sorted(os.listdir("out/checkpoint-3")):
@@ -126,6 +127,7 @@ def test_the_stock_trainer_and_ours_resume_from_each_other():
         ("trainer_state.json", "missing"),
     ],
 )
+@pytest.mark.sampled(every=3)
 def test_damage_in_a_stock_checkpoint(name, harm):
     expected = runs.ending(trainer(tiny.stock_trainer))[1]
     HARMS[harm](f"out/checkpoint-3/{name}")

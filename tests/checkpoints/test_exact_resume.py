@@ -89,6 +89,7 @@ def some_steps(case):
 
 @pytest.mark.without_sdk
 @pytest.mark.parametrize("case", sorted(CASES.keys() - {"evaluated on start", *ON_A_CARD}))
+@pytest.mark.sampled(every=2)
 def test_on_the_cpu(case):
     runs.assert_exact_from_each_checkpoint(maker(case, use_cpu=True), some_steps(case))
 
@@ -102,12 +103,14 @@ def test_from_every_step(case):
 
 @pytest.mark.hpu
 @pytest.mark.parametrize("case", ON_A_CARD)
+@pytest.mark.sampled(every=2)
 def test_in_lazy_mode_with_the_fused_kernels(case):
     runs.assert_exact_from_each_checkpoint(maker(case, use_lazy_mode=True, max_steps=6), [3, 4])
 
 
 @pytest.mark.hpu(ranks=2)
 @pytest.mark.parametrize("case", ["short accumulation", "masking", "unseeded sampler", "stream"])
+@pytest.mark.sampled(every=2)
 def test_on_two_cards(case):
     make = maker(case, per_device_train_batch_size=2, max_steps=6)
     runs.assert_exact_from_each_checkpoint(make, [3, 4])

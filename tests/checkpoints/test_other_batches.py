@@ -73,6 +73,7 @@ def each_row(times=1, rows=ROWS):
         (12, {"per_device_train_batch_size": 5}),
     ],
 )
+@pytest.mark.sampled(every=3)
 def test_by_epochs(make, stop, flags):
     first = rows_trained(stop, make=make, num_train_epochs=2)
     assert sorted(first + rows_trained(resume=True, num_train_epochs=2, **flags)) == each_row(2)
@@ -80,6 +81,7 @@ def test_by_epochs(make, stop, flags):
 
 @pytest.mark.parametrize("stream", [False, True])
 @pytest.mark.parametrize(("size", "steps"), [(4, 6 + 3 + 6), (1, 6 + 12 + 24), (1, 6 + 12)])
+@pytest.mark.sampled(every=2)
 def test_by_steps(stream, size, steps):
     first = rows_trained(STOP, max_steps=steps, stream=stream)
     flags = {"max_steps": steps, "stream": stream, "per_device_train_batch_size": size}

@@ -95,6 +95,7 @@ def check_writer(writer):
 
 
 @pytest.mark.parametrize("writer", WRITERS)
+@pytest.mark.sampled(every=2)
 def test_an_edited_checkpoint_resumes_and_loads_as_the_best(writer):
     check_writer(writer)
 

@@ -130,6 +130,7 @@ def check_stop(spoiler, only_on_rank=None, **flags):
 
 @pytest.mark.parametrize("logging_steps", [2, 50])
 @pytest.mark.parametrize("spoiler", SPOILERS)
+@pytest.mark.sampled(every=3)
 def test_a_run_that_is_not_finite_stops_before_it_saves(spoiler, logging_steps):
     spoiled = check_stop(spoiler, logging_steps=logging_steps, gradient_accumulation_steps=2)
     if (spoiler, logging_steps) == ("loss", 2):

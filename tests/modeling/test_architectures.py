@@ -1,12 +1,14 @@
 """Recurrent, complex-valued, vision and speech models, against the stock Trainer on the CPU."""
 
 import copy
+import pickle
 from unittest import mock
 
 import pytest
 import torch
 import transformers
 
+from optimum_gaudi_ext import GaudiAccelerator
 from optimum_gaudi_ext.modeling import missing_operators
 from optimum_gaudi_ext.runtime import card
 from tests.support import architectures, tiny
@@ -147,6 +149,33 @@ def test_gemma3_trains_on_text_under_ddp_beside_its_vision_tower():
     trained = {name for name in before if not torch.equal(before[name], after[name])}
     assert "lm_head.weight" in trained
     assert not any("vision_tower" in name for name in trained)
+
+
+@pytest.mark.hpu(ranks=2)
+def test_reentrant_checkpointing_trains_under_ddp_beside_a_frozen_tower():
+    config = transformers.SmolVLMConfig(text_config=TEXT, vision_config=VISION, scale_factor=2)
+    model = transformers.SmolVLMForConditionalGeneration(config)
+    for tower in (model.model.vision_model, model.model.connector):
+        tower.requires_grad_(False)
+    flags = {
+        "gradient_checkpointing": True,
+        "gradient_checkpointing_kwargs": {"use_reentrant": True},
+    }
+    assert tiny.outcome(tiny.trainer(model, **flags))["losses"].isfinite().sum() == 4
+
+
+@pytest.mark.hpu
+def test_llama4s_vision_tower_runs_and_its_pickle_is_a_stock_model():
+    tiny.arguments()
+    sizes = {"vision_output_dim": 16, "projector_input_dim": 16, "projector_output_dim": 16}
+    config = transformers.Llama4VisionConfig(**VISION | {"intermediate_size": 64}, **sizes)
+    stock, images = transformers.Llama4VisionModel(config).eval(), torch.randn(2, 3, 16, 16)
+    expected = stock(images).last_hidden_state
+    ours = GaudiAccelerator().prepare(copy.deepcopy(stock))
+    tiny.assert_same(ours(images.to("hpu")).last_hidden_state.cpu(), expected, tolerance=1e-4)
+    tiny.assert_same(
+        pickle.loads(pickle.dumps(ours.cpu()))(images).last_hidden_state, expected, 1e-4
+    )
 
 
 @pytest.mark.hpu

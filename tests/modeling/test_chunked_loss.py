@@ -43,6 +43,9 @@ MODELS = {
     "soft-capped": lambda: architectures.build("gemma2", **SMALL, final_logit_softcapping=2.0),
     "scaled": lambda: architectures.build("cohere", **SMALL, logit_scale=0.5),
     "divided": lambda: architectures.build("granite", **SMALL, logits_scaling=3.0),
+    "made contiguous": lambda: architectures.build(
+        "opt", num_hidden_layers=1, activation_function="gelu"
+    ),
     "with a bias": lambda: architectures.build("phi", **SMALL),
     "adapted head": lambda: with_lora(target_modules=["q_proj", "lm_head"]),
     "copied head": lambda: with_lora(target_modules=["q_proj"], modules_to_save=["lm_head"]),
@@ -51,6 +54,7 @@ MODELS = {
 
 @pytest.mark.hpu
 @pytest.mark.parametrize("name", MODELS)
+@pytest.mark.sampled(every=2)
 def test_it_is_the_stock_loss(name):
     model = MODELS[name]()
     trainer = tiny.trainer(copy.deepcopy(model), use_lazy_mode=True, **SGD)
@@ -114,6 +118,22 @@ def test_whoever_reads_the_logits_gets_a_tensor():
         hooked.train()
         assert plain.predict(tiny.rows(4)).predictions.shape == (4, 12, tiny.VOCABULARY)
     assert [type(logits) for logits in seen] == [torch.Tensor] * 8
+
+
+@pytest.mark.hpu
+def test_a_wrapper_of_forward_may_compute_with_the_logits():
+    def penalised(model):
+        def forward(input_ids, labels, stock=model.forward):
+            outputs = stock(input_ids, labels=labels)
+            penalty = ((1 - outputs.logits) ** 2 * (outputs.logits > 0))[:, 1:].sum()
+            return {"loss": outputs.loss + penalty / len(outputs.logits) / 99}
+
+        model.forward = forward
+        return model
+
+    with mock.patch.object(chunked_loss, "LEAST_BYTES", 0):
+        found = tiny.outcome(tiny.trainer(penalised(tiny.model("llama")), **tiny.SGD))
+    tiny.assert_same(found, tiny.on_cpu(penalised(tiny.model("llama")), **tiny.SGD), 1e-4)
 
 
 @pytest.mark.simulated

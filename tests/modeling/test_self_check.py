@@ -72,6 +72,17 @@ def test_a_kernel_that_is_wrong_only_in_bf16_and_with_a_mask():
             tiny.trainer(tiny.model("llama"), bf16=True, gaudi_strict=True)
 
 
+@pytest.mark.hpu
+def test_a_kernel_that_is_causal_whenever_it_has_no_mask():
+    right = card.fused_attention
+
+    def kernel(query, key, value, mask, dropout, _, *rest):
+        return right(query, key, value, mask, dropout, mask is None, *rest)
+
+    with mock.patch.object(card, "fused_attention", kernel), pytest.warns(match="unmasked"):
+        GaudiAccelerator().prepare(tiny.model())
+
+
 @pytest.mark.hpu(ranks=2)
 def test_a_fault_on_one_rank_leaves_the_kernel_out_on_all():
     right = card.fused_rotary

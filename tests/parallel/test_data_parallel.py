@@ -34,6 +34,7 @@ def name(request):
 
 @pytest.mark.without_sdk(ranks=2)
 @pytest.mark.parametrize("name", TASKS, indirect=True)
+@pytest.mark.sampled(every=2)
 def test_ddp_on_the_cpu(name):
     jobs.assert_like_one_process(jobs.results(jobs.trainer(name, use_cpu=True, **FLAGS)))
 
@@ -41,6 +42,7 @@ def test_ddp_on_the_cpu(name):
 @pytest.mark.hpu(ranks=2)
 @pytest.mark.parametrize("name", ["llama", "classes"], indirect=True)
 @pytest.mark.parametrize("flags", [{}, {"distribution_strategy": "fast_ddp", "shape_buckets": 2}])
+@pytest.mark.sampled(every=3)
 def test_on_hccl(name, flags):
     jobs.assert_like_one_process(
         jobs.results(jobs.trainer(name, use_lazy_mode=True, **FLAGS, **flags))

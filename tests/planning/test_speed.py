@@ -38,7 +38,6 @@ def test_fused_attention_is_the_quiet_default(flags, plan, run, attention):
             (LAZY, Run(fused_attention=False)),
             FUSED_ATTENTION,
         ),
-        ("use_hpu_graphs_for_inference", {}, (LAZY,), (LAZY, Run(generates=True)), "generate()"),
         ("pipelining_fwd_bwd", {}, (LAZY,), (Plan(),), "no Gaudi"),
         (
             "max_hpu_graphs",

@@ -20,6 +20,7 @@ MANUAL = "\n".join(page.read_text() for page in sorted((ROOT / "docs").glob("*.m
 
 def test_every_public_name_is_in_the_manual():
     names = [*optimum_gaudi_ext.__all__, *simulator.__all__, *trl.__all__, *utils.__all__]
+    names += ["SentenceTransformerGaudiTrainer", "SentenceTransformerGaudiTrainingArguments"]
     assert [name for name in names if not re.search(rf"\b{name}\b", MANUAL)] == []
 
 

@@ -20,6 +20,7 @@ OWN_FLAGS = {
     "text_classification": "--bf16 --max_steps 80",
     "summarization": "--bf16 --max_steps 12 --generation_max_length 7",
     "lora_sft": "--max_steps 8 --max_length 128",
+    "dpo": "--max_steps 8 --max_length 128",
 }
 CHAT_TEMPLATE = "{% for message in messages %}{{ message.content }}<end>{% endfor %}"
 
@@ -64,7 +65,7 @@ def test_it_learns_from_its_default_data(example):
     trainer = run(example, "--eval_on_start --learning_rate 3e-3")
     assert (trainer.model.device.type, trainer.gaudi_plan.mode) == ("hpu", "lazy")
     assert metrics()["eval_loss"] < trainer.state.log_history[0]["eval_loss"]
-    assert Path("out/adapter_model.safetensors").exists() == (example == "lora_sft")
+    assert Path("out/adapter_model.safetensors").exists() == (example in ("lora_sft", "dpo"))
 
 
 @pytest.mark.hpu
@@ -83,7 +84,20 @@ def test_it_solves_an_easy_task_from_a_file(example, target, metric):
 @pytest.mark.parametrize("example", OWN_FLAGS)
 def test_it_runs_on_its_real_model(example):
     rows = [{"text": f"Line {n} is short.", "label": n % 2, "summary": "Short."} for n in range(10)]
+    if example == "dpo":
+        rows = [{"prompt": row["text"], "chosen": " Yes.", "rejected": " No."} for row in rows]
     Path("data.jsonl").write_text("\n".join(map(json.dumps, rows)))
     flags = f"{ON_GAUDI} --data data.jsonl --save_strategy no".split()
     gaudi_ext("rehearse", EXAMPLES / f"{example}.py", *flags, env={"HF_DATASETS_CACHE": "cache"})
     assert 0 < metrics()["eval_loss"] < 10
+
+
+@pytest.mark.long
+@pytest.mark.parametrize("example", ["grpo"])
+def test_grpo_raises_the_reward_of_its_real_model(example):
+    flags = f"{ON_GAUDI} --max_steps 10 --logging_steps 1 --save_steps 10 --max_completion_length 8"
+    flags += " --learning_rate 3e-3 --per_device_eval_batch_size 40"
+    gaudi_ext("rehearse", EXAMPLES / "grpo.py", *flags.split(), env={"HF_DATASETS_CACHE": "cache"})
+    history = json.loads(Path("out/checkpoint-10/trainer_state.json").read_text())["log_history"]
+    before = sum(log["reward"] for log in history[:2]) / 2
+    assert metrics()["eval_reward"] > before + 0.2

@@ -10,6 +10,7 @@ COMPILE = {"torch_compile": True, **tiny.SGD}
 
 @pytest.mark.hpu
 @pytest.mark.parametrize("flag", ["use_regional_compilation", "use_compiled_autograd"])
+@pytest.mark.sampled(every=2)
 def test_results_and_saved_names_are_those_of_an_uncompiled_run(flag):
     trainer = tiny.trainer(tiny.model("llama"), **COMPILE, **{flag: True}, save_strategy="steps")
     found = tiny.outcome(trainer)

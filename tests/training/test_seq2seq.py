@@ -1,4 +1,5 @@
 import functools
+import warnings
 
 import pytest
 import torch
@@ -32,6 +33,7 @@ def summariser(**flags):
 @pytest.mark.hpu
 @pytest.mark.parametrize("flags", [{}, {"generation_num_beams": 2, "shape_buckets": 1}])
 def test_generation_stops_at_the_end_token_and_equals_stocks(flags):
+    warnings.filterwarnings("ignore", ".*does not take beam_search")
     trainer, rows = summariser(**flags)
     found = trainer.predict(rows).predictions
     assert found[0].tolist() == [0, 5, 6, 7, END] + [0] * 15
@@ -64,6 +66,7 @@ def test_ignore_eos_runs_on_and_every_token_reuses_the_models_graph():
 def test_prompt_tuning_generates_with_its_own_cache():
     import peft
 
+    warnings.filterwarnings("ignore", ".*runs the stock loop")
     args = GaudiSeq2SeqTrainingArguments(**FLAGS)
     config = peft.PromptTuningConfig(task_type="CAUSAL_LM", num_virtual_tokens=2)
     model = peft.get_peft_model(tiny.model("llama", pad_token_id=0), config)

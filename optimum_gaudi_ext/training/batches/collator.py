@@ -63,6 +63,12 @@ class BucketCollator:
         self.collate, self._rules = collate, rules
         self.axes: list[_Axis] | None = None
 
+    def __getattr__(self, name: str) -> Any:
+        """Other libraries' trainers look at their collator."""
+        if name.startswith("_") or name == "collate":
+            raise AttributeError(name)
+        return getattr(self.collate, name)
+
     def fit(self, batches: Iterable[Any]) -> None:
         axes: dict[str, _Axis] = {}
         for batch in batches:
@@ -90,7 +96,8 @@ class BucketCollator:
         if self._rules.takes_mask and "input_ids" in batch and not _is_masked_or_packed(batch):
             batch["attention_mask"] = torch.ones_like(batch["input_ids"])
         for axis in self.axes or ():
-            self._lengthen(batch, axis)
+            if axis.leader in batch:  # Data sets that are mixed may have different columns.
+                self._lengthen(batch, axis)
         return batch
 
     def _candidates(self, batch: Any) -> dict[str, set[str]]:
@@ -105,6 +112,12 @@ class BucketCollator:
             raise GaudiError("--shape_buckets can't pad a 4-D attention mask. Drop the flag.")
         targets = tensors & set(_TARGET_KEYS) if self._rules.encoder_decoder else set()
         found = {}
+        # Other columns of text, such as `anchor_input_ids`. The longest name claims its keys first.
+        for leader in sorted(tensors - {"input_ids", *_TARGET_KEYS}, key=len, reverse=True):
+            prefix = leader.removesuffix("input_ids")
+            if prefix != leader and f"{prefix}attention_mask" in tensors:
+                found[leader] = {key for key in tensors if key.startswith(prefix)}
+                tensors -= found[leader]
         if "input_ids" in tensors and (self._rules.takes_mask or _is_masked_or_packed(batch)):
             found["input_ids"] = tensors - targets
         leaders = [key for key in _TARGET_KEYS[:2] if key in targets]

@@ -41,6 +41,10 @@ def sample_batches(
         while rows := list(itertools.islice(stream, batch_size)):
             yield collate(rows)
         return
+    if isinstance(dataset, torch.utils.data.ConcatDataset):  # Its parts may not mix in a batch.
+        for part in dataset.datasets:
+            yield from sample_batches(part, collate, batch_size, shuffled)
+        return
     for indices in _index_batches(len(dataset), batch_size, shuffled):
         yield collate([dataset[index] for index in indices])
     if len(dataset) > MAX_ROWS:

@@ -132,7 +132,8 @@ def accelerator_args(built: dict[str, Any], args: Any, plan: Plan, model: Any) -
     if plan.device == "hpu" and not args.deepspeed:
         # The Gaudi config can turn bf16 on by itself, and fp8 layers work within bf16.
         built["mixed_precision"] = "bf16" if plan.uses_fp8 else plan.mixed_precision
-    if given_value(args, "ddp_find_unused_parameters") is None and may_leave_weights_unused(model):
+    unset = given_value(args, "ddp_find_unused_parameters") is None
+    if unset and may_leave_weights_unused(model) and not _recomputes_reentrantly(args, plan, model):
         for handler in built["kwargs_handlers"]:
             if isinstance(handler, DistributedDataParallelKwargs):
                 handler.find_unused_parameters = True
@@ -149,3 +150,13 @@ def _require_a_card_with_the_precision(arguments: Any, plan: Plan) -> None:
     precision = "fp16_full_eval" if arguments.fp16_full_eval else plan.mixed_precision
     if plan.device == "hpu" and precision.startswith("fp") and is_habana_gaudi1():
         raise GaudiError(f"--{precision} needs a Gaudi 2 or later. This card has --bf16 only.")
+
+
+def _recomputes_reentrantly(args: Any, plan: Plan, model: Any) -> bool:
+    """DDP's search for unused weights can't see into such a layer, and then fails."""
+    functions = (getattr(layer, "_gradient_checkpointing_func", None) for layer in model.modules())
+    settings = [getattr(function, "keywords", {}) for function in functions if function]
+    if recomputes(args):
+        names = ("activation_checkpointing_kwargs", "gradient_checkpointing_kwargs")
+        settings += [getattr(args, name, None) or {} for name in names]
+    return any(plan.uses_fp8 or setting.get("use_reentrant") for setting in settings)

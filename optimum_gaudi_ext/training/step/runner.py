@@ -1,5 +1,6 @@
 """Graph cuts, HPU graphs, attention settings, compiling and fp8, around one step."""
 
+import functools
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import AbstractContextManager, ExitStack, contextmanager
 from dataclasses import replace
@@ -10,6 +11,7 @@ from transformers.trainer_callback import TrainerCallback
 
 from optimum_gaudi_ext.modeling import attention, fp8, introspection
 from optimum_gaudi_ext.modeling.chunked_loss import logits_unneeded
+from optimum_gaudi_ext.modeling.generation import has_static_generation
 from optimum_gaudi_ext.planning.config import GaudiConfig
 from optimum_gaudi_ext.planning.plan import Plan
 from optimum_gaudi_ext.planning.speed import FUSED_ATTENTION, SpeedFlags
@@ -129,9 +131,13 @@ class StepRunner(TrainerCallback):
         settings = replace(self._attention, right_padded=sliced and self.masks.has(batch))
         with ExitStack() as stack:
             stack.enter_context(attention.kernel_settings(settings))
-            if not sliced and introspection.stock_model(model) is not None:
+            inner = introspection.stock_model(model)
+            if not sliced and inner is not None:
                 stack.enter_context(self.masks.used_by(wrapped))
             stack.callback(self.masks.forget, batch)
+            if self._inference_graphs and has_static_generation(inner):
+                replaying = functools.partial(inner.generate, hpu_graphs=True)
+                stack.enter_context(swapped(inner, "generate", replaying))
             if self._plan.device == "hpu" and self._config.use_dynamic_shapes:
                 stack.enter_context(card.dynamic_shapes())
             if self._fp8:

@@ -5,11 +5,11 @@ import sys
 
 import torch
 
-from habana_frameworks.torch import _device, _experts, _wrappers, core, distributed, hpu
+from habana_frameworks.torch import _device, _experts, _nf4, _wrappers, core, distributed, hpu
 from habana_frameworks.torch.distributed import hccl
 from habana_frameworks.torch.utils.internal import is_lazy
 
-__all__ = ["_experts", "core", "distributed", "hpu", "is_torch_fork"]
+__all__ = ["_experts", "_nf4", "core", "distributed", "hpu", "is_torch_fork"]
 
 is_torch_fork = _device.IS_INTELS_TORCH
 

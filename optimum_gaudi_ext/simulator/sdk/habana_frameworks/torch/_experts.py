@@ -18,7 +18,7 @@ def _mix(
     first: int,
     count: int,
 ) -> torch.Tensor:
-    total = torch.zeros(x.shape)
+    total = torch.zeros(x.shape, dtype=torch.float32)
     for number in range(count):
         *gate_and_up, down = (weight.float() for weight in weights[number::count])
         tokens, ranks = torch.where(table == first + number)

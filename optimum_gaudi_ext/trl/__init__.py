@@ -1,0 +1,150 @@
+"""TRL's trainers on Gaudi. Needs the `trl` extra."""
+
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any
+
+from optimum_gaudi_ext.runtime.imports import sdk_held_back
+from optimum_gaudi_ext.training.arguments import GaudiArgumentsMixin
+from optimum_gaudi_ext.training.flags.fields import flag
+from optimum_gaudi_ext.training.trainer import GaudiTrainerMixin
+from optimum_gaudi_ext.training.traits import TrainerTraits
+from optimum_gaudi_ext.trl.losses import StaticDPOLoss, StaticKTOLoss, StaticSFTLoss
+from optimum_gaudi_ext.trl.online import OnlineTrainer
+
+try:
+    with sdk_held_back():
+        from trl.trainer.dpo_config import DPOConfig
+        from trl.trainer.dpo_trainer import DPOTrainer
+        from trl.trainer.grpo_config import GRPOConfig
+        from trl.trainer.grpo_trainer import GRPOTrainer
+        from trl.trainer.kto_config import KTOConfig
+        from trl.trainer.kto_trainer import KTOTrainer
+        from trl.trainer.reward_config import RewardConfig
+        from trl.trainer.reward_trainer import RewardTrainer
+        from trl.trainer.rloo_config import RLOOConfig
+        from trl.trainer.rloo_trainer import RLOOTrainer
+        from trl.trainer.sft_config import SFTConfig
+        from trl.trainer.sft_trainer import SFTTrainer
+except ModuleNotFoundError as error:
+    raise ModuleNotFoundError(f"{error}. These classes need `pip install trl`.") from error
+
+__all__ = [
+    "GaudiDPOConfig",
+    "GaudiDPOTrainer",
+    "GaudiGRPOConfig",
+    "GaudiGRPOTrainer",
+    "GaudiKTOConfig",
+    "GaudiKTOTrainer",
+    "GaudiRLOOConfig",
+    "GaudiRLOOTrainer",
+    "GaudiRewardConfig",
+    "GaudiRewardTrainer",
+    "GaudiSFTConfig",
+    "GaudiSFTTrainer",
+]
+
+
+class _TrlArguments(GaudiArgumentsMixin):
+    if TYPE_CHECKING:  # The command-line parser would take these for the flags' types.
+        bf16: Any
+        model_init_kwargs: Any
+
+    def __post_init__(self) -> None:
+        if self.bf16 is None:  # TRL's own default, which it would apply after the plan is made.
+            self.bf16 = not self.fp16
+        super().__post_init__()
+
+
+def _bf16_flag() -> Any:
+    """TRL's needs a value, and old commands pass it bare."""
+    return flag(None, "Train in bf16. Unset, it is on unless --fp16 is.", nargs="?", const=True)
+
+
+@dataclass
+class GaudiSFTConfig(_TrlArguments, SFTConfig):
+    """`trl.SFTConfig`, plus the Gaudi flags."""
+
+    bf16: bool | None = _bf16_flag()  # type: ignore[assignment]
+
+
+@dataclass
+class GaudiDPOConfig(_TrlArguments, DPOConfig):
+    """`trl.DPOConfig`, plus the Gaudi flags."""
+
+    bf16: bool | None = _bf16_flag()  # type: ignore[assignment]
+
+
+@dataclass
+class GaudiKTOConfig(_TrlArguments, KTOConfig):
+    """`trl.KTOConfig`, plus the Gaudi flags."""
+
+    bf16: bool | None = _bf16_flag()  # type: ignore[assignment]
+
+
+@dataclass
+class GaudiRewardConfig(_TrlArguments, RewardConfig):
+    """`trl.RewardConfig`, plus the Gaudi flags."""
+
+    bf16: bool | None = _bf16_flag()  # type: ignore[assignment]
+
+
+@dataclass
+class GaudiGRPOConfig(_TrlArguments, GRPOConfig):
+    """`trl.GRPOConfig`, plus the Gaudi flags."""
+
+    bf16: bool | None = _bf16_flag()  # type: ignore[assignment]
+
+
+@dataclass
+class GaudiRLOOConfig(_TrlArguments, RLOOConfig):
+    """`trl.RLOOConfig`, plus the Gaudi flags."""
+
+    bf16: bool | None = _bf16_flag()  # type: ignore[assignment]
+
+
+class GaudiSFTTrainer(GaudiTrainerMixin, StaticSFTLoss, SFTTrainer):
+    """`trl.SFTTrainer`, with what `GaudiTrainer` adds."""
+
+    gaudi_traits = TrainerTraits(
+        GaudiSFTConfig, scales_loss_for_ranks=True, stock_saving=(SFTTrainer,)
+    )
+
+
+class GaudiDPOTrainer(GaudiTrainerMixin, StaticDPOLoss, DPOTrainer):
+    """`trl.DPOTrainer`, with what `GaudiTrainer` adds."""
+
+    gaudi_traits = TrainerTraits(GaudiDPOConfig, stock_saving=(DPOTrainer,))
+
+
+class GaudiKTOTrainer(GaudiTrainerMixin, StaticKTOLoss, KTOTrainer):
+    """`trl.KTOTrainer`, with what `GaudiTrainer` adds."""
+
+    gaudi_traits = TrainerTraits(GaudiKTOConfig, stock_saving=(KTOTrainer,))
+
+
+class GaudiRewardTrainer(GaudiTrainerMixin, RewardTrainer):
+    """`trl.RewardTrainer`, with what `GaudiTrainer` adds."""
+
+    gaudi_traits = TrainerTraits(GaudiRewardConfig, stock_saving=(RewardTrainer,))
+
+
+class GaudiGRPOTrainer(GaudiTrainerMixin, OnlineTrainer, GRPOTrainer):
+    """`trl.GRPOTrainer`, with what `GaudiTrainer` adds."""
+
+    gaudi_traits = TrainerTraits(
+        GaudiGRPOConfig,
+        extra_models=("ref_model", "reward_funcs"),
+        applies_buckets=True,
+        stock_saving=(GRPOTrainer,),
+    )
+
+
+class GaudiRLOOTrainer(GaudiTrainerMixin, OnlineTrainer, RLOOTrainer):
+    """`trl.RLOOTrainer`, with what `GaudiTrainer` adds."""
+
+    gaudi_traits = TrainerTraits(
+        GaudiRLOOConfig,
+        extra_models=("ref_model", "reward_funcs"),
+        applies_buckets=True,
+        stock_saving=(RLOOTrainer,),
+    )

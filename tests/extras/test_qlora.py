@@ -1,0 +1,57 @@
+"""LoRA on weights that bitsandbytes has quantized, against the stock Trainer on the CPU."""
+
+import importlib.util
+
+import pytest
+import torch
+from transformers import AutoModelForCausalLM, BitsAndBytesConfig
+
+from optimum_gaudi_ext import GaudiError
+from tests.support import tiny
+
+pytestmark = pytest.mark.skipif(
+    not importlib.util.find_spec("bitsandbytes"), reason="run by `make test-compat`"
+)
+SGD = {**tiny.SGD, "learning_rate": 0.05}
+
+
+@pytest.fixture(autouse=True)
+def _saved_model():
+    tiny.model("llama", initializer_range=0.1).save_pretrained("tiny")
+
+
+def adapted(device, kind="nf4"):
+    import peft
+
+    quantization = BitsAndBytesConfig(load_in_4bit=True, bnb_4bit_quant_type=kind)
+    model = AutoModelForCausalLM.from_pretrained(
+        "tiny", quantization_config=quantization, device_map=device, use_kernels=False
+    )
+    torch.manual_seed(0)
+    return peft.get_peft_model(model, peft.LoraConfig(task_type="CAUSAL_LM"))
+
+
+@pytest.mark.hpu
+@pytest.mark.parametrize(
+    "flags",
+    [{}, {"bf16": True}, pytest.param({"torch_compile": True}, marks=pytest.mark.long)],
+    ids=str,
+)
+def test_nf4_trains_through_the_sdks_operator(flags):
+    tiny.arguments(**flags)
+    with torch.profiler.profile() as trace:
+        found = tiny.outcome(tiny.trainer(adapted("hpu"), **SGD, **flags))
+    assert "hpu::dequantize_nf4" in {event.name for event in trace.events()}
+    expected = tiny.on_cpu(adapted("cpu"), **SGD)
+    for key in ("losses", "norms"):
+        tiny.assert_same(found[key], expected[key], tolerance=2e-2 if "bf16" in flags else 1e-4)
+
+
+@pytest.mark.hpu
+@pytest.mark.parametrize(
+    ("kind", "lazy", "reason"), [("nf4", True, "not in lazy mode"), ("fp4", False, "only NF4")]
+)
+def test_what_the_sdk_lacks_is_refused(kind, lazy, reason):
+    tiny.arguments(use_lazy_mode=lazy)
+    with pytest.raises(GaudiError, match=reason):
+        tiny.trainer(adapted("hpu", kind), use_lazy_mode=lazy)

@@ -1,0 +1,189 @@
+"""The TRL trainers' losses, metrics, reads and graphs, against TRL's own on the CPU."""
+
+import dataclasses
+import json
+import os
+import random
+from pathlib import Path
+from unittest import mock
+
+import datasets
+import peft
+import pytest
+import torch
+import transformers
+
+from tests.support import tiny
+from tests.support.counting import InSteps
+
+pytestmark = pytest.mark.compat
+ONLINE = ("GRPO", "RLOO")
+KINDS = ("SFT", "DPO", "KTO", "Reward", *ONLINE)
+OURS_ALONE = ("per_second", "memory", "graph", "time", "flos", "train_loss")
+
+
+@pytest.fixture(autouse=True)
+def _saved_models():
+    model = tiny.model("llama", vocabulary=257, initializer_range=0.2, pad_token_id=0)
+    ends = model.lm_head.weight.data[0]
+    ends *= 4  # So that some completions end early.
+    scorer = transformers.LlamaForSequenceClassification(
+        transformers.LlamaConfig(**{**model.config.to_dict(), "id2label": {0: "reward"}})
+    )
+    for folder, one in (("tiny", model), ("scorer", scorer)):
+        one.save_pretrained(folder)
+        tiny.padding_tokenizer().save_pretrained(folder)
+
+
+def records(kind, count=256):
+    generator = random.Random(0)
+
+    def text():
+        return "".join(generator.choices("abcdefgh ", k=generator.randint(2, 14)))
+
+    columns = {"SFT": ("prompt", "completion"), "KTO": ("prompt", "completion")}
+    columns |= dict.fromkeys(ONLINE, ("prompt", "letter"))
+    names = columns.get(kind, ("prompt", "chosen", "rejected"))
+    label = (lambda: {"label": generator.random() < 0.5}) if kind == "KTO" else dict
+    return [{name: text() for name in names} | label() for _ in range(count)]
+
+
+def reward(completion_ids, letter, **_):
+    return [sum(ids) % 7 + len(word) for ids, word in zip(completion_ids, letter, strict=True)]
+
+
+def sample(probabilities, num_samples):
+    """The card has a generator of its own, so both draw by this noise, which is fixed."""
+    noise = torch.rand(probabilities.shape, generator=torch.Generator().manual_seed(0))
+    return (probabilities / -noise.log().to(probabilities.device)).argmax(-1, keepdim=True)
+
+
+def make(kind, ours=True, lora=False, rewards=(reward,), **flags):
+    from optimum_gaudi_ext import trl as gaudi_trl  # isort: skip
+    import trl
+
+    flags = {**tiny.FLAGS, **tiny.SGD, "learning_rate": 0.01, "bf16": False, **flags}
+    options = {"train_dataset": datasets.Dataset.from_list(records(kind))}
+    if kind in ONLINE:
+        flags |= {"num_generations": 2, "max_completion_length": 12, "beta": 0.1}
+        options["reward_funcs"] = list(rewards)
+    module, prefix = (gaudi_trl, "Gaudi") if ours else (trl, "")
+    device = {"use_lazy_mode": True} if ours else {"use_cpu": True}
+    args = getattr(module, f"{prefix}{kind}Config")(**flags, **device)
+    if lora:
+        options["peft_config"] = peft.LoraConfig(
+            task_type="SEQ_CLS" if kind == "Reward" else "CAUSAL_LM"
+        )
+    torch.manual_seed(0)
+    model = "scorer" if kind == "Reward" else "tiny"
+    return getattr(module, f"{prefix}{kind}Trainer")(model, args=args, **options)
+
+
+def logs(trainer, **options):
+    with mock.patch("torch.multinomial", sample):
+        trainer.train(**options)
+    steps = [log for log in trainer.state.log_history if "loss" in log]
+    assert len(steps) == trainer.args.max_steps
+    return [
+        {
+            name: float(value)
+            for name, value in log.items()
+            if not any(p in name for p in OURS_ALONE)
+        }
+        for log in steps
+    ]
+
+
+def assert_same(found, expected):
+    torch.testing.assert_close(found, expected, rtol=1e-3, atol=1e-4, equal_nan=True)
+
+
+@pytest.mark.hpu
+@pytest.mark.parametrize(
+    ("kind", "flags"),
+    [
+        *((kind, {"lora": lora}) for kind in KINDS for lora in (False, True)),
+        ("SFT", {"packing": True, "max_length": 32, "gradient_accumulation_steps": 2}),
+        ("DPO", {"loss_type": ["hinge", "ipo", "sigmoid_norm"], "loss_weights": [1, 0.01, 2]}),
+        ("DPO", {"loss_type": ["apo_zero"]}),
+        ("KTO", {"loss_type": "apo_zero_unpaired", "undesirable_weight": 1.2}),
+        ("GRPO", {"rewards": (reward, "scorer"), "gradient_accumulation_steps": 2}),
+    ],
+    ids=lambda value: value if isinstance(value, str) else ", ".join(value),
+)
+def test_they_log_what_trl_does(kind, flags):
+    found = logs(make(kind, shape_buckets=2, **flags))
+    assert_same(found, logs(make(kind, ours=False, **flags)))
+
+
+@pytest.mark.hpu
+@pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.sampled(every=2)
+def test_a_resume_goes_on_as_an_unbroken_run(kind):
+    flags = {"lora": True, "save_strategy": "steps", "save_steps": 2}
+    whole = logs(make(kind, **flags))
+    resumed = logs(make(kind, **flags), resume_from_checkpoint="out/checkpoint-2")
+    for log in (*whole, *resumed):
+        del log["num_tokens"]  # Most of TRL's trainers count anew.
+    assert_same(resumed, whole)
+
+
+def store_trls_logs(kind):
+    found = logs(make(kind, ours=False, lora=True, output_dir="stock"))
+    Path(f"expected-{os.environ['RANK']}.json").write_text(json.dumps(found))
+
+
+@pytest.fixture
+def kind_on_two_ranks(request, fork_server):
+    fork_server.run(store_trls_logs, {"kind": request.param}, ranks=2)
+    return request.param
+
+
+@pytest.mark.hpu(ranks=2)
+@pytest.mark.parametrize("kind_on_two_ranks", KINDS, indirect=True)
+@pytest.mark.sampled(every=2)
+def test_on_two_ranks(kind_on_two_ranks):
+    expected = json.loads(Path(f"expected-{os.environ['RANK']}.json").read_text())
+    assert_same(logs(make(kind_on_two_ranks, lora=True)), expected)
+
+
+@pytest.mark.simulated
+@pytest.mark.parametrize(
+    ("kind", "flags"),
+    [
+        *((kind, {}) for kind in KINDS),
+        ("SFT", {"packing": True, "max_length": 32}),
+        ("GRPO", {"rewards": ["scorer"], "shape_buckets": 1}),
+    ],
+    ids=lambda value: value if isinstance(value, str) else ", ".join(value),
+)
+def test_with_buckets_the_graphs_settle(kind, flags):
+    flags = {"max_steps": 30, "logging_steps": 10, "bf16": True, "shape_buckets": 2, **flags}
+    counted = InSteps(trainer := make(kind, **flags))
+    trainer.train()
+    assert counted.graphs[-10:] == [0] * 10
+    assert sum(counted.reads) == 0 or kind in ("Reward", *ONLINE)
+
+
+@pytest.mark.hpu
+def test_a_teacher_may_be_given_by_name():
+    from optimum_gaudi_ext import GaudiArgumentsMixin, GaudiTrainerMixin  # isort: skip
+    import trl
+
+    config = dataclasses.dataclass(type("Ours", (GaudiArgumentsMixin, trl.DistillationConfig), {}))
+    mixed = type("Mixed", (GaudiTrainerMixin, trl.DistillationTrainer), {})
+    data = datasets.Dataset.from_list(records("GRPO"))
+    args = config(**{**tiny.FLAGS, "max_steps": 1}, max_completion_length=4)
+    trainer = mixed("tiny", teacher_model="tiny", args=args, train_dataset=data)
+    assert trainer.train().training_loss == pytest.approx(0, abs=1e-3)  # It is its own teacher.
+
+
+def test_they_keep_trls_defaults():
+    from optimum_gaudi_ext import trl as gaudi_trl  # isort: skip
+    import trl
+
+    for kind in KINDS:
+        ours = getattr(gaudi_trl, f"Gaudi{kind}Config")("out", use_cpu=True).to_dict()
+        stock = getattr(trl, f"{kind}Config")("out", use_cpu=True).to_dict()
+        del stock["logging_nan_inf_filter"]  # It would read the loss at each step.
+        assert {name: ours[name] for name in stock} == stock
