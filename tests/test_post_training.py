@@ -153,7 +153,7 @@ def test_on_two_ranks(kind_on_two_ranks):
     [
         *((kind, {}) for kind in KINDS),
         ("SFT", {"packing": True, "max_length": 32}),
-        ("GRPO", {"rewards": ["scorer"], "shape_buckets": 1}),
+        ("GRPO", {"rewards": ["scorer"]}),
     ],
     ids=lambda value: value if isinstance(value, str) else ", ".join(value),
 )

@@ -33,7 +33,13 @@ _STEP_HOOKS = (
     "_prepare_position_ids_for_generation",
     "_update_model_kwargs_for_generation",
 )
-_DECODER_INPUTS = {"input_ids", "attention_mask", "logits_processor", "prefix_allowed_tokens_fn"}
+_DECODER_INPUTS = {
+    "input_ids",
+    "attention_mask",
+    "labels",
+    "logits_processor",
+    "prefix_allowed_tokens_fn",
+}
 
 
 def static_cache_settings(model: Any) -> dict[str, Any]:

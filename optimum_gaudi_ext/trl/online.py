@@ -8,6 +8,8 @@ import torch
 from optimum_gaudi_ext.modeling.introspection import stock_model
 from optimum_gaudi_ext.runtime.attributes import swapped
 
+_LEAST_REWARD_STEP = 64  # Another tokenizer counts the text anew, so its lengths spread widely.
+
 
 class _OnTheHost:
     """An accelerator whose `device` is the CPU."""
@@ -46,7 +48,7 @@ class OnlineTrainer:
             return stock(prompts)
 
     def _calculate_rewards(self: Any, *positional: Any, **keywords: Any) -> Any:
-        multiple = self.args.shape_buckets and self.pad_to_multiple_of
+        multiple = self.args.shape_buckets and max(self.pad_to_multiple_of or 0, _LEAST_REWARD_STEP)
         tokenizers = [_padding_to(multiple, one) for one in self.reward_processing_classes]
         with swapped(self, "reward_processing_classes", tokenizers):
             return super()._calculate_rewards(*positional, **keywords)  # type: ignore[misc]

@@ -185,4 +185,4 @@ def test_steps_read_nothing_and_soon_meet_no_new_graph(kind):
         counts[-1].distinct_graphs
         == counts[len(trainer.get_train_dataloader()) + 1].distinct_graphs
     )
-    assert counts[-1].distinct_graphs <= 8
+    assert counts[-1].distinct_graphs - counts[0].distinct_graphs <= 6  # After the kernels' check.
