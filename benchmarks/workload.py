@@ -104,6 +104,8 @@ def make_trainer(system, options, size, on_hpu):
     rows = make_rows(options.lengths, size, options.steps)
     model = make_model(options.model, size)
     model = model.bfloat16() if pure_bf16 else model
+    if system == "stock" and options.model == "Mixtral":
+        model.set_experts_implementation("eager")  # The default needs operators that a card lacks.
     return Trainer(model=model, args=args, train_dataset=rows, data_collator=collate, **extra)
 
 
