@@ -253,7 +253,8 @@ def test_the_stock_trainers_reads_are_blamed_on_the_line_that_starts_it():
     code = "from tests.support import tiny\ntiny.stock_trainer(logging_steps=9).train()"
     report, _ = rehearse(script(code), env={"PT_HPU_AUTOLOAD": "1"})
     assert {(one["file"], one["line"], one["kind"]) for one in report["findings"]} == {
-        ("script.py", 2, "host_read")
+        ("script.py", 2, "host_read"),
+        ("script.py", 2, "cpu_operator"),  # Torch's fused AdamW.
     }
     assert any(one["inside"].startswith("transformers.trainer.") for one in report["findings"])
     assert all("GaudiTrainer" in one["fix"] for one in report["findings"])

@@ -111,7 +111,7 @@ def test_the_fused_layer_of_the_contributors_page_passes_its_test():
     registry = Path("optimum_gaudi_ext/modeling/registry.py")
     head, tail = registry.read_text().rsplit(")", 1)
     registry.write_text(
-        head.replace(" import ", " import offset_rms_norm, ", 1) + line + ")" + tail
+        head.replace(" import (", " import (offset_rms_norm,", 1) + line + ")" + tail
     )
     result = python("-m", "pytest", "tests/training/test_offset_rms_norm.py")
     assert "1 passed" in result.stdout

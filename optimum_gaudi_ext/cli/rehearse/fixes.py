@@ -87,6 +87,8 @@ def for_cpu_operator(operator: str, inside: str | None) -> tuple[str, str]:
         f"A card would hand {operator} to the CPU, with a wait and two copies: the operator table "
         "of SDK 1.19 lacks it."
     )
+    if operator.startswith("_fused_adam"):
+        return message, "Use GaudiTrainer, which has the SDK's fused AdamW, or --optim adamw_torch."
     if inside and inside.startswith("transformers."):
         return message, "The model's own code does this. A later SDK may have the operator."
     return message, "Build it from other operators, or do it in the collator."
