@@ -18,28 +18,19 @@ SHAPE = {"layers": 4, "width": 128, "heads": 4, "vocabulary": 512, "longest": LE
 def measure_here(size):
     from optimum_gaudi_ext import GaudiTrainer, GaudiTrainingArguments  # isort: skip
     import torch
-    from transformers import TrainerCallback
     from workload import make_model
 
-    peaks = []
-
-    class Peak(TrainerCallback):
-        def on_step_begin(self, *_, **__):
-            torch.hpu.reset_peak_memory_stats()
-            self.resident = torch.hpu.memory_allocated()
-
-        def on_pre_optimizer_step(self, *_, **__):
-            peaks.append(torch.hpu.max_memory_allocated() - self.resident)
+    from tests.support.counting import InSteps
 
     with tempfile.TemporaryDirectory() as folder:
         flags = {"max_steps": 2, "per_device_train_batch_size": 1, "save_strategy": "no"}
         args = GaudiTrainingArguments(folder, context_parallel_size=size, **flags)
         tokens = torch.arange(LENGTH) % SHAPE["vocabulary"]
         rows = [{"input_ids": tokens, "labels": tokens}] * 2
-        GaudiTrainer(
-            make_model("Llama", SHAPE), args, train_dataset=rows, callbacks=[Peak()]
-        ).train()
-    print("\n" + json.dumps({"peak": peaks[-1]}))
+        trainer = GaudiTrainer(make_model("Llama", SHAPE), args, train_dataset=rows)
+        counted = InSteps(trainer)
+        trainer.train()
+    print("\n" + json.dumps({"peak": counted.peaks[-1]}))
 
 
 def measure(size):

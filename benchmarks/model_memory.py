@@ -15,6 +15,8 @@ from optimum_gaudi_ext import GaudiTrainer, GaudiTrainingArguments  # noqa: E402
 import torch  # noqa: E402
 import transformers  # noqa: E402
 
+from tests.support.counting import InSteps  # noqa: E402
+
 ROWS, LENGTH, VOCABULARY = 2, 512, 151_936
 SIZES = {"hidden_size": 128, "num_attention_heads": 2, "num_key_value_heads": 2}
 SIZES |= {"num_hidden_layers": 4, "intermediate_size": 128}
@@ -23,16 +25,6 @@ EXPERTS = {"num_local_experts": 64, "num_experts_per_tok": 4, "vocab_size": 256}
 
 def peak(config, skipped):
     """Bytes above those of the weights, up to the optimizer's step."""
-    peaks = []
-
-    class Peak(transformers.TrainerCallback):
-        def on_step_begin(self, *_, **__):
-            torch.hpu.reset_peak_memory_stats()
-            self.resident = torch.hpu.memory_allocated()
-
-        def on_pre_optimizer_step(self, *_, **__):
-            peaks.append(torch.hpu.max_memory_allocated() - self.resident)
-
     with tempfile.TemporaryDirectory() as folder:
         flags = {"max_steps": 1, "per_device_train_batch_size": ROWS, "save_strategy": "no"}
         args = GaudiTrainingArguments(folder, bf16=True, skip_replacements=skipped, **flags)
@@ -40,8 +32,9 @@ def peak(config, skipped):
         tokens = torch.randint(config.vocab_size, (ROWS, LENGTH))
         rows = [{"input_ids": row, "labels": row} for row in tokens]
         model = transformers.AutoModelForCausalLM.from_config(config)
-        GaudiTrainer(model, args, train_dataset=rows, callbacks=[Peak()]).train()
-    return peaks[0]
+        counted = InSteps(trainer := GaudiTrainer(model, args, train_dataset=rows))
+        trainer.train()
+    return counted.peaks[0]
 
 
 if __name__ == "__main__":

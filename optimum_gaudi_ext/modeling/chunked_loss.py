@@ -12,13 +12,12 @@ from contextlib import contextmanager
 from typing import Any
 
 import torch
-import transformers
 from torch.utils import _pytree
 from torch.utils.checkpoint import checkpoint
 from transformers.loss.loss_utils import ForCausalLMLoss
 
 from optimum_gaudi_ext.modeling.experts import product_dtype
-from optimum_gaudi_ext.modeling.introspection import IGNORED_LABEL, stock_model
+from optimum_gaudi_ext.modeling.introspection import IGNORED_LABEL, is_stock_class, stock_model
 from optimum_gaudi_ext.modeling.replacement import Replacement
 from optimum_gaudi_ext.runtime import card
 from optimum_gaudi_ext.runtime.attributes import swapped
@@ -193,7 +192,7 @@ def _matches(model: Any) -> bool:
     """A subclass may do anything with the logits."""
     return (
         getattr(model, "lm_head", None) is not None
-        and getattr(transformers, type(model).__name__, None) is type(model)
+        and is_stock_class(model)
         and hasattr(model.lm_head, "out_features")
         and model.loss_function is ForCausalLMLoss
     )

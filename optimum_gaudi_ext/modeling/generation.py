@@ -110,7 +110,8 @@ def _decode(
     tokens, place = decoder.tokens, torch.tensor([decoder.width]).to(model.device)
     added = decoder.width - done  # Our own padding, which no processor may see.
     ends, padding = generation_config._eos_token_tensor, generation_config._pad_token_tensor
-    ends = None if ends is None else ends.to(model.device)
+    if ends is not None:
+        ends, padding = ends.to(model.device), padding.to(model.device)
     running = torch.ones(rows, 1, dtype=torch.bool).to(model.device)
     length = torch.tensor(done).to(model.device)  # That at which the stock loop would stop.
     step: Callable[..., Any] = graphs.replayed(decoder) if hpu_graphs else decoder
@@ -128,7 +129,7 @@ def _decode(
             chosen = scores.argmax(-1, keepdim=True)
         length = length + running.any()
         if ends is not None:
-            chosen = torch.where(running, chosen, padding.to(model.device))
+            chosen = torch.where(running, chosen, padding)
             running = running & (chosen != ends).all(-1, keepdim=True)
         tokens.index_copy_(1, place, chosen)
         place = place + 1

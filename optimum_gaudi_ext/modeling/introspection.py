@@ -6,6 +6,7 @@ from contextlib import contextmanager
 from typing import Any
 
 import torch
+import transformers
 from transformers.modeling_utils import PreTrainedModel
 
 IGNORED_LABEL = -100
@@ -21,6 +22,11 @@ def stock_model(model: Any) -> Any:
     model = getattr(model, "_orig_mod", model)  # Below `torch.compile`.
     base = model.get_base_model() if hasattr(model, "get_base_model") else model
     return base if isinstance(base, PreTrainedModel) else None
+
+
+def is_stock_class(model: Any) -> bool:
+    """One of Transformers' own classes, and no subclass of it."""
+    return getattr(transformers, type(model).__name__, None) is type(model)
 
 
 def is_causal_language_model(model: Any) -> bool:

@@ -4,10 +4,10 @@ import itertools
 from typing import Any
 
 import torch
-import transformers
 
 from optimum_gaudi_ext.modeling.introspection import (
     is_causal_language_model,
+    is_stock_class,
     rounding_tolerance,
     stock_model,
 )
@@ -66,7 +66,7 @@ class ShapeBuckets:
 
 def _loss_ignores_filler(model: Any) -> bool:
     """True of the cross-entropy of Transformers' own models, in which rows are independent."""
-    if model is None or getattr(transformers, type(model).__name__, None) is not type(model):
+    if model is None or not is_stock_class(model):
         return False
     config, batch_norm = model.config, torch.nn.modules.batchnorm._BatchNorm
     return bool(
