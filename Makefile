@@ -17,10 +17,10 @@ TEST_ENVIRONMENTS := .venv/.dev .venv-4.55/.ready .venv-5.3/.ready .venv-peer/.r
 	.venv-extras/.ready
 
 .PHONY: demo environments docs test test-compat test-long bench bench-architectures bench-memory \
-	bench-checkpoints bench-train lint format
+	bench-checkpoints bench-estimate bench-train lint format
 
 demo: .venv/.base
-	$(BIN)/gaudi-ext train --max_steps 70 --save_strategy no
+	$(BIN)/gaudi-ext train --max_length 128 --max_steps 70 --save_strategy no
 
 # Side by side: an install keeps one core busy.
 environments:
@@ -57,9 +57,13 @@ bench-memory: .venv/.base
 bench-checkpoints: .venv/.base
 	$(BIN)/python benchmarks/checkpoint_cost.py
 
+bench-estimate: .venv/.dev
+	$(BIN)/python benchmarks/estimates.py
+
 bench-train: .venv/.dev
 	$(BIN)/python benchmarks/train_speed.py
 	$(BIN)/python benchmarks/train_memory.py
+	$(BIN)/python benchmarks/host_memory.py
 
 lint: .venv/.dev
 	$(BIN)/ruff check

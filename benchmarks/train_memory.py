@@ -1,4 +1,4 @@
-"""Peak memory of `gaudi-ext train` on 20 MB and 200 MB. Writes a section of docs/train.md."""
+"""Peak memory of `gaudi-ext train` on 20 MB and 200 MB. Writes a section of docs/data.md."""
 
 import csv
 import itertools
@@ -16,7 +16,8 @@ from optimum_gaudi_ext.cli.data.reading import python_manual
 MEGABYTES = (20, 200)
 FORMATS = {"txt": "text", "jsonl": "json", "json": "json", "csv": "csv", "parquet": "parquet"}
 TRAIN = [sys.executable, "-m", "optimum_gaudi_ext", "train"]
-BRIEFLY = "--max_steps 2 --per_device_train_batch_size 1 --per_device_eval_batch_size 1 --use_cpu"
+BRIEFLY = "--max_steps 2 --max_length 128 --use_cpu"
+BRIEFLY += " --per_device_train_batch_size 1 --per_device_eval_batch_size 1"
 PEER = "import datasets, sys; datasets.load_dataset(sys.argv[1], data_files=sys.argv[2])"
 
 
@@ -78,4 +79,4 @@ if __name__ == "__main__":
         rows = [[job, small[job][0], large[job][0], small[job][1], large[job][1]] for job in small]
         header = ["Peak memory", "20 MB of text", "200 MB", "`load_dataset`, 20 MB", "200 MB"]
         print(text := table(header, rows))
-        publish("memory", text, "train.md")
+        publish("memory", text, "data.md")

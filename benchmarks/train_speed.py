@@ -1,6 +1,6 @@
 """Real tokens a second of `gaudi-ext train`, beside the stock Trainer padded to max_length.
 
-Runs on the CPU, on the paragraphs of the Python manual. Writes a section of docs/train.md.
+Runs on the CPU, on the paragraphs of the Python manual. Writes a section of docs/data.md.
 """
 
 import json
@@ -17,7 +17,8 @@ import transformers
 
 from optimum_gaudi_ext.cli.data.columns import Columns
 from optimum_gaudi_ext.cli.data.reading import Data, python_manual
-from optimum_gaudi_ext.cli.fine_tune import Job, make_trainer
+from optimum_gaudi_ext.cli.fine_tune import Run
+from optimum_gaudi_ext.cli.job import Job
 
 MODEL = "distilbert/distilgpt2"
 ROWS_A_BATCH = {128: 4, 256: 2, 512: 1}
@@ -44,7 +45,7 @@ def ours(length, flags):
     path.write_text(json.dumps([{"text": text} for text in paragraphs()]))
     # With evaluation data nothing is held out, so both train on the same records.
     job = Job(MODEL, Data([str(path)], Columns()), Data([str(path)], Columns()), length)
-    return make_trainer(job, GaudiTrainingArguments(**flags), say=lambda _: None)
+    return Run(job, GaudiTrainingArguments(**flags), say=lambda _: None).trainer()
 
 
 class Clock(transformers.TrainerCallback):
@@ -87,4 +88,4 @@ if __name__ == "__main__":
     text = table([*header, "Ours", "Ratio"], rows)
     text += f"\n\n{len(paragraphs()):,} paragraphs. Transformers {transformers.__version__}."
     print(text)
-    publish("speed", text, "train.md")
+    publish("speed", text, "data.md")

@@ -14,6 +14,7 @@ from optimum_gaudi_ext.planning.secrets import hide
 
 COMMANDS = {
     "train": "fine-tune a causal language model on your own data",
+    "estimate": "say whether a `train` job fits a card, from the model's config alone",
     "run": "run a script so that its flags decide the Gaudi mode, whatever it imports first",
     "doctor": "check this host, and show the plan that flags would give",
     "rehearse": "run a script, or `train`, on a simulated Gaudi, and say what will be slow",

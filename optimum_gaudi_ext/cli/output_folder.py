@@ -1,5 +1,6 @@
 """An empty output folder starts a run, one with the same fingerprint resumes, any other refuses."""
 
+import glob
 import hashlib
 import itertools
 import json
@@ -23,6 +24,7 @@ _FREE_FLAGS = re.compile(
     r"|dataloader_(?!drop_last).*|data|preview|output_dir|overwrite_output_dir|push_to_hub"
     r"|resume_from_checkpoint|report_to|run_name|project|disable_tqdm|gaudi_strict|local_rank"
     r"|throughput_warmup_steps|adjust_throughput|include_num_input_tokens_seen|encoding"
+    r"|merge|sample_length"
 )
 _TOO_LOW = (
     " The held-out rows may now include some that it was trained on, so their loss is too low."
@@ -34,17 +36,25 @@ _OLD_TOKENS = (
 
 
 def default_folder(parent: str, model: str, given: dict[str, Any]) -> str:
-    """The first that is free, or in which this very command was interrupted."""
-    name, now = f"{parent}/{Path(model).resolve().name}", _fingerprint(given)
-    for number in itertools.count(1):
-        folder = f"{name}-{number}" if number > 1 else name
-        run = _read_run(Path(folder))
+    """The one in which this very command was interrupted, or else the first that is free."""
+    name, now = Path(model).resolve().name, _fingerprint(given)
+    for folder in sorted(Path(parent).glob(f"{glob.escape(name)}*")):
+        run = _read_run(folder)
         same = (run.get("flags"), run.get("names")) == (now["flags"], now["names"])
         same = same and now["from"] in (None, run.get("from"))
         resumes = same and not (run["finished"] or _is_rehearsal(run)) and _checkpoints(folder)
-        if not os.path.lexists(folder) or (resumes and not given.get("overwrite_output_dir")):
-            break
-    return folder
+        is_ours = re.fullmatch(r"(-\d+)?", folder.name.removeprefix(name))
+        if resumes and is_ours and not given.get("overwrite_output_dir"):
+            return str(folder)
+    numbered = (f"{parent}/{name}{f'-{n}' * (n > 1)}" for n in itertools.count(1))
+    return next(folder for folder in numbered if not os.path.lexists(folder))
+
+
+def likely_checkpoints(flags: Any) -> list[Path]:
+    """Of the run that these flags go on with, as far as that is known before the devices are."""
+    if flags.resume_from_checkpoint:
+        return [Path(flags.resume_from_checkpoint)]
+    return [] if flags.overwrite_output_dir else _checkpoints(flags.output_dir)[::-1]
 
 
 class OutputFolder:
@@ -62,7 +72,8 @@ class OutputFolder:
         self.resume: str | bool = arguments.resume_from_checkpoint or False
         before, checkpoints = _read_run(folder), _checkpoints(folder)
         if existing == folder:
-            self._start_or_resume(before, checkpoints, lora=bool(given.get("lora_rank")))
+            self._start_or_resume(before, checkpoints)
+            self._refuse_a_mix(bool(given.get("lora_rank") and not given.get("merge")))
         if self.resume and "save_total_limit" not in given:
             # Our default must not delete what the run was asked to keep. If that is unknown, all.
             if not (before or checkpoints):
@@ -77,7 +88,7 @@ class OutputFolder:
             return [Path(self.resume)]
         return _checkpoints(self._path)[::-1] if self.resume else []
 
-    def _start_or_resume(self, before: dict[str, Any], checkpoints: list[Path], lora: bool) -> None:
+    def _start_or_resume(self, before: dict[str, Any], checkpoints: list[Path]) -> None:
         folder, asked = self._path, self.checkpoints_to_resume
         weights = [*folder.glob("*.safetensors"), *folder.glob("*model*.bin")]
         others = [path for path in folder.iterdir() if not _LEFTOVER.fullmatch(path.name)]
@@ -87,15 +98,13 @@ class OutputFolder:
             raise self._refusal("holds work that is no rehearsal. Name another, or none.")
         is_here = any(folder.samefile(p.parent) for one in asked for p in (one, one.resolve()))
         if is_here or self._arguments.overwrite_output_dir:
-            other, what = ("config", "whole model") if lora else ("adapter_config", "LoRA adapter")
-            if (folder / f"{other}.json").exists():  # `from_pretrained` would put the two together.
-                raise self._refusal(f"holds a {what}, which this run would mix with. Name another.")
-        elif is_taken or (holds_work and self._run["from"] not in (None, before.get("from"))):
+            return
+        if is_taken or (holds_work and self._run["from"] not in (None, before.get("from"))):
             raise self._refusal(
                 "is not empty. Name another, or pass --overwrite_output_dir, or "
                 "--resume_from_checkpoint with one of its checkpoints."
             )
-        elif checkpoints:
+        if checkpoints:
             if {_identity(checkpoints[-1]), checkpoints[-1].name} & {*before.get("abandoned", ())}:
                 raise GaudiError(
                     f"{checkpoints[-1]} is not from the run that was last started there. Pass "
@@ -103,6 +112,13 @@ class OutputFolder:
                 )
             self.resume, self._run["from"] = True, before.get("from")
             self.check_same_run()
+
+    def _refuse_a_mix(self, saves_adapter: bool) -> None:
+        """`from_pretrained` would put an adapter and whole weights together."""
+        kinds = (("adapter_config", "LoRA adapter"), ("config", "whole model"))
+        other, what = kinds[saves_adapter]
+        if (self._path / f"{other}.json").exists():
+            raise self._refusal(f"holds a {what}, which this run would mix with. Name another.")
 
     def _refusal(self, cause: str) -> GaudiError:
         return GaudiError(f"--output_dir {self._path} {cause}")
@@ -169,7 +185,8 @@ def _changes(before: dict[str, Any], now: dict[str, Any]) -> str:
         for name in sorted({*old, *new})
         if old.get(name) != new.get(name)
     ]
-    if before["devices"] != now["devices"]:
+    # Another kind of device is the machine's doing, and another number of them the command's.
+    if len({re.sub(r" x \w+", "", run["devices"]) for run in (before, now)}) > 1:
         changes.append(f"{before['devices']} (now {now['devices']})")
     if not changes and now["data"] not in (None, before.get("data")):
         changes.append("other data, or another tokenizer")

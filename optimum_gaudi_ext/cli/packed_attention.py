@@ -7,11 +7,10 @@ import torch
 from torch.utils.hooks import RemovableHandle
 from transformers import MODEL_FOR_MASKED_LM_MAPPING
 
-from optimum_gaudi_ext.modeling.introspection import dry_run
+from optimum_gaudi_ext.modeling.introspection import dry_run, rounding_tolerance
 
 _ATTENTION_LAYERS = {"full_attention", "sliding_attention", "chunked_attention"}
 _WINDOWS = ("sliding_window", "attention_chunk_size")
-_TOLERANCE = 1e-4
 
 
 def keep_records_apart(model: Any) -> RemovableHandle:
@@ -55,8 +54,8 @@ def obstacle_to_packing(model: Any, length: int, can_run: bool) -> str | None:
 
 def _packed_equals_alone(model: Any) -> bool:
     """No list of rules is complete."""
-    tokens = (torch.arange(8) * 7 % 13 + 3)[None]
-    positions = torch.tensor([[0, 1, 2, 0, 1, 2, 3, 4]])
+    tokens = (torch.arange(8, device=model.device) * 7 % 13 + 3)[None]
+    positions = torch.tensor([[0, 1, 2, 0, 1, 2, 3, 4]], device=model.device)
     with dry_run(model):
         alone = model(input_ids=tokens[:, 3:], use_cache=False).logits
         try:
@@ -64,4 +63,5 @@ def _packed_equals_alone(model: Any) -> bool:
                 packed = model(input_ids=tokens, position_ids=positions, use_cache=False).logits
         except Exception:  # Each model has its own way to refuse such a mask.
             return False
-    return bool((packed[:, 3:] - alone).norm() <= _TOLERANCE * alone.norm())
+    error = (packed[:, 3:] - alone).float().norm() / alone.float().norm()
+    return bool(error <= rounding_tolerance(model, autocast=False))

@@ -27,11 +27,19 @@ class Provenance(TrainerCallback):
         self._before = _recorded(found[1].get("stateful_callbacks") if found else None)
         self.first_release: bool = self._before.get("first_release", bool(self._checkpoint))
         self.day = date.fromisoformat(self._before.get("date", date.today().isoformat()))
+        # A run keeps the defaults that it began with. Those of 0.1.0 are not recorded.
+        self.length: int | None = self._before.get("length", 128 if found else None)
+        self.dtype: str | None = self._before.get("dtype", "fp32" if found else None)
         self._now = {"first_release": self.first_release, "date": self.day.isoformat()}
         self._loss_to_repeat: float | None = None
 
-    def set_held_out(self, digest: str) -> None:
-        self._now["held_out"] = digest
+    def revision_of(self, model: str) -> str | None:
+        """The commit of the Hub that the run began with."""
+        revision: str | None = self._before.get("revisions", {}).get(model)
+        return revision
+
+    def record(self, **facts: Any) -> None:
+        self._now.update(facts)
 
     def set_base(self, model: Any, name: str, timeout: timedelta) -> None:
         """For LoRA, whose checkpoints don't hold these weights."""

@@ -6,9 +6,12 @@ import os
 from pathlib import Path
 from typing import Any
 
+from huggingface_hub import HfApi
 from transformers.integrations.integration_utils import TensorBoardCallback
 
 from optimum_gaudi_ext.cli.utils import write_atomically
+
+ADAPTER = "adapter"  # A folder: beside merged weights, `from_pretrained` would apply it again.
 
 
 def name_base(model: Any, public: bool) -> None:
@@ -24,6 +27,16 @@ def point_to_base(adapter: str, base: str) -> None:
         file = Path(adapter, "adapter_config.json")
         config = {**json.loads(file.read_bytes()), "base_model_name_or_path": os.path.abspath(base)}
         write_atomically(file, json.dumps(config, indent=2).encode())
+
+
+def upload_merged(folder: Path, repository: str, arguments: Any) -> None:
+    """The trainer would save its adapter there again, and upload that."""
+    HfApi(token=arguments.hub_token).upload_folder(
+        repo_id=repository,
+        folder_path=folder,
+        revision=arguments.hub_revision,
+        ignore_patterns=[".*", "_*", "checkpoint-*", f"{ADAPTER}/*"],
+    )
 
 
 def log_no_paths(trainer: Any) -> None:

@@ -8,6 +8,7 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
+from optimum_gaudi_ext.cli.job import Job, Lora
 from optimum_gaudi_ext.planning.messages import GaudiError, report
 
 
@@ -29,16 +30,7 @@ def _opening(settings: str) -> str:
     return re.split("[:=]", settings)[0][:60]
 
 
-def check_our_flags(flags: Any) -> None:
-    if flags.max_length < 2:
-        raise GaudiError(f"--max_length must be 2 or more, not {flags.max_length}.")
-    if flags.lora_rank < 0:
-        raise GaudiError(f"--lora_rank must be 1 or more, or 0 for none, not {flags.lora_rank}.")
-    if flags.lora_rank and not importlib.util.find_spec("peft"):
-        raise GaudiError("--lora_rank needs the peft extra: pip install peft.")
-
-
-def check_flags(arguments: Any) -> None:
+def check_flags(arguments: Any, job: Job) -> None:
     for name in ("bf16_full_eval", "fp16_full_eval"):
         if getattr(arguments, name):
             raise GaudiError(
@@ -65,17 +57,57 @@ def check_flags(arguments: Any) -> None:
         )
     if arguments.do_predict:
         report(["--do_predict has no effect: there is no test set."], arguments.gaudi_strict)
+    if arguments.use_liger_kernel and not importlib.util.find_spec("liger_kernel"):
+        raise GaudiError("--use_liger_kernel needs the liger-kernel package. Drop the flag.")
+    if job.lora:
+        _check_lora(arguments, job.lora)
 
 
-def check_trainer(trainer: Any) -> None:
-    """Try on a stand-in what the trainer would build only after the first evaluation."""
+def _check_lora(arguments: Any, lora: Lora) -> None:
+    zero = getattr(arguments.deepspeed_plugin, "deepspeed_config", {}).get("zero_optimization", {})
+    if lora.in_4bit:
+        check_4bit(arguments.gaudi_plan.mode, bool(arguments.fsdp) or zero.get("stage") == 3)
+        if not importlib.util.find_spec("bitsandbytes"):
+            raise GaudiError("--load_in_4bit needs the qlora extra: pip install bitsandbytes.")
+    if lora.merge and arguments.push_to_hub and arguments.hub_strategy != "end":
+        raise GaudiError(
+            "--merge publishes the merged model alone, at the end. Drop --hub_strategy."
+        )
+    gathers = (value for key, value in zero.items() if key.endswith("weights_on_model_save"))
+    state = (arguments.fsdp_config or {}).get("state_dict_type", "FULL_STATE_DICT")
+    if lora.merge and ((zero.get("stage") == 3 and not all(gathers)) or state != "FULL_STATE_DICT"):
+        raise GaudiError(
+            "--merge needs a whole adapter, and the engine's config has it saved in shards. Take "
+            "state_dict_type or stage3_gather_16bit_weights_on_model_save out of that config."
+        )
+
+
+def check_4bit(mode: str, is_sharded: bool) -> None:
+    if mode == "lazy":
+        raise GaudiError(
+            "Intel supports --load_in_4bit in eager and compile mode, not in lazy mode. Pass "
+            "--use_lazy_mode False, or --torch_compile."
+        )
+    if is_sharded:
+        raise GaudiError("FSDP and ZeRO-3 can't shard the weights of --load_in_4bit. Drop one.")
+
+
+def check_skeleton(model: Any, base: Any, job: Job, arguments: Any) -> None:
+    """Try on a model with no weights what the trainer would do only once they are loaded."""
     import torch
-    from transformers import get_scheduler
-    from transformers.utils.import_utils import is_liger_kernel_available
+    from transformers import Trainer, get_scheduler
+    from transformers.integrations.integration_utils import get_reporting_integration_callbacks
 
-    arguments = trainer.args
+    from optimum_gaudi_ext.planning.speed import SpeedFlags
+    from optimum_gaudi_ext.training.flags.planner import TrainerPlanner
+
+    if base.is_quantized and job.lora and (job.lora.merge or job.lora.in_4bit):
+        raise GaudiError(
+            f"--model {job.model} is quantized already. For --merge or --load_in_4bit, name the "
+            "model that it was made from."
+        )
     with as_flag_errors("The optimizer's flags: "):
-        trainer.get_optimizer_cls_and_kwargs(arguments, trainer.model)
+        Trainer.get_optimizer_cls_and_kwargs(arguments, model)
         betas = (arguments.adam_beta1, arguments.adam_beta2)
         optimizer = torch.optim.AdamW(
             [torch.zeros(1)], arguments.learning_rate, betas, arguments.adam_epsilon
@@ -84,25 +116,35 @@ def check_trainer(trainer: Any) -> None:
         get_scheduler(
             arguments.lr_scheduler_type, optimizer, 1, 10**9, arguments.lr_scheduler_kwargs
         )
+    with as_flag_errors("--report_to: "):
+        for callback in get_reporting_integration_callbacks(arguments.report_to):
+            callback()
+    if arguments.gaudi_strict:  # Otherwise these are warnings, which the trainer gives.
+        planner = TrainerPlanner(arguments, None, own_optimizer=False)
+        plan = planner.prepare(model, arguments, planner.plan(arguments, planner.config))
+        planner.speed_flags(SpeedFlags.of(arguments), arguments, plan, model, generates=False)
+    if arguments.resume_from_checkpoint:
+        _check_checkpoint_fits(Path(arguments.resume_from_checkpoint), model)
+
+
+def check_loader(arguments: Any, rows: Any) -> None:
+    from torch.utils.data import DataLoader
+
+    names = ("num_workers", "prefetch_factor", "persistent_workers")
     with as_flag_errors("The data loader's flags: "):
-        batches = len(trainer.get_train_dataloader())
-    if batches == 0:
+        DataLoader(rows, **{name: getattr(arguments, f"dataloader_{name}") for name in names})
+    ranks = arguments.world_size // arguments.context_parallel_size
+    if arguments.dataloader_drop_last and len(rows) < arguments.per_device_train_batch_size * ranks:
         raise GaudiError(
             "--dataloader_drop_last leaves no batch. Lower the batch size, or add text."
         )
-    if arguments.use_liger_kernel and not is_liger_kernel_available():
-        raise GaudiError("--use_liger_kernel needs the liger-kernel package. Drop the flag.")
-    if arguments.resume_from_checkpoint:
-        _check_checkpoint_fits(Path(arguments.resume_from_checkpoint), trainer.model)
 
 
 def _check_checkpoint_fits(checkpoint: Path, model: Any) -> None:
     from safetensors import SafetensorError, safe_open
 
-    shapes = {  # PEFT saves without its adapter's name, and ZeRO-3 holds a part of each weight.
-        name.replace(".default.", "."): list(getattr(weight, "ds_shape", weight.shape))
-        for name, weight in model.state_dict(keep_vars=True).items()
-    }
+    weights = model.state_dict().items()  # PEFT saves them without its adapter's name.
+    shapes = {name.replace(".default.", "."): list(weight.shape) for name, weight in weights}
     for file in checkpoint.glob("*.safetensors"):
         try:
             saved: Any = safe_open(file, "pt")
@@ -110,7 +152,8 @@ def _check_checkpoint_fits(checkpoint: Path, model: Any) -> None:
             return  # The trainer names the damage.
         stored = {name: saved.get_slice(name).get_shape() for name in saved.keys()}  # noqa: SIM118
         shared = stored.keys() & shapes.keys()
-        if not shared or any(stored[name] != shapes[name] for name in shared):
+        adapters = (sum(".lora_" in name for name in names) for names in (stored, shapes))
+        if not shared or any(stored[n] != shapes[n] for n in shared) or len({*adapters}) > 1:
             raise GaudiError(
-                f"{checkpoint} holds another model's weights. Pass its --model and --lora_rank."
+                f"{checkpoint} holds another model's weights. Pass its --model and LoRA's flags."
             )

@@ -1,23 +1,21 @@
 """The command line of `gaudi-ext train`."""
 
 import argparse
-import dataclasses
 import importlib.util
 import io
 import os
 import re
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, NoReturn
+from typing import Any, NoReturn
 
 from optimum_gaudi_ext.cli import flags_file
 from optimum_gaudi_ext.cli.data.columns import ROLES
-from optimum_gaudi_ext.cli.train_checks import as_flag_errors
 from optimum_gaudi_ext.cli.utils import parse_bool
 from optimum_gaudi_ext.planning.messages import GaudiError
+from optimum_gaudi_ext.planning.secrets import hide
 from optimum_gaudi_ext.runtime.imports import import_transformers
-
-if TYPE_CHECKING:
-    from optimum_gaudi_ext.training.arguments import GaudiTrainingArguments
 
 _OUR_DEFAULTS = {
     "num_train_epochs": 1.0,
@@ -27,6 +25,8 @@ _OUR_DEFAULTS = {
     "do_train": True,
     "do_eval": True,
 }
+_LISTS = ("data", "eval_data", "lora_targets")
+_DTYPES = {"bf16": "bf16", "bfloat16": "bf16", "fp32": "fp32", "float32": "fp32", "auto": None}
 
 
 class _OneMessage(argparse.ArgumentParser):
@@ -50,6 +50,20 @@ class _OneMessage(argparse.ArgumentParser):
         return flags
 
 
+@contextmanager
+def parsed(argv: list[str]) -> Iterator[tuple[argparse.Namespace, dict[str, Any]]]:
+    """No error in this block shows a secret of these flags, though libraries quote them."""
+    words = list(argv)
+    try:
+        flags, given = parse(argv)
+        words += (f"--{name}={value}" for name, value in given.items())  # A file's flags too.
+        yield flags, given
+    except GaudiError as error:
+        if (hidden := hide(str(error), words)) != str(error):
+            raise GaudiError(hidden) from None
+        raise
+
+
 def parse(argv: list[str]) -> tuple[argparse.Namespace, dict[str, Any]]:
     """Return every flag, and those that the user gave. Neither the SDK nor a model is loaded."""
     ours, from_file = _OneMessage(add_help=False, allow_abbrev=False), {}
@@ -58,7 +72,7 @@ def parse(argv: list[str]) -> tuple[argparse.Namespace, dict[str, Any]]:
         path, argv = Path(argv[0]).expanduser(), argv[1:]
         typed = ours.parse_known_args(argv)[0]
         # Repeated on the command line, these add up. But together they replace the file's.
-        replaced = [f"--{name}" for name in ("data", "eval_data") if getattr(typed, name)]
+        replaced = [f"--{name}" for name in _LISTS if getattr(typed, name)]
         entries = flags_file.read_flags(path, typed.encoding).items()
         from_file = {at: one for at, one in entries if one[0].partition("=")[0] not in replaced}
     words = [word for entry in from_file.values() for word in entry] + argv
@@ -66,7 +80,7 @@ def parse(argv: list[str]) -> tuple[argparse.Namespace, dict[str, Any]]:
     if "--preview" in words:  # Alone with our own flags, it need not wait for torch's import.
         flags, others = ours.parse_known_args(words)
         if flags.preview and not others:
-            return flags, {}
+            return flags, _given(ours, words, flags)
 
     parser = _whole_parser()
     for where, entry in from_file.items():
@@ -74,19 +88,16 @@ def parse(argv: list[str]) -> tuple[argparse.Namespace, dict[str, Any]]:
             parser.parse_all(entry)
         except GaudiError as error:
             raise GaudiError(f"{where}: {error}") from error
-    flags, unset = parser.parse_all(words), object()
-    lists = [name for name in ("data", "eval_data") if getattr(flags, name)]
+    flags = parser.parse_all(words)
+    return flags, _given(parser, words, flags)
+
+
+def _given(parser: _OneMessage, words: list[str], flags: argparse.Namespace) -> dict[str, Any]:
+    unset = object()
+    lists = [name for name in _LISTS if getattr(flags, name)]
     blank = argparse.Namespace(**{name: [] if name in lists else unset for name in vars(flags)})
     given = vars(parser.parse_all(words, blank))
-    return flags, {name: value for name, value in given.items() if value is not unset}
-
-
-def training_arguments(flags: argparse.Namespace) -> "GaudiTrainingArguments":
-    from optimum_gaudi_ext.training.arguments import GaudiTrainingArguments
-
-    names = (field.name for field in dataclasses.fields(GaudiTrainingArguments) if field.init)
-    with as_flag_errors():
-        return GaudiTrainingArguments(**{name: getattr(flags, name) for name in names})
+    return {name: value for name, value in given.items() if value is not unset}
 
 
 def _whole_parser() -> _OneMessage:
@@ -138,16 +149,36 @@ def _add_our_flags(parser: argparse.ArgumentParser) -> None:
     )
     for role in ROLES:
         add(f"{role}_column", f"The column that holds the {role}, if not {role!r}.")
-    add("max_length", "Tokens in each row of a batch.", type=int, default=128)
-    add("lora_rank", "Train LoRA adapters of this rank. 0 trains all weights.", type=int, default=0)
+    switch = {"type": _boolean, "nargs": "?", "const": True, "default": False}
     add(
-        "preview",
-        "Print the number of records, the columns used and the first records, and stop.",
-        type=_boolean,
-        nargs="?",
-        const=True,
-        default=False,
+        "chat_template",
+        "alpaca, chatml, a Jinja file, or a model whose template to use. Unset, the model's own, "
+        "or else alpaca.",
     )
+    add("max_length", "Tokens in a row. Unset, enough for the data, up to 4096.", type=int)
+    add(
+        "dtype",
+        "bf16 or fp32: of the arithmetic and the frozen weights. Unset, bf16 on a Gaudi.",
+        type=_dtype,
+    )
+    add("lora_rank", "Train LoRA adapters of this rank. 0 trains all weights.", type=int, default=0)
+    add("lora_alpha", "LoRA's alpha. Unset, twice the rank.", type=float)
+    add("lora_targets", "The layers to adapt. Unset, each linear one but the head.", **several)
+    add("load_in_4bit", "Hold the frozen weights of a LoRA run in NF4.", **switch)
+    add("merge", "Save whole weights from a LoRA run.", **switch)
+    add(
+        "sample_length",
+        "The most tokens in each of the two answers that are printed at the end. 0 prints none.",
+        type=int,
+        default=100,
+    )
+    add("preview", "Show the data and stop. With --model, as that model will get it.", **switch)
+
+
+def _dtype(word: str) -> str | None:
+    if word.lower() not in _DTYPES:
+        raise argparse.ArgumentTypeError(f"{word!r} is neither bf16 nor fp32")
+    return _DTYPES[word.lower()]
 
 
 def _encoding(name: str) -> str:

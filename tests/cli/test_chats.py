@@ -210,6 +210,11 @@ def test_with_trl_a_template_that_drops_all_reasoning_gives_way_to_its_form_for_
     assert found.startswith("Hm.\n</think>\n\nOne.<")
 
 
+def test_reasoning_may_quote_the_arguments_as_python_prints_them():
+    chat = [CALLS[0], reply(tool_calls=[call()], reasoning_content="So {'turns': 3}.")]
+    assert learnt("qwen3", chat) == ["<think>\nSo {'turns': 3}.\n</think>\n\n" + QWEN_CALL]
+
+
 def test_reasoning_in_the_text_stays_there_if_the_template_has_no_other_place():
     assert learnt("smollm2", THINKS) == [THINKS[1]["content"] + "<|im_end|>\n"]
 
@@ -217,13 +222,8 @@ def test_reasoning_in_the_text_stays_there_if_the_template_has_no_other_place():
 @pytest.mark.parametrize(
     ("name", "chat", "columns", "cause"),
     [
-        *((name, CALLS, {}, "no place for the tool call 'spin'") for name in ("smollm2", "phi4")),
-        ("phi3", [CALLS[0], {**CALLS[1], "weight": 0}, *THINKS], {}, "tool call 'spin'"),
-        ("phi3", [user("4?"), {"role": "tool", "content": "4"}, reply("Yes")], {}, "message 2,"),
         ("qwen3", [{"role": "critic", "content": "Boo"}, *THINKS], {}, "role is 'critic'"),
-        ("smollm2", THINKS, {"functions": [TOOL]}, "no place for the tool 'spin'"),
         ("llama3_1", [CALLS[0], {**CALLS[1], "content": "Sure."}], {}, "text beside its tool"),
-        ("llama3_1", [user("1?"), reply("One.", thinking="Hm.")], {}, "the reply's reasoning"),
         ("gptoss", [CALLS[0], reply(tool_calls=[call(), call()])], {}, "more than one tool call"),
         ("qwen2_5", [CALLS[0], reply(tool_calls=[call('{"turns": ')])], {}, "the arguments"),
         ("qwen3", [user("How?"), reply("Write </think> last.")], {}, "changes the reply's text"),
@@ -234,6 +234,31 @@ def test_reasoning_in_the_text_stays_there_if_the_template_has_no_other_place():
 def test_what_a_template_would_lose_stops_the_run(name, chat, columns, cause):
     with pytest.raises(GaudiError, match=f"a.jsonl, line 1: .*{cause}"):
         learnt(name, chat, **columns)
+
+
+@pytest.mark.parametrize("name", ["smollm2", "phi3", "phi4", None])
+def test_a_template_with_no_place_for_tools_gets_one_and_is_saved_with_it(name):
+    tokenizer = tokenizer_with(template(name)) if name else tiny.byte_tokenizer()
+    results = [{"role": "tool", "content": text} for text in ("dizzy", "sick")]
+    calls = reply("Sure.", tool_calls=[call({"turns": 3}), call({})], reasoning_content="Hm.")
+    chat = [{"role": "system", "content": "Obey."}, user("Spin."), calls, *results, reply("Done.")]
+    tools = [{"type": "function", "function": TOOL}]
+    (prompt, first), (later, last) = prompts_and_replies(tokenizer, chat, tools=tools)
+    assert "Obey.\n\n" in prompt
+    assert json.dumps(tools[0]) in prompt
+    assert first.startswith("<think>\nHm.\n</think>\n\nSure.\n" + QWEN_CALL.partition("<|")[0])
+    assert first.count("<tool_call>") == 2
+    assert "<tool_response>\ndizzy\n</tool_response>\n<tool_response>\nsick" in later
+    assert last.startswith("Done.<")
+
+    list(source := sequences(tokenizer, [chat], tools=tools))
+    saved = {"chat_template": source.template.to_save, "tokenize": False}
+    assert later == tokenizer.apply_chat_template(
+        chat[:-1], tools=tools, add_generation_prompt=True, **saved
+    )
+    if name:
+        plain = tokenizer.apply_chat_template(THINKS, tokenize=False)
+        assert tokenizer.apply_chat_template(THINKS, **saved) == plain
 
 
 def test_a_system_message_that_only_the_prompt_has_is_kept_and_not_learnt():
@@ -255,6 +280,16 @@ def test_a_template_writes_the_day_on_which_the_run_began():
     assert "date: 2020-02-03" in prompts_and_replies(tokenizer, THINKS, recipe=recipe)[0][0]
 
 
+def test_a_templates_clock_stands_still_however_it_is_read():
+    tokenizer = tokenizer_with(
+        "{% set form = '%-d %b %Y, ' ~ '%H:%M:%S.%f' %}{{ strftime_now(form) }}"
+        "{% for m in messages %} {{ m.content }}<end>{% endfor %}"
+    )
+    recipe = TokenizationOptions(datetime.date(2020, 2, 3))
+    ((prompt, _),) = prompts_and_replies(tokenizer, [user("1?"), reply("One.")], recipe=recipe)
+    assert prompt == "3 Feb 2020, 00:00:00.000000 1?<end>"
+
+
 def test_the_sequences_of_one_chat_are_held_out_together():
     tokenizer = tokenizer_with(template("qwen3"))
     chats = [[user(f"#{n}#"), reply("One."), user("And?"), reply("Two.")] for n in range(40)]
@@ -267,25 +302,29 @@ def test_the_sequences_of_one_chat_are_held_out_together():
     assert not set(train) & set(held_out)
 
 
-def train_a_base_model(*flags):
+def train_a_base_model(*flags, capsys):
     tokenizer = tokenizer_with(template("phi4"))
     tokenizer.save_pretrained("base")
     tiny.model("llama", vocabulary=len(tokenizer), initializer_range=0.3).save_pretrained("base")
     Path("a.jsonl").write_text((json.dumps({"messages": [user("Hi"), reply("Yo")]}) + "\n") * 20)
     job = "train --model base --data a.jsonl --max_length 32 --output_dir out --save_strategy no"
+    job += " --sample_length 9"
     assert main([*job.split(), "--max_steps", "40", "--learning_rate", "1e-2", *flags]) == 0
     tokenizer = AutoTokenizer.from_pretrained("out")
     prompt = tokenizer.apply_chat_template(
         [user("Hi")], add_generation_prompt=True, return_dict=True, return_tensors="pt"
     )["input_ids"]
     tokens = AutoModelForCausalLM.from_pretrained("out").generate(prompt, max_new_tokens=9)
-    return tokenizer, tokenizer.decode(tokens[0, prompt.shape[1] :])
+    answer = tokenizer.decode(tokens[0, prompt.shape[1] :])
+    assert f'After: "{answer}"\n' in capsys.readouterr().out
+    return tokenizer, answer
 
 
-def test_a_base_model_stops_at_the_token_that_it_learnt_to_end_with():
-    tokenizer, answer = train_a_base_model()
+def test_a_base_model_stops_at_the_token_that_it_learnt_to_end_with(capsys):
+    tokenizer, answer = train_a_base_model(capsys=capsys)
     assert (answer, tokenizer.eos_token) == ("Yo<|im_end|>", "<|im_end|>")
 
 
-def test_an_adapter_learns_to_end_with_a_token_at_which_its_base_model_stops():
-    assert train_a_base_model("--lora_rank", "8")[1] == "Yo<|im_end|><end>"
+def test_an_adapter_learns_to_end_with_a_token_at_which_its_base_model_stops(capsys):
+    """In a base model, the template's own may be one of many that its head can't tell apart."""
+    assert train_a_base_model("--lora_rank", "8", capsys=capsys)[1] == "Yo<end>"

@@ -402,7 +402,7 @@ def test_only_parquet_and_the_hub_need_the_extra(monkeypatch):
 
 def test_the_preview_counts_and_shows(capsys):
     write("a.csv", "Report\nQ;A;id\ncafé;007;1\nempty;;2\n".encode("cp1252") + b"q;a;3\n" * 4)
-    flags = "train --preview --data a.csv --prompt_column q --completion_column a --model none"
+    flags = "train --preview --data a.csv --prompt_column q --completion_column a"
     assert main([*flags.split(), "--max_steps", "3", "--encoding", "Windows-1252"]) == 0
     shown = capsys.readouterr().out
     assert "5 records in a.csv, from the columns 'Q' (prompt) and 'A' (completion)." in shown

@@ -10,7 +10,8 @@ from transformers import AutoConfig, AutoModelForCausalLM, TrainerCallback
 
 from optimum_gaudi_ext.cli.data.columns import Columns
 from optimum_gaudi_ext.cli.data.reading import Data
-from optimum_gaudi_ext.cli.fine_tune import Job, make_trainer
+from optimum_gaudi_ext.cli.fine_tune import Run
+from optimum_gaudi_ext.cli.job import Job, Lora
 from optimum_gaudi_ext.cli.packed_attention import obstacle_to_packing
 from optimum_gaudi_ext.cli.provenance import weights_digest
 from optimum_gaudi_ext.simulator import read_counts
@@ -49,8 +50,9 @@ def make(model, lora_rank=0, said=None, **flags):
         tiny.byte_tokenizer().save_pretrained(folder)
         Path(name).write_text(json.dumps(rows))
     arguments.distributed_state.wait_for_everyone()
-    job = Job(folder, Data([name], Columns()), Data([name], Columns()), 32, lora_rank)
-    return make_trainer(job, arguments, say=([] if said is None else said).append)
+    lora = Lora(lora_rank) if lora_rank else None
+    job = Job(folder, Data([name], Columns()), Data([name], Columns()), 32, lora, given=flags)
+    return Run(job, arguments, say=([] if said is None else said).append).trainer()
 
 
 def loss_of_each_alone(model):

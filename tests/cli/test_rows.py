@@ -143,14 +143,10 @@ def test_a_chat_is_written_by_its_template_and_only_the_replies_are_learnt(endin
     assert learnt == ["_" * 20 + "yes<end>" + "_" * 11 + last_reply]
 
 
-@pytest.mark.parametrize(
-    ("template", "message"),
-    [(None, "has no chat template"), ("{{ raise_exception('No system role') }}", "No system role")],
-)
-def test_a_chat_that_cannot_be_written_is_named(template, message):
+def test_a_chat_that_cannot_be_written_is_named():
     tokenizer = tiny.byte_tokenizer()
-    tokenizer.chat_template = template
-    with pytest.raises(GaudiError, match=f"a.jsonl, line 1.*{message}"):
+    tokenizer.chat_template = "{{ raise_exception('No system role') }}"
+    with pytest.raises(GaudiError, match=r"a.jsonl, line 1.*No system role"):
         list(Sequences(data({"messages": CHAT}), tokenizer, 64))
 
 

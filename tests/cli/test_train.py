@@ -270,9 +270,26 @@ def test_a_16_bit_checkpoint_is_trained_in_fp32(job):
         ("--metric_for_best_model accuracy", "must be loss"),
         ("--resume_from_checkpoint other", "another model's weights"),
         ("--deepspeed missing.json", "missing.json"),
+        ("--merge", "Add --lora_rank"),
+        ("--lora_alpha 8", "Add --lora_rank"),
+        ("--lora_rank 2 --lora_alpha 0", "above 0"),
+        ("--lora_rank 2 --lora_targets c_fc q_proj", "Choose from: c_attn c_proj c_fc."),
+        ("--lora_rank 2 --lora_targets lm_head", "no layer 'lm_head'"),
+        ("--lora_rank 2 --load_in_4bit", "pip install bitsandbytes"),
+        ("--lora_rank 2 --merge --push_to_hub --hub_strategy checkpoint", "Drop --hub_strategy"),
+        ("--dtype int8", "neither bf16 nor fp32"),
+        ("--dtype bf16 --fp16", "contradicts"),
+        ("--chat_template missing.jinja", "no such file"),
+        ("--chat_template short.txt", "no Jinja template"),
+        ("--chat_template {{oops", "not valid Jinja, in line 1"),
+        ("--chat_template tiny", "has no chat template"),
+        ("--model other", "tokenizer"),
+        ("--report_to wandb", "wandb"),
+        ("--gaudi_strict --flash_attention_fp8", "--flash_attention_fp8"),
     ],
 )
-def test_a_mistake_ends_with_one_message_before_any_training(job, flags, message, capsys):
+def test_a_mistake_ends_with_one_message_before_any_weight(job, flags, message, capsys):
+    Path("tiny/model.safetensors").unlink()
     BertConfig().save_pretrained("bert")
     tiny.model("llama").save_pretrained("other")
     Path("other/trainer_state.json").touch()
@@ -348,4 +365,6 @@ def test_ctrl_c_ends_a_rehearsal_of_train_with_its_report(job, cards):
 @pytest.mark.long
 @pytest.mark.simulated
 def test_rehearse_train_with_the_real_model_and_text():
-    check_lazy_rehearsal("train", "--max_steps", "20")
+    check_lazy_rehearsal(
+        "train", "--max_length", "128", "--max_steps", "12", "--sample_length", "8"
+    )

@@ -1,6 +1,8 @@
 """What a resumed `gaudi-ext train` keeps, forgets and refuses."""
 
+import contextlib
 import datetime
+import io
 import json
 import re
 import shutil
@@ -8,6 +10,7 @@ from pathlib import Path
 
 import pytest
 import torch
+from transformers import AutoModelForCausalLM, PreTrainedTokenizerBase
 
 from optimum_gaudi_ext import GaudiWarning
 from optimum_gaudi_ext.cli.main import main
@@ -133,3 +136,87 @@ def test_a_run_of_the_first_release_whose_tokens_differ_is_left_as_it_is(stored_
     with pytest.warns(GaudiWarning) as heard:
         assert main([*stored_job, "--resume_from_checkpoint", "outputs/tiny/checkpoint-4"]) == 0
     assert "some that it was trained on" in " ".join(tiny.our_warnings(heard))
+
+
+@pytest.fixture
+def chat_job(job):
+    lines = (json.dumps({"instruction": f"{n}?", "output": str(7**n % 999)}) for n in range(60))
+    Path("data.txt").write_text("\n".join(lines))
+    return [*job[:3], *job[5:], "--save_steps", "4"]  # With no --max_length.
+
+
+def assert_same_weights(*folders):
+    tiny.assert_same(*(AutoModelForCausalLM.from_pretrained(f).state_dict() for f in folders))
+
+
+def test_a_restart_has_the_same_rows_whatever_the_tokenizer_does_now(chat_job, monkeypatch, capsys):
+    assert main([*chat_job, "--output_dir", "unbroken"]) == 0
+    interrupt(chat_job, after_step=6)
+    assert Path("outputs/tiny/.gaudi-rows").stat().st_mode & 0o077 == 0
+    monkeypatch.setattr(PreTrainedTokenizerBase, "apply_chat_template", lambda *_, **__: 1 / 0)
+    assert main(chat_job) == 0
+    assert "Resuming after step 4" in capsys.readouterr().out
+    assert_same_weights("outputs/tiny", "unbroken")
+    assert not list(Path("outputs/tiny").glob(".gaudi-rows*"))
+
+
+def test_stored_rows_never_hide_a_change_to_the_files_and_may_be_damaged(chat_job, capsys):
+    Path("t.jinja").write_text(template := "{% for m in messages %}{{ m.content }}{% endfor %}")
+    chat_job += ["--chat_template", "t.jinja", "--output_dir", "out"]
+    interrupt(chat_job, after_step=6)
+    Path("t.jinja").write_text(f">{template}")
+    assert main(chat_job) == 2
+    assert "other data" in capsys.readouterr().err
+    Path("t.jinja").write_text(template)
+    rows = Path("out/.gaudi-rows")
+    rows.write_bytes(rows.read_bytes()[:-4] + b"XXXX")
+    assert main(chat_job) == 0
+    assert "Resuming after step 4" in capsys.readouterr().out
+
+
+def test_a_restart_finds_its_folder_after_an_earlier_one_was_deleted(job, capsys):
+    Path("outputs/tiny").mkdir(parents=True)
+    interrupt([*job, "--save_steps", "4"], after_step=6)
+    Path("outputs/tiny").rmdir()
+    assert main([*job, "--save_steps", "4"]) == 0
+    assert "Resuming after step 4" in capsys.readouterr().out
+
+
+def test_a_restart_keeps_the_commit_of_the_hub_that_it_began_with(job, monkeypatch, tmp_path):
+    cached = tmp_path / "cache" / "models--ann--tiny"
+
+    def publish(commit):
+        shutil.copytree("tiny", cached / "snapshots" / commit)
+        (cached / "refs").mkdir(exist_ok=True)
+        (cached / "refs" / "main").write_text(commit)
+
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_CACHE", str(cached.parent))
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", True)
+    job += ["--model", "ann/tiny", "--lora_rank", "2", "--merge", "--save_steps", "4"]
+    publish("a" * 40)
+    assert main([*job, "--output_dir", "unbroken"]) == 0
+    interrupt(job, after_step=6)
+    tiny.model(vocabulary=257, initializer_range=0.1).save_pretrained("tiny")
+    publish("b" * 40)
+    assert main(job) == 0
+    assert_same_weights("outputs/tiny", "unbroken")
+
+
+@pytest.mark.hpu
+def test_a_run_keeps_its_precision_on_another_device(job, monkeypatch):
+    job += ["--lora_rank", "2", "--save_steps", "4", "--output_dir", "out"]
+    interrupt(job, after_step=6)
+    monkeypatch.setenv("ACCELERATE_USE_CPU", "true")
+    with pytest.warns(GaudiWarning, match="the device was hpu and is cpu"):
+        assert main(job) == 0
+    assert state_of("out/checkpoint-10")["stateful_callbacks"]["gaudi-ext train"]["dtype"] == "bf16"
+
+
+@pytest.mark.hpu
+def test_a_run_of_the_first_release_keeps_that_releases_defaults(stored_job):
+    assert Provenance([Path("outputs/tiny/checkpoint-4")]).length == 128
+    with contextlib.redirect_stdout(printed := io.StringIO()), pytest.warns(GaudiWarning):
+        assert main(stored_job) == 0
+    assert re.search(r"device +hpu.*mixed_precision +no ", printed.getvalue(), re.DOTALL)
+    unbroken = json.loads(Path("unbroken.json").read_text())["held_out_loss_after"]
+    assert losses(printed.getvalue())[-1] == pytest.approx(unbroken, abs=0.05)

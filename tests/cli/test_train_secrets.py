@@ -56,7 +56,7 @@ def test_the_run_file_holds_no_secret_and_still_finds_its_run(job, capsys):
     assert SECRET not in output
 
 
-@pytest.mark.parametrize("rank", ["0", "2"], ids=["whole", "lora"])
+@pytest.mark.parametrize("rank", ["0", "2", "2 --merge"], ids=["whole", "lora", "merged"])
 def test_a_push_publishes_no_local_path(job, rank, monkeypatch, tmp_path):
     uploaded = []
 
@@ -76,10 +76,19 @@ def test_a_push_publishes_no_local_path(job, rank, monkeypatch, tmp_path):
         monkeypatch.setattr(
             trainer if hasattr(trainer, fake.__name__) else HfApi, fake.__name__, fake
         )
-    job[-1:] = [str(tmp_path / "data.txt"), "--model", str(tmp_path / "tiny"), "--lora_rank", rank]
+    monkeypatch.setattr(HfApi, "upload_folder", upload_folder)
+    job[-1:] = [
+        str(tmp_path / "data.txt"),
+        "--model",
+        str(tmp_path / "tiny"),
+        "--lora_rank",
+        *rank.split(),
+    ]
     job += ["--output_dir", str(tmp_path / "out"), "--save_steps", "5"]
     assert main([*job, "--push_to_hub", "--hub_token", SECRET]) == 0
 
+    assert any("adapter" in name for name, _ in uploaded) == (rank == "2")
+    assert any(name == "model.safetensors" for name, _ in uploaded) == (rank != "2")
     assert any(name.startswith("runs/") for name, _ in uploaded)
     assert not [name for name, content in uploaded if SECRET.encode() in content]
     with_path = {name for name, content in uploaded if str(tmp_path).encode() in content}

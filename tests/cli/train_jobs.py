@@ -2,12 +2,16 @@
 
 import contextlib
 import io
+import json
 import re
 from pathlib import Path
 
 import pytest
+import torch
+from transformers import AutoConfig, AutoModelForCausalLM
 
 from optimum_gaudi_ext import GaudiTrainer, simulator
+from optimum_gaudi_ext.cli import result
 from optimum_gaudi_ext.cli.main import main
 from optimum_gaudi_ext.simulator import events
 from tests.support import tiny
@@ -19,7 +23,7 @@ def small_job():
     Path("data.txt").write_text(TEXT)
     model = tiny.save_language_model("tiny")
     flags = f"train --model {model} --max_length 16 --learning_rate 1e-2 --max_steps 10"
-    return [*flags.split(), "--data", "data.txt"]
+    return [*flags.split(), "--sample_length", "0", "--data", "data.txt"]
 
 
 def losses(output):
@@ -62,3 +66,37 @@ def rehearse_here(*words):
             status = stop.code
     print(printed.getvalue())  # For a test that fails.
     return status, printed.getvalue()
+
+
+def estimate_here(*words):
+    """The JSON of `gaudi-ext estimate`, within a test that is marked `simulated`."""
+    with pytest.MonkeyPatch.context() as patch, contextlib.redirect_stdout(out := io.StringIO()):
+        patch.setattr(simulator, "activate", lambda: None)
+        assert main(["estimate", *map(str, words), "--json"]) == 0
+    return json.loads(out.getvalue())
+
+
+def save_for_estimates(folder="model", kind="llama", **settings):
+    """Large enough that weights and activations, not rounding, decide the memory."""
+    sizes = {"hidden_size": 128, "intermediate_size": 384, "num_hidden_layers": 4}
+    sizes |= {"num_attention_heads": 4, "num_key_value_heads": 2, "vocab_size": 1024}
+    config = AutoConfig.for_model(kind, **sizes | settings)
+    AutoModelForCausalLM.from_config(config).save_pretrained(folder)
+    tiny.byte_tokenizer().save_pretrained(folder)
+    for name in ("a.jsonl", "b.jsonl"):
+        Path(name).write_text('{"text": "one short record"}\n' * 120)
+
+
+def measured_peak(*words, read=lambda: torch.hpu.max_memory_allocated()):
+    """Of two steps of `gaudi-ext train` on the simulated card, in GiB."""
+    job = "--data a.jsonl --eval_data b.jsonl --max_steps 2 --save_strategy no --sample_length 0"
+    peaks, usual = [], result.save
+
+    def save(*arguments):
+        peaks.append(read() / 2**30)
+        usual(*arguments)
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(result, "save", save)
+        assert main(["train", *job.split(), *map(str, words)]) == 0
+    return peaks[0]

@@ -7,6 +7,7 @@ import torch
 from transformers import AutoModelForCausalLM, BitsAndBytesConfig
 
 from optimum_gaudi_ext import GaudiError
+from tests.cli.train_jobs import estimate_here, measured_peak, save_for_estimates
 from tests.support import tiny
 
 pytestmark = pytest.mark.skipif(
@@ -55,3 +56,20 @@ def test_what_the_sdk_lacks_is_refused(kind, lazy, reason):
     tiny.arguments(use_lazy_mode=lazy)
     with pytest.raises(GaudiError, match=reason):
         tiny.trainer(adapted("hpu", kind), use_lazy_mode=lazy)
+
+
+@pytest.mark.simulated
+def test_the_train_command_in_4_bits_merges_and_takes_what_estimate_says():
+    save_for_estimates(hidden_size=256, intermediate_size=768)
+    job = ["--model", "model", "--max_length", 32, "--lora_rank", 4, "--load_in_4bit", "--merge"]
+    job += ["--gradient_checkpointing", "--per_device_eval_batch_size", 4]
+    tiny.arguments()  # The profiler would look for the device before the SDK has loaded.
+    with torch.profiler.profile() as trace:
+        measured = measured_peak(*job, "--learning_rate", 1e-2)
+    assert "hpu::dequantize_nf4" in {event.name for event in trace.events()}
+    assert estimate_here(*job, "--card", "gaudi2")["peak_gib"] == pytest.approx(measured, rel=0.1)
+
+    merged, base = map(AutoModelForCausalLM.from_pretrained, ("outputs/model", "model"))
+    assert {weight.dtype for weight in merged.parameters()} == {torch.bfloat16}
+    tokens = tiny.byte_tokenizer()("one short record", return_tensors="pt").input_ids
+    assert merged(tokens, labels=tokens).loss < base(tokens, labels=tokens).loss - 0.2

@@ -85,11 +85,26 @@ def blocks(page, language):
 
 
 @pytest.mark.long
-def test_the_tutorial_finds_the_new_graphs_and_its_fix_works():
-    script(blocks("tutorial.md", "python")[0], "finetune.py")
-    _, *command = shlex.split(blocks("tutorial.md", "bash")[1].replace("\\\n", ""))
+def test_the_porting_guide_finds_the_new_graphs_and_its_fix_works():
+    script(blocks("porting.md", "python")[0], "finetune.py")
+    _, *command = shlex.split(blocks("porting.md", "bash")[1].replace("\\\n", ""))
     assert ": new_graphs: " in gaudi_ext(*command).stderr
     assert ": new_graphs: " not in gaudi_ext(*command, "--shape_buckets", "4").stderr
+
+
+@pytest.mark.long
+def test_the_tutorial_ends_with_a_merged_model_that_answers_and_stops():
+    make_data, use_model = blocks("tutorial.md", "python")
+    python(script(make_data))
+    Path("job.yaml").write_text(blocks("tutorial.md", "yaml")[0])
+    commands = [shlex.split(block)[1:] for block in blocks("tutorial.md", "bash")[1:]]
+    estimate, preview, rehearsal, training = (gaudi_ext(*command) for command in commands)
+    assert "It fits." in estimate.stdout
+    assert 'LEARNT   "100 means Continue.<|endoftext|>"' in preview.stdout
+    assert re.search(r"stopped after 10 optimizer steps.*No findings", rehearsal.stderr, re.DOTALL)
+    assert re.search(r'After: "\d+ means [^"]+<\|endoftext\|>"\n', training.stdout)
+    alone = "import sys; sys.modules['peft'] = sys.modules['optimum_gaudi_ext'] = None\n"
+    assert python(script(alone + use_model)).stdout == blocks("tutorial.md", "text")[-1]
 
 
 @pytest.mark.simulated

@@ -1,7 +1,6 @@
 """Turns a chat into tokens, with each reply after the very prompt that inference would give it."""
 
 import bisect
-import datetime
 import functools
 import itertools
 import re
@@ -22,11 +21,11 @@ _PROBE = [{"role": "user", "content": "Hi"}, {"role": "assistant", "content": "H
 
 class ChatTokens:
     def __init__(
-        self, tokenizer: Any, date: datetime.date, stops: Collection[int], is_adapter: bool
+        self, tokenizer: Any, template: ChatTemplate, stops: Collection[int], is_adapter: bool
     ) -> None:
         """An adapter can't add to the `stops` of its base model, so it must learn one of those."""
         self._tokenizer, self._stops, self._is_adapter = tokenizer, stops, is_adapter
-        self._template = ChatTemplate(tokenizer, date)
+        self._template = template
         self.endings: set[int] = set()  # The tokens that replies have ended with.
 
     def sequences(self, chat: Chat, length: int, most: int) -> Iterator[tuple[list[int], Spans]]:
@@ -58,6 +57,9 @@ class ChatTokens:
         prompt, written = self._template.reply(chat, index)
         ending, end = self._ending(chat.messages[index], written)
         if ending is None or (self._is_adapter and ending not in self._stops):
+            if ending is not None:  # A base model's frozen head may be unable to write it at all.
+                end -= len(self._name(ending))
+                written = written[:end]
             eos, stops = self._tokenizer.eos_token_id, self._stops
             ending = min(stops) if self._is_adapter and stops and eos not in stops else eos
             if ending is not None and not written[:end].endswith(mark := self._name(ending)):

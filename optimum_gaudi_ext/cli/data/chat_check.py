@@ -65,7 +65,7 @@ def _faults_in_calls(message: Message, written: str) -> Iterator[str]:
         if isinstance(arguments, str):
             is_right = arguments in written and _as_json(arguments) not in written
         else:
-            in_python = repr(arguments) != _as_json(arguments) and repr(arguments) in written
+            in_python = _as_json(arguments) not in written and repr(arguments) in written
             is_right = not in_python and all(_holds_words(written, s) for s in _strings(arguments))
         if not is_right:
             yield f"leaves out or changes the arguments of the tool call {call['name']!r}"

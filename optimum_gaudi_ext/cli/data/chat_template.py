@@ -5,33 +5,41 @@ import functools
 import importlib
 import json
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from typing import Any
 
+from optimum_gaudi_ext.cli.data import templates
 from optimum_gaudi_ext.cli.data.chat_check import faults_in_prompt, faults_in_reply
 from optimum_gaudi_ext.cli.data.messages import REASONING, Message
 from optimum_gaudi_ext.cli.data.records import Chat
 from optimum_gaudi_ext.planning.messages import GaudiError
 
 _THOUGHT = re.compile(r"\s*<think>(.*?)</think>\s*(.*)", re.DOTALL)
-_NOW = re.compile(r"""strftime_now\((['"])([^'"]*)\1\)""")
 _HALF_A_TAG = re.compile(r"<[^<>\s]{0,30}\Z")
+_NO_TEMPLATE = (
+    "The model has no chat template, so chats are written in Alpaca's form, which is saved as its "
+    "template. --chat_template chooses another."
+)
+_PREAMBLE = (
+    "The chat template has no place for tools or reasoning, so they are written into the "
+    "messages' text. The saved template does the same."
+)
 
 
 class ChatTemplate:
-    def __init__(self, tokenizer: Any, date: datetime.date) -> None:
+    def __init__(self, tokenizer: Any, date: datetime.date, note: Callable[[str], None]) -> None:
         """Some templates write the `date`, and a resumed run needs the same tokens."""
-        self._tokenizer, self._date = tokenizer, date
+        self._tokenizer, self._date, self._note = tokenizer, date, note
+        self.to_save: str | None = None  # If the chats needed another than the tokenizer's.
+
+    @functools.cached_property
+    def _ours(self) -> str | None:
+        """For a tokenizer that has none."""
+        return None if self._tokenizer.chat_template else templates.built_in("alpaca")
 
     def reply(self, chat: Chat, index: int) -> tuple[str, str]:
         """The prompt and the reply, in the first form that loses nothing of either."""
-        if not self._tokenizer.chat_template:
-            raise GaudiError(
-                f"{chat.where} is a chat, but the tokenizer of {self._tokenizer.name_or_path} has "
-                "no chat template. Choose an instruction-tuned --model, put a chat_template.jinja "
-                "into the model's folder, or write the records as prompt and completion."
-            )
         *context, reply = chat.messages[: index + 1]
         failures, refusals = [], []
         for template, messages in self._forms([*context, reply]):
@@ -47,14 +55,14 @@ class ChatTemplate:
                 *faults_in_prompt(messages[:-1], chat.tools, prompt),
             ]
             if not faults:
+                self._adopt(template)
                 return prompt, written
             failures.append(faults)
         fault = min(failures, key=len, default=refusals)[0]
         try_trl = "reasoning" in fault and not _trl()
         raise GaudiError(
             f"{chat.where}: the reply in message {index + 1} can't be learnt, since the chat "
-            f"template of {self._tokenizer.name_or_path} {fault}. Change the record, "
-            "choose another --model, or put another chat_template.jinja into its folder."
+            f"template {fault}. Change the record, or choose another --model or --chat_template."
             + " TRL has a form for training of some templates: pip install trl."
             * try_trl
         )
@@ -66,16 +74,24 @@ class ChatTemplate:
         template: str | None = None,
         prompting: bool = False,
     ) -> str:
+        chosen = self._tokenizer.get_chat_template(template or self._ours, tools or None)
         text: str = self._tokenizer.apply_chat_template(
             messages,
             tools=tools or None,
-            chat_template=_dated(
-                self._tokenizer.get_chat_template(template, tools or None), self._date
-            ),
+            chat_template=templates.on_day(self._date, chosen),
             add_generation_prompt=prompting,
             tokenize=False,
         )
         return text
+
+    def _adopt(self, template: str | None) -> None:
+        """Inference must write a chat as training did."""
+        if template and template is self._with_preamble:
+            self._note(_PREAMBLE)
+            self.to_save = template
+        if self._ours:
+            self._note(_NO_TEMPLATE)
+            self.to_save = self.to_save or self._ours
 
     def _forms(self, messages: list[Message]) -> Iterator[tuple[str | None, list[Message]]]:
         """Templates differ in where they take reasoning and arguments from."""
@@ -87,9 +103,16 @@ class ChatTemplate:
                     yield template, [_with_arguments_as_json(message) for message in respelt]
 
     def _templates(self) -> Iterator[str | None]:
-        yield None  # The tokenizer's own, which inference will use.
+        yield self._ours  # None for the tokenizer's, which inference will use.
+        if self._with_preamble:
+            yield self._with_preamble
         if self._training_form:
             yield self._training_form
+
+    @functools.cached_property
+    def _with_preamble(self) -> str | None:
+        template = self._ours or self._tokenizer.chat_template
+        return templates.with_preamble(template) if isinstance(template, str) else None
 
     @functools.cached_property
     def _training_form(self) -> str | None:
@@ -106,11 +129,6 @@ def in_common(one: Sequence[Any], other: Sequence[Any]) -> int:
     if one[:size] == other[:size]:
         return size
     return next(place for place in range(size) if one[place] != other[place])
-
-
-@functools.lru_cache(maxsize=8)
-def _dated(template: str, date: datetime.date) -> str:
-    return _NOW.sub(lambda call: json.dumps(date.strftime(call[2])), template)
 
 
 def _trl() -> Any:

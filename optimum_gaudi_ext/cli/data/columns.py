@@ -1,16 +1,25 @@
 """Which of a record's columns are learnt from."""
 
 import re
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 from optimum_gaudi_ext.planning.messages import GaudiError
 
 ROLES = ("text", "prompt", "completion", "messages")
 # In this order, where a record has the columns of several.
-_KINDS = (("text",), ("prompt", "completion"), ("messages",))
+_KINDS = (("text",), ("prompt", "completion"), ("messages",), ("instruction", "output"))
+_OTHER_NAMES = {"messages": ("conversations", "conversation"), "output": ("response",)}
 # What a chat may have beside its messages, and the names that each goes by.
 _OF_CHAT = {"tools": ("tools", "functions"), "system": ("system",)}
-_OF_INSTRUCTION = ("input", "context")
+_OF_INSTRUCTION = {"input": ("input",), "context": ("context",), "history": ("history",)}
+# Those of a chat that is meant for another kind of training.
+_OF_OTHER_TASKS = {
+    "images": ("images", "image"),
+    "videos": ("videos", "video"),
+    "sounds": ("audios", "audio"),
+    "label": ("label", "kto_tag"),
+    "chosen": ("chosen",),
+}
 
 Layout = dict[str, str]  # From a role to the name that its column has in the data.
 
@@ -24,12 +33,16 @@ class Columns:
             flags = " and ".join(f"--{role}_column" for role in given)
             raise GaudiError(f"{flags} name different kinds of record. Keep those of one kind.")
         self.named = given
-        self._kinds = [{role: given.get(role, role) for role in kind} for kind in kinds or _KINDS]
+        known = {role: (role, *_OTHER_NAMES.get(role, ())) for kind in _KINDS for role in kind}
+        known |= {role: (name,) for role, name in given.items()}
+        self._kinds = [{role: known[role] for role in kind} for kind in kinds or _KINDS]
 
     def fit(self, names: Sequence[str]) -> list[dict[str, list[str]]]:
         """The kinds of record that these columns allow, each with its roles' candidates."""
-        kinds = ({role: _like(kind[role], names) for role in kind} for kind in self._kinds)
-        return [kind for kind in kinds if all(kind.values())]
+        kinds = [found for kind in self._kinds if (found := _find(kind, names)).keys() == {*kind}]
+        if any("instruction" in kind for kind in kinds):  # Alpaca's `text` repeats the others.
+            kinds.sort(key=lambda kind: "text" in kind)
+        return kinds
 
     def choose(self, where: str, names: Sequence[str]) -> Layout:
         if not (kinds := self.fit(names)):
@@ -43,13 +56,18 @@ class Columns:
 
     def needed(self, where: str, names: Sequence[str]) -> list[str]:
         """For formats that can leave a column unread, such as one of images."""
-        self.choose(where, names)
+        layout = self.choose(where, names)
         used = {name for kind in self.fit(names) for role in kind for name in kind[role]}
-        used |= {*of_chat(names).values(), *of_instruction(names)}
+        used |= {*of_chat(names, layout).values()}
+        used |= {
+            *of_instruction(names),
+            *(() if "text" in layout else of_other_tasks(names).values()),
+        }
         return [name for name in names if name in used]
 
     def missing(self, where: str, names: Sequence[str]) -> GaudiError:
-        wanted = ", or ".join(" and ".join(map(repr, kind.values())) for kind in self._kinds)
+        kinds = ((repr(known[0]) for known in kind.values()) for kind in self._kinds)
+        wanted = ", or ".join(map(" and ".join, kinds))
         fix = (
             f"Check {' and '.join(f'--{role}_column' for role in self.named)}."
             if self.named
@@ -60,18 +78,31 @@ class Columns:
         return GaudiError(f"{where}: a record needs {wanted}, but the columns are {found}. {fix}")
 
 
-def of_chat(names: Sequence[str]) -> Layout:
-    found = {
-        role: [n for one in known for n in _like(one, names)] for role, known in _OF_CHAT.items()
-    }
-    return {role: candidates[0] for role, candidates in found.items() if candidates}
+def of_chat(names: Sequence[str], layout: Layout) -> Layout:
+    """The further columns of a record that has this layout, should it be a chat."""
+    known = _OF_CHAT | (_OF_INSTRUCTION if "instruction" in layout else {})
+    return _first_of_each(known, [name for name in names if name not in layout.values()])
+
+
+def of_other_tasks(names: Sequence[str]) -> Layout:
+    return _first_of_each(_OF_OTHER_TASKS, names)
 
 
 def of_instruction(names: Sequence[str]) -> list[str]:
     """The columns that go with an instruction in Alpaca's and Dolly's records."""
     if not _like("instruction", names):
         return []
-    return [name for one in _OF_INSTRUCTION for name in _like(one, names)]
+    return list(_first_of_each(_OF_INSTRUCTION, names).values())
+
+
+def _first_of_each(known: Mapping[str, tuple[str, ...]], names: Sequence[str]) -> Layout:
+    return {role: candidates[0] for role, candidates in _find(known, names).items()}
+
+
+def _find(known: Mapping[str, tuple[str, ...]], names: Sequence[str]) -> dict[str, list[str]]:
+    """For each role, the columns that are like the first of its names that any is like."""
+    found = {role: [like for one in known[role] if (like := _like(one, names))] for role in known}
+    return {role: likes[0] for role, likes in found.items() if likes}
 
 
 def _like(wanted: str, names: Sequence[str]) -> list[str]:

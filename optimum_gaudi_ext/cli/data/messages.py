@@ -12,12 +12,12 @@ Message = dict[str, Any]
 REASONING = ("reasoning_content", "thinking", "reasoning")  # Each template reads one of these.
 _ROLES = {  # ShareGPT's, Gemini's, and OpenAI's newer and older ones.
     "human": "user",
-    "gpt": "assistant",
+    **dict.fromkeys(("gpt", "chatgpt", "bard", "bing"), "assistant"),
     "function_call": "assistant",
     "observation": "tool",
     "model": "assistant",
     "developer": "system",
-    "function": "tool",
+    **dict.fromkeys(("function", "function_response", "function-response"), "tool"),
 }
 _TEXT_PARTS = ("text", "input_text", "output_text")
 _BODIES = {"content", "value", "tool_calls", "function_call", *REASONING}
@@ -63,29 +63,39 @@ def _message(where: str, column: str, given: Any) -> Message:
     content = fields.pop("content", None)
     content = fields.pop("value", None) if content is None else content
     role = role.strip().lower()
+    if "loss_weight" in fields:  # LLaMA-Factory's name.
+        fields.setdefault("weight", fields.pop("loss_weight"))
     if role == "function_call" and content:
         fields["tool_calls"], content = content, None
     if isinstance(content, list) and all(isinstance(part, dict) for part in content):
-        content, thought = _joined_parts(where, column, content)
+        content, thought, calls = _joined_parts(where, column, content)
+        if calls:
+            fields["tool_calls"] = [*(fields.get("tool_calls") or ()), *calls]
         if thought:
             fields[REASONING[0]] = as_text(where, column, fields.get(REASONING[0])) + thought
     others = _other_fields(where, fields) if fields else {}
     return {**others, "role": _ROLES.get(role, role), "content": as_text(where, column, content)}
 
 
-def _joined_parts(where: str, column: str, parts: list[dict[str, Any]]) -> tuple[str, str]:
-    """The text and the reasoning."""
-    text = thought = ""
+def _joined_parts(
+    where: str, column: str, parts: list[dict[str, Any]]
+) -> tuple[str, str, list[Any]]:
+    """The text, the reasoning and the tool calls."""
+    text, thought, calls = "", "", []
     for part in parts:
         kind = str(part.get("type") or "text").lower()
-        body = part.get("text") if part.get(kind) is None else part[kind]
-        if body is None or kind not in (*_TEXT_PARTS, *REASONING):
+        body = next(
+            (part[key] for key in (kind, "text", "value") if part.get(key) is not None), None
+        )
+        if body is None or kind not in (*_TEXT_PARTS, *REASONING, "tool_call"):
             raise GaudiError(f"{where}: {column!r} must hold text, not {part!r:.60}.")
-        if kind in REASONING or part.get("thought"):
+        if kind == "tool_call":
+            calls.append(parsed(where, kind, body))
+        elif kind in REASONING or part.get("thought"):
             thought += as_text(where, column, body)
         else:
             text += as_text(where, column, body)
-    return text, thought
+    return text, thought, calls
 
 
 def _other_fields(where: str, given: dict[str, Any]) -> dict[str, Any]:

@@ -8,7 +8,7 @@ from typing import Any
 
 from optimum_gaudi_ext.cli.data import decoding
 from optimum_gaudi_ext.cli.data.arrow_rows import hub_rows, parquet_rows
-from optimum_gaudi_ext.cli.data.columns import Columns, Layout, of_chat
+from optimum_gaudi_ext.cli.data.columns import ROLES, Columns, Layout, of_chat, of_other_tasks
 from optimum_gaudi_ext.cli.data.csv_header import HEADER_WITHIN, header_separators
 from optimum_gaudi_ext.cli.data.csv_rows import csv_rows
 from optimum_gaudi_ext.cli.data.json_rows import json_rows
@@ -34,7 +34,7 @@ class Data:
         without: "Data | None" = None,
         encoding: str | None = None,
     ) -> None:
-        self.stats, self._columns, self._encoding = DataStats(), columns, encoding
+        self.stats, self.columns, self.encoding = DataStats(), columns, encoding
         self.name = ", ".join(names or ["the Python manual"])
         self.sources: list[Source] | None = None
         if names is not None:
@@ -65,30 +65,35 @@ class Data:
         files = (source for source in self.sources or () if isinstance(source, Path))
         return any(FORMATS.get(file.suffix.lower()) != "parquet" for file in files)
 
+    @property
+    def is_a_pipe(self) -> bool:
+        """Then not even a copy of this object can read it again."""
+        return any(isinstance(one, Path) and not one.is_file() for one in self.sources or ())
+
     def _records(self, source: Source) -> Iterator[Record]:
         before = self.stats.records
         if not isinstance(source, Path):
-            yield from self._from_rows(hub_rows(source, self._columns))
+            yield from self._from_rows(hub_rows(source, self.columns))
         elif FORMATS.get(source.suffix.lower()) == "parquet":
-            yield from self._from_rows(parquet_rows(source, self._columns))
+            yield from self._from_rows(parquet_rows(source, self.columns))
         else:
             yield from self._from_file(source)
         if self.stats.records == before and len(self.sources or ()) > 1:
             self.stats.note(f"{source} holds no text.")
 
     def _from_file(self, path: Path) -> Iterator[Record]:
-        kind, parts = FORMATS.get(path.suffix.lower()), decoding.fragments(path, self._encoding)
+        kind, parts = FORMATS.get(path.suffix.lower()), decoding.fragments(path, self.encoding)
         top = _first_lines(parts)
         opening, parts = "".join(top), itertools.chain(top, parts)
-        separators = [] if kind in ("csv", "json") else header_separators(top, self._columns)
+        separators = [] if kind in ("csv", "json") else header_separators(top, self.columns)
         # Spreadsheets save tables with tabs as .txt. With a comma, it may be a line of prose.
         if kind == "csv" or "\t" in separators[:2]:  # The first may be a title.
             lines = decoding.lines(path, parts)
-            yield from self._from_rows(csv_rows(path, lines, self._columns, self.stats.note))
+            yield from self._from_rows(csv_rows(path, lines, self.columns, self.stats.note))
         # By its opening too, so that a broken file is reported, not learnt from as prose.
         elif kind == "json" or _OPENS_LIKE_JSON.match(opening):
-            yield from self._from_rows(json_rows(path, parts, self._columns, self.stats.note))
-        elif self._columns.named:
+            yield from self._from_rows(json_rows(path, parts, self.columns, self.stats.note))
+        elif self.columns.named:
             raise GaudiError(
                 f"{path} is read as plain text, which has no columns. If it is a table, name it "
                 ".csv; if not, drop the column flags."
@@ -103,6 +108,7 @@ class Data:
         names = None
         layout: Layout = {}
         extras: Layout = {}
+        other_tasks: Layout = {}
         for where, row in rows:
             if not isinstance(row, dict):
                 raise GaudiError(
@@ -111,7 +117,8 @@ class Data:
                 )
             if names != (names := tuple(row)):  # The records of JSON need not all have the same.
                 layout, extras = self._layout(where, names)
-            if not (record := make_record(where, row, layout, extras)):
+                other_tasks = of_other_tasks([n for n in names if n not in layout.values()])
+            if not (record := make_record(where, row, layout, extras, other_tasks)):
                 self.stats.count("skipped, as empty or with no assistant's reply", where)
                 continue
             if isinstance(record, Chat):
@@ -131,16 +138,18 @@ class Data:
             self.stats.count(outcome, chat.where)
 
     def _layout(self, where: str, names: tuple[str, ...]) -> tuple[Layout, Layout]:
-        layout = self._columns.choose(where, names)
-        extras = of_chat([name for name in names if name not in layout.values()])
-        used = " and ".join(f"{name!r} ({role})" for role, name in layout.items())
-        self.stats.columns[f"the column{'s' * (len(layout) > 1)} {used}"] = None
+        layout = self.columns.choose(where, names)
+        extras = of_chat(names, layout)
+        shown = layout | ({} if layout.keys() & {"text", "prompt"} else extras)
+        used = " and ".join(f"{name!r} ({role})" for role, name in shown.items())
+        self.stats.columns[f"the column{'s' * (len(shown) > 1)} {used}"] = None
         for name in names:
             if name and name not in (*layout.values(), *extras.values()):
                 self.stats.leave_out(name)
-        for unused in self._columns.fit(names)[1:]:
+        for unused in self.columns.fit(names)[1:]:
             role, (name, *_) = unused.popitem()
-            self.stats.note(f"--{role}_column would choose the column {name!r} instead.")
+            if role in ROLES:
+                self.stats.note(f"--{role}_column would choose the column {name!r} instead.")
         return layout, extras
 
 

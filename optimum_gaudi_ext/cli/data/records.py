@@ -1,11 +1,12 @@
 """The three kinds of record, made from the rows of any format."""
 
+import itertools
 import re
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from optimum_gaudi_ext.cli.data.cells import as_text
+from optimum_gaudi_ext.cli.data.cells import as_text, parsed
 from optimum_gaudi_ext.cli.data.columns import Layout, of_instruction
 from optimum_gaudi_ext.cli.data.decoding import MAX_RECORD, too_large
 from optimum_gaudi_ext.cli.data.messages import Message, is_learnt, read_messages, read_tools
@@ -39,7 +40,7 @@ Record = Text | Pair | Chat
 
 
 def make_record(
-    where: str, row: Mapping[str, Any], layout: Layout, of_chat: Layout
+    where: str, row: Mapping[str, Any], layout: Layout, of_chat: Layout, other_tasks: Layout
 ) -> Record | None:
     """None if there is nothing to learn from it. `of_chat` has a chat's further columns."""
     if "text" in layout:
@@ -51,8 +52,12 @@ def make_record(
         _refuse_half_a_prompt(where, row, names, prompt)
         return Pair(where, prompt, completion) if prompt.strip() and completion.strip() else None
 
-    *prompts, learnt = (read_messages(where, name, row[name]) for name in names)
-    messages = [*prompts[0], *learnt] if prompts else learnt
+    if "instruction" in layout:
+        messages = learnt = _turns_of_instruction(where, row, layout | of_chat)
+    else:
+        *prompts, learnt = (read_messages(where, name, row[name]) for name in names)
+        messages = [*prompts[0], *learnt] if prompts else learnt
+    _refuse_other_tasks(where, row, other_tasks, messages)
     first_learnt, tools = len(messages) - len(learnt), []
     if (name := of_chat.get("system")) and (system := as_text(where, name, row[name])).strip():
         opening = {"role": "system", "content": system}
@@ -66,6 +71,47 @@ def make_record(
     return Chat(where, messages, replies, tools) if replies else None
 
 
+def _turns_of_instruction(where: str, row: Mapping[str, Any], layout: Layout) -> list[Message]:
+    """Alpaca's record, joined as LLaMA-Factory joins it."""
+    parts = (layout.get(role) for role in ("instruction", "input", "context"))
+    texts = [as_text(where, name, row[name]) for name in parts if name]
+    prompt = "\n".join(text for text in texts if text.strip())
+    name = layout.get("history", "")
+    history = (name and parsed(where, name, row[name])) or []
+    if not (isinstance(history, list) and all(_is_a_pair(turn) for turn in history)):
+        raise GaudiError(
+            f'{where}: {name!r} must hold pairs, as in [["question", "answer"]], not '
+            f"{history!r:.60}."
+        )
+    texts = [as_text(where, name, text) for turn in history for text in turn]
+    texts += [prompt, as_text(where, layout["output"], row[layout["output"]])]
+    roles = itertools.cycle(("user", "assistant"))
+    return [{"role": next(roles), "content": text} for text in texts] if prompt else []
+
+
+def _is_a_pair(turn: Any) -> bool:
+    return isinstance(turn, list) and len(turn) == 2
+
+
+def _refuse_other_tasks(
+    where: str, row: Mapping[str, Any], columns: Layout, messages: list[Message]
+) -> None:
+    """Without such a column, the model would learn something else than the record says."""
+    for role, name in columns.items():
+        value = str(row[name])[:20].strip().lower()
+        if role == "label":
+            fault = value == "false" and "marks the reply as a bad one. Delete such records"
+        elif value in ("", "none", "nan", "[]"):
+            continue
+        elif role == "chosen":
+            is_there = messages and messages[-1]["role"] == "assistant"
+            fault = not is_there and "holds the last reply, as for DPO. Append it to the messages"
+        else:
+            fault = f"holds {role}, and this command learns text alone. Delete such records"
+        if fault:
+            raise GaudiError(f"{where}: {name!r} {fault}, or delete that column.")
+
+
 def _hold_messages(values: list[Any]) -> bool:
     in_cells = all(isinstance(value, str) and _OPENS_LIKE_CHAT.match(value) for value in values)
     return in_cells or any(isinstance(value, list) for value in values)
@@ -76,8 +122,9 @@ def _refuse_half_a_prompt(where: str, row: Mapping[str, Any], used: list[str], p
     if used[0].strip().lower() != "instruction":
         return
     for name in of_instruction(list(row)):
-        if name not in used and as_text(where, name, row[name]).strip() not in prompt:
+        text = as_text(where, name, str(row[name] or "")).strip()
+        if name not in used and text not in ("[]", "nan") and text not in prompt:
             raise GaudiError(
                 f"{where}: the completion would be learnt without the text in {name!r}, which "
-                f"belongs to {used[0]!r}. Join the two into one column, or delete {name!r}."
+                f"belongs to {used[0]!r}. Drop the column flags, or delete {name!r}."
             )

@@ -52,7 +52,7 @@ class Rows(Dataset[Row]):
         return len(self._ends) - 1
 
     def __getitem__(self, index: int) -> Row:
-        marked = torch.from_numpy(self._read(index).astype(np.int64))
+        marked = torch.from_numpy(self.tokens_of(index).astype(np.int64))
         tokens, places = marked % UNLEARNT, torch.arange(len(marked))
         return {
             "input_ids": tokens,
@@ -62,10 +62,10 @@ class Rows(Dataset[Row]):
 
     def unpacked(self) -> "Rows":
         """The same, with a row for each sequence."""
-        rows = map(self._read, range(len(self)))
+        rows = map(self.tokens_of, range(len(self)))
         return Rows(part for row in rows for part in apart(row))
 
-    def _read(self, index: int) -> Tokens:
+    def tokens_of(self, index: int) -> Tokens:
         # Not mapped: each page that training had touched would count as the process's memory.
         start, end = self._ends[index], self._ends[index + 1]
         return np.frombuffer(os.pread(self._file.fileno(), end - start, start), np.int32)

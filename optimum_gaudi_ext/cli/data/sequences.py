@@ -3,6 +3,7 @@
 import datetime
 import itertools
 import re
+from collections import Counter
 from collections.abc import Collection, Iterable, Iterator
 from dataclasses import dataclass, field
 from typing import Any
@@ -11,7 +12,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from optimum_gaudi_ext.cli.data.chat import ChatTokens, Spans
-from optimum_gaudi_ext.cli.data.chat_template import in_common
+from optimum_gaudi_ext.cli.data.chat_template import ChatTemplate, in_common
 from optimum_gaudi_ext.cli.data.reading import Data
 from optimum_gaudi_ext.cli.data.records import Chat, Pair, Record, Text
 
@@ -53,41 +54,51 @@ class Sequences:
         recipe = recipe or TokenizationOptions()
         self._overlap = int(not recipe.first_release)
         self._most = max(_PIECE_CHARACTERS, 32 * length)  # What lies beyond is cut in any case.
-        self._chats = ChatTokens(tokenizer, recipe.date, recipe.stops, recipe.is_adapter)
+        self.template = ChatTemplate(tokenizer, recipe.date, data.stats.note)
+        self._chats = ChatTokens(tokenizer, self.template, recipe.stops, recipe.is_adapter)
         self.endings = self._chats.endings  # The tokens that replies have ended with so far.
+        self.lengths: Counter[int] = Counter()  # Of the records so far, before they were cut.
+        self.longest_text = self.longest_record = 0  # The second is of those that can't be split.
         ends = (tokenizer.eos_token_id, tokenizer.sep_token_id)
         self._closing = [token for token in ends if token is not None][:1]
         opening = tokenizer("a")["input_ids"][:1]
         self._opening = opening if opening == [tokenizer.bos_token_id] else []
 
     def __iter__(self) -> Iterator[Tokens]:
+        for _, sequences in self.by_record():
+            yield from sequences
+
+    def by_record(self) -> Iterator[tuple[Record, Iterator[Tokens]]]:
+        """Use up each record's sequences before asking for the next."""
         source: Iterable[Any] = self._data
         for kind, records in itertools.groupby(source, type):
             if kind is Chat:
                 for chat in records:
-                    yield from self._cut(
-                        chat, self._chats.sequences(chat, self._length, self._most)
+                    yield (
+                        chat,
+                        self._cut(chat, self._chats.sequences(chat, self._length, self._most)),
                     )
                 continue
+            self.endings.update(self._closing if kind is Pair else ())
             for record, jobs in itertools.groupby(self._tokenised(records), key=lambda job: job[0]):
                 tokens = (part for _, parts in jobs for part in parts)
                 if isinstance(record, Text):
-                    yield from self._split(record, tokens)
+                    yield record, self._split(record, tokens)
                 else:
-                    yield from self._cut(record, [self._pair(*tokens)])
+                    yield record, self._cut(record, [self._pair(*tokens)])
 
     def _split(self, record: Text, pieces: Iterator[list[int]]) -> Iterator[Tokens]:
         """A sequence's first token is no target, so each opens with the last of the one before."""
         tokens = itertools.chain.from_iterable(self._with_marks(pieces))
-        count, sequence = 0, list(itertools.islice(tokens, self._length))
+        total, sequence = self._overlap, list(itertools.islice(tokens, self._length))
         while len(sequence) > 1:
+            total += len(sequence) - self._overlap
+            self.longest_text = max(self.longest_text, total)
             yield _marked(sequence, [(0, len(sequence))])
             kept = sequence[len(sequence) - self._overlap :]
-            count, sequence = (
-                count + 1,
-                [*kept, *itertools.islice(tokens, self._length - len(kept))],
-            )
-        if count > 1:
+            sequence = [*kept, *itertools.islice(tokens, self._length - len(kept))]
+        self.lengths[total] += 1
+        if total > self._length:
             self._data.stats.count("split at --max_length, with nothing lost", record.where)
 
     def _pair(self, tokens: list[int], prompt: list[int]) -> tuple[list[int], Spans]:
@@ -114,6 +125,8 @@ class Sequences:
             longest = max(longest, len(tokens))
             if not ((sequence := _marked(tokens[: self._length], spans)) & UNLEARNT).all():
                 kept.append(sequence)
+        self.lengths[longest] += 1
+        self.longest_record = max(self.longest_record, longest)
         if too_long := longest > self._length:
             stats.longest = max(stats.longest, longest)
         if not kept:

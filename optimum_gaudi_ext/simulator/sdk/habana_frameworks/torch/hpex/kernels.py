@@ -1,3 +1,5 @@
+from typing import Any
+
 import torch
 
 from habana_frameworks.torch._fused import fused_operator
@@ -38,6 +40,19 @@ _attention = fused_operator(
     "Tensor? mask, Tensor? seed, float dropout, bool causal, float scale",
     _attend,
 )
+
+
+class _WithScores(torch.autograd.Function):
+    """Unless it recomputes them, the kernel keeps its softmax's results for the backward pass."""
+
+    @staticmethod
+    def forward(ctx: Any, output: torch.Tensor, keys: int) -> torch.Tensor:
+        ctx.save_for_backward(output.new_empty(*output.shape[:-1], keys))
+        return output
+
+    @staticmethod
+    def backward(ctx: Any, gradient: torch.Tensor) -> tuple[torch.Tensor, None]:
+        return gradient, None
 
 
 class FusedSDPA:
@@ -84,7 +99,10 @@ class FusedSDPA:
                 raise AssertionError(f"FusedSDPA needs {rule}.")
         seed = torch.randint(2**31 - 1, (), device=q.device) if dropout_p > 0 else None
         scale = q.shape[-1] ** -0.5 if scale is None else scale
-        return _attention(q, k, v, attn_mask, seed, dropout_p, is_causal and not masked, scale)
+        output = _attention(q, k, v, attn_mask, seed, dropout_p, is_causal and not masked, scale)
+        if training and not recompute:
+            output = _WithScores.apply(output, k.shape[2])  # type: ignore[no-untyped-call]
+        return output
 
 
 def _rotate(

@@ -19,6 +19,7 @@ def _clip_on_host(grads: list[torch.Tensor], max_norm: torch.Tensor) -> torch.Te
 
 _device.fused_operators.define("fused_clip_norm(Tensor(a!)[] grads, Tensor max_norm) -> Tensor")
 _device.fused_operators.impl("fused_clip_norm", _clip_on_host, "CPU")
+_device.fused_operators.impl("fused_clip_norm", lambda grads, _: grads[0].new_empty(1), "Meta")
 
 
 class FusedClipNorm:

@@ -1,0 +1,104 @@
+"""One step of the real trainer, on fake tensors on the simulated card."""
+
+import gc
+import logging
+from collections.abc import Callable, Mapping
+from contextlib import ExitStack, suppress
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from transformers import TrainerCallback
+
+from optimum_gaudi_ext.cli.estimate.meter import Meter
+from optimum_gaudi_ext.planning.messages import GaudiError
+from optimum_gaudi_ext.training.arguments import GaudiTrainingArguments
+from optimum_gaudi_ext.training.trainer import GaudiTrainer
+
+
+class TraceArguments(GaudiTrainingArguments):
+    @property
+    def place_model_on_device(self) -> bool:
+        return False
+
+
+@dataclass(frozen=True)
+class Step:
+    """In bytes, and without the weights."""
+
+    passes: Mapping[float, int]  # For each share of the gradients, the most that is alive beside.
+    gradients: int
+    optimizer: int
+    update: int  # What the optimizer needs only while it works.
+    evaluation: int
+    flops: int
+
+    @property
+    def activations(self) -> int:
+        return max(*self.passes.values(), self.evaluation)
+
+
+class _Done(Exception):
+    pass
+
+
+class _Watch(TrainerCallback):
+    def __init__(self, meter: Meter, stack: ExitStack, evaluate: Callable[[], object]) -> None:
+        self._meter, self._stack, self._evaluate = meter, stack, evaluate
+
+    def on_step_begin(self, *_: Any, **__: Any) -> None:
+        self._stack.enter_context(self._meter)  # The data loader, before this, needs real numbers.
+
+    def on_pre_optimizer_step(self, *_: Any, **__: Any) -> None:
+        meter = self._meter
+        self._passes = {size / meter.gradients: most for size, most in meter.peaks.items()}
+        self._before, self._flops = meter.others, meter.flops
+        meter.peaks.clear()
+
+    def on_optimizer_step(self, *_: Any, **__: Any) -> None:
+        meter = self._meter
+        held, update = meter.others, self._most_above(meter.others)
+        self._evaluate()
+        state = held - self._before
+        self.step = Step(
+            self._passes, meter.gradients, state, update, self._most_above(held), self._flops
+        )
+        raise _Done
+
+    def _most_above(self, held: int) -> int:
+        most = max([held, *self._meter.peaks.values()])
+        self._meter.peaks.clear()
+        return most - held
+
+
+def trace(skeleton: Any, arguments: TraceArguments, row: Mapping[str, torch.Tensor]) -> Step:
+    """The batches repeat `row`. `skeleton` has fake weights afterwards, in the trainer's dtypes."""
+
+    def evaluate() -> None:
+        if (rows := arguments.per_device_eval_batch_size) > arguments.per_device_train_batch_size:
+            sizes = {key: ((rows, *value.shape), value.dtype) for key, value in row.items()}
+            batch = {key: torch.zeros(size, dtype=kind) for key, (size, kind) in sizes.items()}
+            trainer.prediction_step(trainer.model_wrapped.eval(), batch, prediction_loss_only=True)
+
+    data: Any = [row] * arguments.per_device_train_batch_size
+    trainer, meter = GaudiTrainer(model=skeleton, args=arguments, train_dataset=data), Meter()
+    trainer.accelerator.device_placement = False
+    meter.place(skeleton)
+    with ExitStack() as stack:
+        trainer.add_callback(watch := _Watch(meter, stack, evaluate))
+        stack.callback(gc.enable)
+        gc.disable()  # It would take a fifth of the time, and free what it finds by chance.
+        stack.callback(logging.disable, logging.root.manager.disable)
+        logging.disable(logging.ERROR)  # Torch logs a trace of each operator that fails.
+        try:
+            with suppress(_Done):
+                trainer.train()
+        except GaudiError:
+            raise
+        except Exception as error:
+            cause = f"{type(error).__name__}: {error}".strip().splitlines()[0]
+            raise GaudiError(
+                f"This model's step can't be traced without its values ({cause}). Use `gaudi-ext "
+                "rehearse --steps 2 train`, with a config of fewer layers."
+            ) from error
+    return watch.step

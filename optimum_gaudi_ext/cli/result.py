@@ -1,0 +1,96 @@
+"""What `gaudi-ext train` leaves: the saved model, merged if asked, and a sample of its answers."""
+
+import gc
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from transformers import AutoModelForCausalLM
+
+from optimum_gaudi_ext.cli.data.rows import Rows
+from optimum_gaudi_ext.cli.data.sequences import UNLEARNT, Tokens, apart
+from optimum_gaudi_ext.cli.data.token_preview import shown
+from optimum_gaudi_ext.cli.job import Job
+from optimum_gaudi_ext.cli.language_model import LanguageModel, load, stop_at
+from optimum_gaudi_ext.cli.lora import merged
+from optimum_gaudi_ext.cli.publishing import ADAPTER, point_to_base
+from optimum_gaudi_ext.runtime.attributes import swapped
+
+_SAMPLE_SECONDS = 30
+_OPENING = 32  # Tokens of a plain text, to go on from.
+
+
+def save(trainer: Any, job: Job, base: LanguageModel) -> None:
+    """All ranks call this."""
+    arguments, folder = trainer.args, Path(trainer.args.output_dir)
+    text = base.config.get_text_config()
+    if hasattr(text, "use_cache"):  # The trainer turns it off, and a server would keep it so.
+        trainer.model.config.use_cache = text.use_cache
+    merges = job.lora and job.lora.merge
+    with swapped(arguments, "push_to_hub", arguments.push_to_hub and not merges):
+        trainer.save_model(str(folder / ADAPTER) if merges else None)
+    if job.lora and arguments.push_to_hub and arguments.should_save:
+        point_to_base(str(folder / ADAPTER if merges else folder), job.model)
+
+
+def merge(
+    base: LanguageModel, dtype: torch.dtype, folder: Path, tokenizer: Any, endings: list[int]
+) -> None:
+    """From the saved adapter and on the CPU, so that neither shards nor 4 bits are in the way."""
+    from peft import PeftModel
+
+    adapted = PeftModel.from_pretrained(base.load(dtype), folder / ADAPTER, torch_device="cpu")
+    model = merged(adapted)
+    stop_at(endings, model, tokenizer)
+    model.save_pretrained(folder)
+    tokenizer.save_pretrained(folder)
+
+
+def samples(
+    base: LanguageModel, folder: Path, tokenizer: Any, held_out: Rows, most: int
+) -> Iterator[str]:
+    """Of the files that a user would open, on the CPU: that works after any engine."""
+    prompt = _prompt(apart(held_out.tokens_of(0))[0])
+    most = min(most, base.positions - len(prompt)) if base.positions else most
+    yield f"A held-out prompt: {shown(prompt, tokenizer)}"
+    loaders: dict[str, Callable[[], Any]] = {
+        "Before": lambda: base.load("auto"),
+        "After": lambda: _saved(base, folder),
+    }
+    for name, loader in loaders.items():
+        gc.collect()  # One model at a time.
+        try:
+            answer, stopped = _answer(loader(), prompt, most)
+        except Exception as error:  # The model is saved, so the run has not failed.
+            yield f"{name}: no sample ({error})"
+            continue
+        yield f"{name}: {shown(answer, tokenizer)}" + f" (cut at {len(answer)} tokens)" * (
+            not stopped
+        )
+
+
+def _saved(base: LanguageModel, folder: Path) -> Any:
+    if not (folder / "adapter_config.json").exists():
+        return load(AutoModelForCausalLM, "--output_dir", str(folder), dtype="auto")
+    from peft import PeftModel
+
+    return PeftModel.from_pretrained(base.load("auto"), folder, torch_device="cpu").get_base_model()
+
+
+def _prompt(sequence: Tokens) -> Tokens:
+    first_learnt = int(np.argmin(sequence & UNLEARNT))
+    is_text = first_learnt == 1
+    return sequence[: min(_OPENING, len(sequence) // 2) if is_text else first_learnt] % UNLEARNT
+
+
+def _answer(model: Any, prompt: Tokens, most: int) -> tuple[Tokens, bool]:
+    tokens = torch.tensor(prompt, dtype=torch.long, device=model.device)[None]
+    settings = {"do_sample": False, "max_new_tokens": most, "max_time": _SAMPLE_SECONDS}
+    model.generation_config.max_length = None  # Or it warns of having two limits.
+    output = model.generate(
+        tokens, attention_mask=torch.ones_like(tokens), pad_token_id=0, **settings
+    )
+    answer = output[0, len(prompt) :].cpu().numpy()
+    return answer, bool(np.isin(answer[-1], model.generation_config.eos_token_id))
