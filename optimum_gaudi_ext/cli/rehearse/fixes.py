@@ -38,7 +38,8 @@ _LIBRARY_FIXES = {
     "transformers.masking_utils.": _NEEDS_A_REPLACEMENT.format("static_masks"),
     "transformers.m": "The model's own code does this. No flag removes it; another model may not.",
     "transformers.integrations.moe": _NEEDS_A_REPLACEMENT.format("static_experts"),
-    "trl.": "TRL's metrics do this. No flag removes it; larger batches make it matter less.",
+    "trl.": "TRL's metrics do this. Our trainers for SFT, DPO and KTO don't; with any other, "
+    "larger batches make it matter less.",
 }
 _MASK_FIX = (
     "Keep the shape: multiply by the mask or use torch.where, divide by mask.sum() for a mean, "
