@@ -1,6 +1,5 @@
 """The work of `gaudi-ext train`."""
 
-import gc
 import math
 from collections.abc import Callable
 from dataclasses import replace
@@ -187,7 +186,6 @@ def fine_tune(job: Job, arguments: GaudiTrainingArguments, folder: OutputFolder)
 
     repository, merges = trainer.hub_model_id, bool(job.lora and job.lora.merge)
     del trainer  # What follows loads whole models, in one process.
-    gc.collect()
     unset_hf_deepspeed_config()
     if merges and arguments.should_save:
         result.merge(run.base, DTYPES[run.dtype], output, run.tokenizer, run.corpus.endings)

@@ -89,7 +89,12 @@ class LanguageModel:
             options["quantization_config"] = transformers.BitsAndBytesConfig(
                 load_in_4bit=True, bnb_4bit_quant_type="nf4", bnb_4bit_compute_dtype=dtype
             )
-        return self._load(AutoModelForCausalLM, dtype=dtype, **options)
+        model = self._load(AutoModelForCausalLM, dtype=dtype, **options)
+        for layer in model.modules():
+            # Or an evaluation on the CPU repacks it for a kernel that passes no gradient.
+            if hasattr(layer, "support_avx512bf16_for_cpu"):
+                layer.support_avx512bf16_for_cpu = False
+        return model
 
     def _load(self, auto_class: Any, **options: Any) -> Any:
         return load(auto_class, "--model", self.name, revision=self.revision or "main", **options)

@@ -42,7 +42,7 @@ def default_folder(parent: str, model: str, given: dict[str, Any]) -> str:
         run = _read_run(folder)
         same = (run.get("flags"), run.get("names")) == (now["flags"], now["names"])
         same = same and now["from"] in (None, run.get("from"))
-        resumes = same and not (run["finished"] or _is_rehearsal(run)) and _checkpoints(folder)
+        resumes = same and not (run["finished"] or _is_rehearsal(run))
         is_ours = re.fullmatch(r"(-\d+)?", folder.name.removeprefix(name))
         if resumes and is_ours and not given.get("overwrite_output_dir"):
             return str(folder)

@@ -41,6 +41,7 @@ def merge(
     """From the saved adapter and on the CPU, so that neither shards nor 4 bits are in the way."""
     from peft import PeftModel
 
+    gc.collect()  # The trained model.
     adapted = PeftModel.from_pretrained(base.load(dtype), folder / ADAPTER, torch_device="cpu")
     model = merged(adapted)
     stop_at(endings, model, tokenizer)

@@ -261,6 +261,15 @@ def test_a_template_with_no_place_for_tools_gets_one_and_is_saved_with_it(name):
         assert tokenizer.apply_chat_template(THINKS, **saved) == plain
 
 
+def test_a_tool_is_kept_although_the_user_has_said_its_name():
+    chat = [user("Give it a spin."), reply("No.")]
+    ((prompt, _),) = prompts_and_replies(tokenizer_with(template("smollm2")), chat, tools=[TOOL])
+    assert "Spins." in prompt
+    dropping = tokenizer_with("{{ '' if tools }}" + template("smollm2"))
+    with pytest.raises(GaudiError, match="no place for the column of tools"):
+        prompts_and_replies(dropping, chat, tools=[TOOL])
+
+
 def test_a_system_message_that_only_the_prompt_has_is_kept_and_not_learnt():
     """As Mistral 7B's template does."""
     tokenizer = tokenizer_with(

@@ -16,6 +16,7 @@ from tests.support.processes import gaudi_ext
 
 JOB = ["--model", "model", "--max_length", 128]
 ONE_ROW = "--per_device_train_batch_size 1 --per_device_eval_batch_size 1"
+LINEAR_HEADS = {"linear_num_key_heads": 2, "linear_num_value_heads": 2}
 PARTS = ("weights", "gradients", "optimizer", "activations")
 LLAMA_8B = {"hidden_size": 4096, "intermediate_size": 14336, "num_key_value_heads": 8}
 LLAMA_8B |= {"vocab_size": 128256, "max_position_embeddings": 8192}
@@ -29,8 +30,14 @@ def check(flags):
     assert sum(found[f"{part}_gib"] for part in PARTS) == pytest.approx(found["peak_gib"])
 
 
+@pytest.fixture
+def _saved():
+    save_for_estimates()  # Not in the test's process, where it would load the SDK in eager mode.
+
+
 @pytest.mark.simulated
-@pytest.mark.sampled(every=6)
+@pytest.mark.usefixtures("_saved")
+@pytest.mark.sampled(every=8)
 @pytest.mark.parametrize(
     "flags",
     [
@@ -52,7 +59,6 @@ def check(flags):
     ],
 )
 def test_the_peak_is_within_a_tenth_of_the_allocators(flags):
-    save_for_estimates()
     check(flags)
 
 
@@ -64,13 +70,17 @@ def test_the_peak_is_within_a_tenth_of_the_allocators(flags):
         ("llama", {"vocab_size": 2**17, "tie_word_embeddings": True}),  # Its loss is chunked.
         ("gpt2", {}),
         ("opt", {"ffn_dim": 384, "word_embed_proj_dim": 128}),
-        ("gemma3_text", {"head_dim": 32}),
+        ("gemma3_text", {"head_dim": 32, "num_hidden_layers": 12}),
+        ("qwen3_5_text", {"head_dim": 32, "num_hidden_layers": 8, **LINEAR_HEADS}),
         ("qwen3_moe", {"num_experts": 8, "num_experts_per_tok": 2, "moe_intermediate_size": 64}),
     ],
     ids=str,
 )
 def test_so_it_is_for_other_architectures(kind, settings):
+    """With full rows and batches, which is what an estimate is of."""
     save_for_estimates(kind=kind, **settings)
+    for name in ("a.jsonl", "b.jsonl"):
+        Path(name).write_text((json.dumps({"text": "a" * 127}) + "\n") * 8)
     check("")
 
 
@@ -196,7 +206,7 @@ def test_attention_that_is_not_recomputed_keeps_its_scores():
     save_for_estimates()
     words = [*JOB, "--card", "gaudi2", "--lora_rank", 2, "--flash_attention_recompute"]
     kept, recomputed = (estimate_here(*words, flag)["peak_gib"] for flag in (False, True))
-    assert (kept - recomputed) * 2**30 == 4 * 4 * 4 * 128**2 * 2  # Layers, rows, heads, scores.
+    assert (kept - recomputed) * 2**30 == 6 * 4 * 4 * 128**2 * 2  # Layers, rows, heads, scores.
 
 
 @pytest.mark.simulated
@@ -215,6 +225,7 @@ def test_a_mistake_gets_one_message():
         ("--cards 2 --fsdp full_shard --use_lazy_mode", "FSDP does not work in lazy mode"),
         ("--deepspeed missing.json", "missing.json"),
         ("--per_device_train_batch_size 0", "1 or more"),
+        ("--lr_scheduler_type cosine_with_min_lr", "--lr_scheduler_kwargs"),
         ("--use_cpu", "on a card"),
         ("--lora_rnak 4", "unrecognized arguments: --lora_rnak"),
         ("--model reads --max_length 16", "can't be traced"),

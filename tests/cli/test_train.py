@@ -277,6 +277,7 @@ def test_a_16_bit_checkpoint_is_trained_in_fp32(job):
         ("--lora_rank 2 --lora_targets lm_head", "no layer 'lm_head'"),
         ("--lora_rank 2 --load_in_4bit", "pip install bitsandbytes"),
         ("--lora_rank 2 --merge --push_to_hub --hub_strategy checkpoint", "Drop --hub_strategy"),
+        ("--lora_rank 2 --merge --output_dir tiny --overwrite_output_dir", "would write over"),
         ("--dtype int8", "neither bf16 nor fp32"),
         ("--dtype bf16 --fp16", "contradicts"),
         ("--chat_template missing.jinja", "no such file"),

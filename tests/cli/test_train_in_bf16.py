@@ -20,7 +20,7 @@ def job_and_fp32_loss(model, held_out_characters):
     Path("data.txt").write_text(topics["compound"][: 4 * held_out_characters])
     job = (
         f"train --model {model} --data data.txt --eval_data held_out.txt --max_length 2048 "
-        "--per_device_train_batch_size 1 --save_strategy no --report_to none"
+        "--per_device_train_batch_size 1 --save_strategy no --report_to none --sample_length 0"
     ).split()
     with contextlib.redirect_stdout(printed := io.StringIO()):
         assert main([*job, "--max_steps", "1"]) == 0

@@ -15,7 +15,7 @@ from transformers import AutoModelForCausalLM, GenerationConfig
 from optimum_gaudi_ext.cli import result
 from optimum_gaudi_ext.cli.main import main
 from tests.cli.train_jobs import losses, small_job
-from tests.support import tiny
+from tests.support import architectures, tiny
 from tests.support.processes import python, script
 
 LORA = ["--lora_rank", "4"]
@@ -111,6 +111,7 @@ def test_a_merged_model_answers_and_stops_and_the_samples_show_it(chat_job, caps
 
 
 @pytest.mark.compat
+@pytest.mark.sampled(every=2)
 @pytest.mark.parametrize("flags", [["--merge"], ["--lora_rank", "0"]], ids=str)
 def test_the_stock_pipeline_alone_opens_the_folder(chat_job, flags):
     assert main([*chat_job, *flags]) == 0
@@ -128,7 +129,10 @@ def test_the_stock_pipeline_alone_opens_the_folder(chat_job, flags):
 
 def test_a_merge_in_bf16_keeps_updates_that_are_smaller_than_its_rounding(chat_job):
     flags = "--dtype bf16 --merge --max_steps 2 --learning_rate 2e-5 --sample_length 0"
+    AutoModelForCausalLM.from_pretrained("base", dtype=torch.bfloat16).save_pretrained("base")
+    stored = Path("base/model.safetensors").read_bytes()
     assert main([*chat_job, *flags.split()]) == 0
+    assert Path("base/model.safetensors").read_bytes() == stored  # The merge writes to its mapping.
 
     def load(folder):
         return AutoModelForCausalLM.from_pretrained(folder, dtype=torch.bfloat16).float()
@@ -143,6 +147,18 @@ def test_a_merge_in_bf16_keeps_updates_that_are_smaller_than_its_rounding(chat_j
 
     assert share(wanted.bfloat16().float()) < 0.3
     assert share(found) == pytest.approx(1, abs=0.2)
+
+
+@pytest.mark.sampled(every=2)
+@pytest.mark.parametrize("kind", ["qwen3_moe", "gpt_oss"])
+def test_a_mixtures_experts_can_be_named_and_merged(chat_job, kind):
+    architectures.build(kind, vocab_size=257).save_pretrained("base")
+    flags = "--lora_targets gate_proj up_proj down_proj --merge --max_steps 1 --sample_length 0"
+    assert main([*chat_job, *flags.split()]) == 0
+    old, new = (AutoModelForCausalLM.from_pretrained(f).state_dict() for f in ("base", "out"))
+    changed = {name.partition("mlp.")[2] for name in old if not torch.equal(old[name], new[name])}
+    assert changed == {"experts.gate_up_proj", "experts.down_proj"}
+    assert_merged_is_base_and_adapter(1e-3)
 
 
 def test_a_finished_adapter_can_be_merged_later(chat_job, capsys):
@@ -168,7 +184,8 @@ def test_a_completion_ends_with_a_token_at_which_the_saved_model_stops(job):
 
 @pytest.mark.compat
 @pytest.mark.hpu(ranks=2)
-@pytest.mark.parametrize("flags", ["--use_lazy_mode", "--fsdp full_shard"])
+@pytest.mark.sampled(every=2)
+@pytest.mark.parametrize("flags", ["--fsdp full_shard", "--use_lazy_mode"])
 def test_two_cards_merge(chat_job, flags):
     merge_on_two_ranks([*chat_job, *flags.split()])
 

@@ -182,6 +182,12 @@ def test_a_restart_finds_its_folder_after_an_earlier_one_was_deleted(job, capsys
     assert "Resuming after step 4" in capsys.readouterr().out
 
 
+def test_a_restart_before_any_checkpoint_takes_the_same_folder(job):
+    interrupt(job, after_step=2)
+    assert main(job) == 0
+    assert [folder.name for folder in Path("outputs").iterdir()] == ["tiny"]
+
+
 def test_a_restart_keeps_the_commit_of_the_hub_that_it_began_with(job, monkeypatch, tmp_path):
     cached = tmp_path / "cache" / "models--ann--tiny"
 

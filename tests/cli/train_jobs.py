@@ -78,7 +78,7 @@ def estimate_here(*words):
 
 def save_for_estimates(folder="model", kind="llama", **settings):
     """Large enough that weights and activations, not rounding, decide the memory."""
-    sizes = {"hidden_size": 128, "intermediate_size": 384, "num_hidden_layers": 4}
+    sizes = {"hidden_size": 128, "intermediate_size": 384, "num_hidden_layers": 6}
     sizes |= {"num_attention_heads": 4, "num_key_value_heads": 2, "vocab_size": 1024}
     config = AutoConfig.for_model(kind, **sizes | settings)
     AutoModelForCausalLM.from_config(config).save_pretrained(folder)

@@ -29,7 +29,9 @@ def as_text(where: str, column: str, value: Any) -> str:
     if isinstance(value, int | float):
         return json.dumps(value) if isinstance(value, bool) else str(value)
     if not isinstance(value, str):
-        hint = " From pandas, save with orient='records'." * isinstance(value, dict)
+        hint = " From pandas, save with orient='records'." * (
+            isinstance(value, dict) and "0" in value
+        )
         raise GaudiError(f"{where}: {column!r} must hold text, not {repr(value)[:60]}.{hint}")
     if len(value) > MAX_RECORD:
         raise too_large(where)

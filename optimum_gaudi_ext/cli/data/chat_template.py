@@ -42,10 +42,11 @@ class ChatTemplate:
         """The prompt and the reply, in the first form that loses nothing of either."""
         *context, reply = chat.messages[: index + 1]
         failures, refusals = [], []
-        for template, messages in self._forms([*context, reply]):
+        for template, messages in self._forms([*context, reply], chat.tools):
             try:
                 prompt = self.write(messages[:-1], chat.tools, template, prompting=True)
                 whole = self.write(messages, chat.tools, template)
+                drops_tools = chat.tools and whole == self.write(messages, (), template)
             except Exception as error:  # A template is a program, and raises what it likes.
                 refusals.append(f"refuses this ({error})")
                 continue
@@ -53,6 +54,7 @@ class ChatTemplate:
             faults = [
                 *faults_in_reply({**reply, **_calls_of(messages[-1])}, written),
                 *faults_in_prompt(messages[:-1], chat.tools, prompt),
+                *(["has no place for the column of tools"] if drops_tools else []),
             ]
             if not faults:
                 self._adopt(template)
@@ -93,26 +95,34 @@ class ChatTemplate:
             self._note(_NO_TEMPLATE)
             self.to_save = self.to_save or self._ours
 
-    def _forms(self, messages: list[Message]) -> Iterator[tuple[str | None, list[Message]]]:
+    def _forms(
+        self, messages: list[Message], tools: list[Any]
+    ) -> Iterator[tuple[str | None, list[Message]]]:
         """Templates differ in where they take reasoning and arguments from."""
-        for template in self._templates():
+        for template in self._templates(templates.parts_of(messages, tools)):
             has_tags = "</think>" in str(template or self._tokenizer.chat_template)
             for way in (_with_reasoning_apart, _with_reasoning_inline if has_tags else dict.copy):
                 yield template, (respelt := [way(message) for message in messages])
                 if any("tool_calls" in message for message in messages):
                     yield template, [_with_arguments_as_json(message) for message in respelt]
 
-    def _templates(self) -> Iterator[str | None]:
-        yield self._ours  # None for the tokenizer's, which inference will use.
+    def _templates(self, parts: set[str]) -> Iterator[str | None]:
+        if parts.isdisjoint(self._lacking):  # A name that it drops may occur in the text too.
+            yield self._ours  # None for the tokenizer's, which inference will use.
         if self._with_preamble:
             yield self._with_preamble
         if self._training_form:
             yield self._training_form
 
     @functools.cached_property
+    def _lacking(self) -> list[str]:
+        template = self._ours or self._tokenizer.chat_template
+        return templates.lacks(template) if isinstance(template, str) else []
+
+    @functools.cached_property
     def _with_preamble(self) -> str | None:
         template = self._ours or self._tokenizer.chat_template
-        return templates.with_preamble(template) if isinstance(template, str) else None
+        return templates.with_preamble(template, self._lacking) if self._lacking else None
 
     @functools.cached_property
     def _training_form(self) -> str | None:

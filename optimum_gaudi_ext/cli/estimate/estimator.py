@@ -21,7 +21,12 @@ from optimum_gaudi_ext.cli.language_model import DTYPES, LanguageModel
 from optimum_gaudi_ext.cli.lora import with_lora
 from optimum_gaudi_ext.cli.packed_attention import keep_records_apart, obstacle_to_packing
 from optimum_gaudi_ext.cli.tokenization import Tokenization
-from optimum_gaudi_ext.cli.train_checks import as_flag_errors, check_4bit, check_flags
+from optimum_gaudi_ext.cli.train_checks import (
+    as_flag_errors,
+    check_4bit,
+    check_flags,
+    check_skeleton,
+)
 from optimum_gaudi_ext.cli.train_defaults import (
     fit_batches,
     loading_dtype,
@@ -133,6 +138,7 @@ class Estimator:
                 torch.ones(-(-length // split), dtype=torch.long),
             )
             skeleton = with_lora(skeleton, job.lora)
+            check_skeleton(skeleton, self._model, job, arguments)
             if unpacked or flags.flash_attention_causal_mask:
                 del row["position_ids"]
             else:

@@ -15,6 +15,7 @@ def make_report(estimate: Estimate, advice: list[Estimate]) -> dict[str, Any]:
     held = (memory.weights, memory.gradients, memory.optimizer)
     parts = dict(zip(_PARTS, (*held, max(memory.peak - sum(held), 0)), strict=True))
     sizes = {"peak": memory.peak, **parts, "margin": memory.margin, "usable": card.usable}
+    sizes["largest_activations"] = estimate.step.activations
     return {
         "model": estimate.job.model,
         "card": card.name,
@@ -41,6 +42,7 @@ def as_text(report: dict[str, Any]) -> str:
         return f"  {name:12} {report[f'{name}_gib']:8.2f} GiB  {remark}".rstrip()
 
     rows = counted(report["per_device_train_batch_size"], "row")
+    most = report["largest_activations_gib"]
     is_close = report["peak_gib"] <= report["usable_gib"]
     lines = [
         f"{report['model']} on {report['cards']} x {report['card']}, with {rows} of "
@@ -49,7 +51,7 @@ def as_text(report: dict[str, Any]) -> str:
         "",
         *map(line, _PARTS),
         line("peak", "on each card, by a trace; not measured on one"),
-        line("margin", "for what a card holds beyond the trace"),
+        line("margin", f"for what a card holds beyond the trace; activations reach {most:.2f} GiB"),
         line("usable"),
         "",
         "It fits." if report["fits"] else f"It does not fit{' with the margin' * is_close}.",

@@ -2,6 +2,7 @@
 
 import gc
 import logging
+import signal
 from collections.abc import Callable, Mapping
 from contextlib import ExitStack, suppress
 from dataclasses import dataclass
@@ -11,6 +12,7 @@ import torch
 from transformers import TrainerCallback
 
 from optimum_gaudi_ext.cli.estimate.meter import Meter
+from optimum_gaudi_ext.cli.estimate.repeats import skip_repeated_layers
 from optimum_gaudi_ext.planning.messages import GaudiError
 from optimum_gaudi_ext.training.arguments import GaudiTrainingArguments
 from optimum_gaudi_ext.training.trainer import GaudiTrainer
@@ -47,6 +49,7 @@ class _Watch(TrainerCallback):
         self._meter, self._stack, self._evaluate = meter, stack, evaluate
 
     def on_step_begin(self, *_: Any, **__: Any) -> None:
+        signal.signal(signal.SIGTERM, signal.SIG_DFL)  # The trainer would first end its step.
         self._stack.enter_context(self._meter)  # The data loader, before this, needs real numbers.
 
     def on_pre_optimizer_step(self, *_: Any, **__: Any) -> None:
@@ -84,6 +87,7 @@ def trace(skeleton: Any, arguments: TraceArguments, row: Mapping[str, torch.Tens
     trainer, meter = GaudiTrainer(model=skeleton, args=arguments, train_dataset=data), Meter()
     trainer.accelerator.device_placement = False
     meter.place(skeleton)
+    skip_repeated_layers(skeleton, meter)
     with ExitStack() as stack:
         trainer.add_callback(watch := _Watch(meter, stack, evaluate))
         stack.callback(gc.enable)

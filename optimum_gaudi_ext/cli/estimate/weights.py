@@ -27,15 +27,13 @@ class Weights:
         def count(module: Any) -> int:
             return sum(weight.numel() for weight in module.parameters())
 
-        head, modules = model.get_output_embeddings(), list(model.modules())
+        head, layers = model.get_output_embeddings(), decoder_layers(model)
         of_head = set(head.modules()) if head else set()
         linear = [
             layer.weight.numel()
             for layer in linear_layers(model).values()
             if not (layer in of_head or layer.weight.requires_grad)
         ]
-        names = {name for part in modules for name in getattr(part, "_no_split_modules", ()) or ()}
-        layers = [part for part in modules if type(part).__name__ in names]
         return cls(
             size=sum(x.numel() * x.element_size() for x in (*model.parameters(), *model.buffers())),
             total=count(model),
@@ -47,3 +45,9 @@ class Weights:
             layers=len(layers) or 1,
             hidden_size=model.get_input_embeddings().weight.shape[-1],
         )
+
+
+def decoder_layers(model: Any) -> list[Any]:
+    modules = list(model.modules())
+    names = {name for part in modules for name in getattr(part, "_no_split_modules", ()) or ()}
+    return [part for part in modules if type(part).__name__ in names]

@@ -5,11 +5,12 @@ import functools
 import json
 import re
 from pathlib import Path
+from typing import Any
 
 NAMES = ("alpaca", "chatml")
 # What a template mentions if it has its own place for each.
 _SIGNS = {
-    "tools": r"\btools\b",
+    "tools": r"""(?<![\w.'"])tools\b""",
     "calls": r"tool_calls",
     "results": r"""["']tool["']""",
     "reasoning": r"reasoning|thinking|</think>",
@@ -20,11 +21,19 @@ def built_in(name: str) -> str:
     return Path(__file__).with_name(f"{name}.jinja").read_text(encoding="utf-8").rstrip()
 
 
-def with_preamble(template: str) -> str | None:
-    """It writes any other chat as `template` does. None if that lacks nothing."""
-    lacking = [part for part, sign in _SIGNS.items() if not re.search(sign, template)]
-    if not lacking:
-        return None
+def lacks(template: str) -> list[str]:
+    return [part for part, sign in _SIGNS.items() if not re.search(sign, template)]
+
+
+def parts_of(messages: list[dict[str, Any]], tools: list[Any]) -> set[str]:
+    """Those that a template would drop without a trace if it had no place for them."""
+    keys = {key for message in messages for key in message}
+    has = {"tools": tools, "calls": "tool_calls" in keys, "reasoning": "reasoning_content" in keys}
+    return {part for part in has if has[part]}
+
+
+def with_preamble(template: str, lacking: list[str]) -> str:
+    """It writes any other chat as `template` does."""
     return f"{{%- set as_text = {json.dumps(lacking)} -%}}\n{built_in('preamble')}{template}"
 
 
