@@ -15,6 +15,7 @@ from optimum_gaudi_ext.cli.doctor.import_check import ImportCheck
 from optimum_gaudi_ext.cli.main import main
 from optimum_gaudi_ext.planning.inputs import Host, Options
 from optimum_gaudi_ext.planning.plan import make_plan, plan_from_data, plan_to_data
+from optimum_gaudi_ext.simulator.build import native_library
 from optimum_gaudi_ext.simulator.switch import SDK_FOLDER
 from tests.support.cases import config_file
 from tests.support.processes import gaudi_ext, python, script
@@ -94,6 +95,12 @@ def without_the_child(monkeypatch, **outcome):
     monkeypatch.setattr(doctor, "check_imports", lambda *_: ImportCheck(stage=None, **outcome))
 
 
+@pytest.fixture(scope="module")
+def built_simulator():
+    native_library()  # Now, since the mock host has no compiler.
+
+
+@pytest.mark.usefixtures("built_simulator")
 def test_a_healthy_gaudi_host_whose_cards_are_all_taken(examine, monkeypatch):
     remove("site/habana_frameworks")
     monkeypatch.setattr(sys, "path", [sys.path[0], str(SDK_FOLDER), *sys.path[1:]])
