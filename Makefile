@@ -84,6 +84,9 @@ format: .venv/.dev
 	scripts/make-venv .venv --editable '.[dev]'
 	touch $@
 
+# Their tests import little of what is installed, so Python compiles that as it goes.
+.venv-%/.ready: export PIP_COMPILE = false
+
 # Naming its pins spares pip ten minutes of search. PEFT 1 drops Transformers 4.
 .venv-peer/.ready: pyproject.toml
 	scripts/make-venv .venv-peer --editable '.[habana]' deepspeed 'peft<1' pytest pytest-xdist \

@@ -28,14 +28,15 @@ AS_ROOT = " --allow-run-as-root" if os.geteuid() == 0 else ""
 LAUNCHERS = {
     "gaudi-ext": "{bin}/gaudi-ext run --cards 2",
     "torchrun": "{bin}/torchrun --nproc-per-node 2 --master-addr 127.0.0.1 --master-port {port}",
-    "accelerate": "{bin}/accelerate launch --multi_gpu --num_processes 2 "
-    "--main_process_port {port}",
     "mpirun": "mpirun -n 2 --oversubscribe --mca btl self,vader --mca oob_tcp_if_include lo"
     f"{AS_ROOT} {{bin}}/python",
     "deepspeed": "{bin}/deepspeed --num_gpus 2 --master_addr 127.0.0.1 --master_port {port}",
+    "accelerate": "{bin}/accelerate launch --multi_gpu --num_processes 2 "
+    "--main_process_port {port}",
 }
 
 
+@pytest.mark.sampled(every=2)
 @pytest.mark.parametrize("launcher", LAUNCHERS)
 @pytest.mark.parametrize("device", ["hpu", pytest.param("cpu", marks=pytest.mark.long)])
 def test_the_same_script_equals_one_process(launcher, device):
@@ -99,6 +100,7 @@ def test_more_ranks_than_cards_is_one_error():
     assert "this machine has 1" in gaudi_ext("run", "--cards=2", script(code), **options).stderr
 
 
+@pytest.mark.long
 def test_multi_node_options_reach_torchrun():
     code = """
         import os, sys

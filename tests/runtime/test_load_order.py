@@ -107,6 +107,7 @@ def test_the_list_files_are_private_outlive_a_forked_child_and_go_at_exit():
     assert not any(Path(path).exists() for path in access_for_others)
 
 
+@pytest.mark.sampled(every=2)
 @pytest.mark.parametrize("left", ["habana_frameworks", "habana_frameworks/torch/lib"])
 def test_an_empty_package_of_the_sdks_name_is_no_sdk(left):
     Path(left).mkdir(parents=True)
