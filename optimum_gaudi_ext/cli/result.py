@@ -53,7 +53,7 @@ def samples(
     base: LanguageModel, folder: Path, tokenizer: Any, held_out: Rows, most: int
 ) -> Iterator[str]:
     """Of the files that a user would open, on the CPU: that works after any engine."""
-    prompt = _prompt(apart(held_out.tokens_of(0))[0])
+    prompt, is_text = _prompt(apart(held_out.tokens_of(0))[0])
     most = min(most, base.positions - len(prompt)) if base.positions else most
     yield f"A held-out prompt: {shown(prompt, tokenizer)}"
     loaders: dict[str, Callable[[], Any]] = {
@@ -63,7 +63,7 @@ def samples(
     for name, loader in loaders.items():
         gc.collect()  # One model at a time.
         try:
-            answer, stopped = _answer(loader(), prompt, most)
+            answer, stopped = _answer(loader(), prompt, most, draws=is_text)
         except Exception as error:  # The model is saved, so the run has not failed.
             yield f"{name}: no sample ({error})"
             continue
@@ -80,16 +80,19 @@ def _saved(base: LanguageModel, folder: Path) -> Any:
     return PeftModel.from_pretrained(base.load("auto"), folder, torch_device="cpu").get_base_model()
 
 
-def _prompt(sequence: Tokens) -> Tokens:
+def _prompt(sequence: Tokens) -> tuple[Tokens, bool]:
     first_learnt = int(np.argmin(sequence & UNLEARNT))
     is_text = first_learnt == 1
-    return sequence[: min(_OPENING, len(sequence) // 2) if is_text else first_learnt] % UNLEARNT
+    end = min(_OPENING, len(sequence) // 2) if is_text else first_learnt
+    return sequence[:end] % UNLEARNT, is_text
 
 
-def _answer(model: Any, prompt: Tokens, most: int) -> tuple[Tokens, bool]:
+def _answer(model: Any, prompt: Tokens, most: int, draws: bool) -> tuple[Tokens, bool]:
+    """A text's tokens are drawn, since the likeliest ones soon go round in a loop."""
     tokens = torch.tensor(prompt, dtype=torch.long, device=model.device)[None]
-    settings = {"do_sample": False, "max_new_tokens": most, "max_time": _SAMPLE_SECONDS}
+    settings = {"do_sample": draws, "max_new_tokens": most, "max_time": _SAMPLE_SECONDS}
     model.generation_config.max_length = None  # Or it warns of having two limits.
+    torch.default_generator.manual_seed(0)
     output = model.generate(
         tokens, attention_mask=torch.ones_like(tokens), pad_token_id=0, **settings
     )

@@ -110,6 +110,13 @@ def test_a_merged_model_answers_and_stops_and_the_samples_show_it(chat_job, caps
     assert not list(Path("out").glob("adapter_*"))
 
 
+def test_a_plain_text_is_continued_with_the_same_draws_before_and_after(job, capsys):
+    assert main([*job, "--learning_rate", "0", "--sample_length", "9"]) == 0
+    before, after = re.findall(r'^(?:Before|After): "(.*)"', capsys.readouterr().out, re.MULTILINE)
+    assert before == after
+    assert len(set(before)) > 4  # Greedily, this model repeats one token.
+
+
 @pytest.mark.compat
 @pytest.mark.sampled(every=2)
 @pytest.mark.parametrize("flags", [["--merge"], ["--lora_rank", "0"]], ids=str)
