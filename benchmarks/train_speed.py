@@ -22,7 +22,7 @@ from optimum_gaudi_ext.cli.job import Job
 
 MODEL = "distilbert/distilgpt2"
 ROWS_A_BATCH = {128: 4, 256: 2, 512: 1}
-ROUNDS, STEPS = 2, 4
+ROUNDS, STEPS = 7, 2  # A round's first step is not timed.
 
 
 def paragraphs():
