@@ -3,6 +3,7 @@
 import json
 import os
 import shlex
+import threading
 from pathlib import Path
 
 import pytest
@@ -12,6 +13,7 @@ from transformers import LlamaConfig
 from optimum_gaudi_ext import GaudiError
 from tests.cli.train_jobs import estimate_here, measured_peak, save_for_estimates
 from tests.support import architectures, tiny
+from tests.support.cpu_memory import peak_bytes
 from tests.support.processes import gaudi_ext
 
 JOB = ["--model", "model", "--max_length", 128]
@@ -134,14 +136,20 @@ def test_zeros_rules_against_deepspeed_on_the_cpu(on_two_cards):
     words, found = on_two_cards
     with torch.profiler.profile(profile_memory=True) as profile:
         measured_peak(*words, "--optim", "adamw_torch_fused", read=lambda: torch.eye(1).item())
-    profile.export_chrome_trace(name := f"trace{os.environ['RANK']}.json")
-    events = json.loads(Path(name).read_text())["traceEvents"]
-    end = max(event["ts"] for event in events if event.get("name") == "aten::eye")
-    sizes = (
-        e["args"]["Total Allocated"] for e in events if e["name"] == "[memory]" and e["ts"] < end
-    )
-    measured = max(sizes) / 2**30
-    assert found == pytest.approx(measured, rel=0.2 if "zero3.json" in words else 0.1)
+    measured = peak_bytes(profile, f"trace{os.environ['RANK']}.json", until="aten::eye") / 2**30
+    assert found == pytest.approx(measured, rel=0.1)
+
+
+def test_the_cpus_peak_leaves_out_only_what_was_freed(tmp_path):
+    size = 2**26  # So large that each block is mapped on its own, and its place is used again.
+    with torch.profiler.profile(profile_memory=True) as profile:
+        kept = torch.empty(size, dtype=torch.uint8)
+        for _ in range(20):
+            thread = threading.Thread(target=[torch.empty_like(kept)].clear)
+            thread.start()
+            thread.join()
+        torch.eye(1)
+    assert 2 * size <= peak_bytes(profile, str(tmp_path / "trace.json"), "aten::eye") < 6 * size
 
 
 @pytest.mark.long

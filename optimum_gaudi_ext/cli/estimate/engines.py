@@ -132,5 +132,5 @@ def _zero(whole: Memory, weights: Weights, zero: Any, cards: int, width: float) 
         standing=memory.growing + bucket,
         gathered=gathered,
         in_flight=min(weights.trained * width, bucket),
-        update=(4 + width) * min(mine, size("sub_group_size", 1e9)) + gathered,
+        update=(4 + width) * min(mine, size("sub_group_size", 1e9)),  # Nothing is gathered.
     )
