@@ -22,13 +22,14 @@ VISION = {"hidden_size": 16, "intermediate_size": 16, "num_attention_heads": 2, 
 VISION |= {"num_hidden_layers": 1, "patch_size": 4}
 
 
-def reads_in_steps(model, options=None, tolerance=1e-4, **flags):
+def reads_in_steps(model, options=None, tolerance=1e-4, learning_rate=0.05, **flags):
     """Checks too that it trains as on the CPU, and that the graphs settle."""
+    sgd = {**SGD, "learning_rate": learning_rate}
     trainer = tiny.trainer(
-        copy.deepcopy(model), options=options, use_lazy_mode=True, **SGD, **flags
+        copy.deepcopy(model), options=options, use_lazy_mode=True, **sgd, **flags
     )
     counted = InSteps(trainer)
-    tiny.assert_same(tiny.outcome(trainer), tiny.on_cpu(model, options, **SGD), tolerance)
+    tiny.assert_same(tiny.outcome(trainer), tiny.on_cpu(model, options, **sgd), tolerance)
     assert counted.graphs[2:] == [0, 0]
     return counted.reads[-1]
 
@@ -117,8 +118,9 @@ def test_whisper_makes_no_read():
 
 
 @pytest.mark.simulated
-@pytest.mark.parametrize("reduction", ["mean", "sum"])
-def test_wav2vec2_reads_only_its_label_check_and_the_lengths_for_spec_augment(reduction):
+@pytest.mark.parametrize(("reduction", "rate"), [("mean", 0.03), ("sum", 0.001)])
+def test_wav2vec2_reads_only_its_label_check_and_the_lengths_for_spec_augment(reduction, rate):
+    """A summed loss diverges at the mean's rate, and then rounding alone parts the two runs."""
     settings = {"conv_dim": [8, 8], "conv_stride": [4, 2], "conv_kernel": [8, 4], "layerdrop": 0.0}
     settings |= {f"{name}_dropout": 0.0 for name in ("hidden", "activation", "attention", "final")}
     settings |= {"mask_time_prob": 0.3, "mask_time_length": 2, "ctc_loss_reduction": reduction}
@@ -133,7 +135,7 @@ def test_wav2vec2_reads_only_its_label_check_and_the_lengths_for_spec_augment(re
         }
         for number, row in enumerate(tiny.rows())
     ]
-    assert reads_in_steps(model, {"train_dataset": rows}, tolerance=1e-3) == 2
+    assert reads_in_steps(model, {"train_dataset": rows}, learning_rate=rate) == 2
 
 
 @pytest.mark.hpu(ranks=2)
