@@ -29,7 +29,7 @@ if TYPE_CHECKING:
     )
     from optimum_gaudi_ext.training.traits import TrainerTraits
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 
 __all__ = [
     "GaudiAccelerator",
