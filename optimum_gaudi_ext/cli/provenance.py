@@ -12,6 +12,9 @@ import torch
 import xxhash
 from transformers import TrainerCallback
 
+from optimum_gaudi_ext.checkpoints import manifest
+from optimum_gaudi_ext.cli.data.sequences import TokenizationOptions
+from optimum_gaudi_ext.cli.output_folder import RUN_FILE
 from optimum_gaudi_ext.parallel.cpu_group import CpuGroup
 from optimum_gaudi_ext.planning.messages import GaudiError
 
@@ -25,13 +28,34 @@ class Provenance(TrainerCallback):
         found = next(filter(None, map(_read, checkpoints)), None)
         self._checkpoint = found[0] if found else None
         self._before = _recorded(found[1].get("stateful_callbacks") if found else None)
-        self.first_release: bool = self._before.get("first_release", bool(self._checkpoint))
+        unrecorded = bool(found and not self._before and _is_of_first_release(*found))
+        self.first_release: bool = self._before.get("first_release", unrecorded)
+        of_second = bool(self._before) and not self.first_release
+        self.second_release: bool = self._before.get("second_release", of_second)
         self.day = date.fromisoformat(self._before.get("date", date.today().isoformat()))
         # A run keeps the defaults that it began with. Those of 0.1.0 are not recorded.
-        self.length: int | None = self._before.get("length", 128 if found else None)
-        self.dtype: str | None = self._before.get("dtype", "fp32" if found else None)
-        self._now = {"first_release": self.first_release, "date": self.day.isoformat()}
+        self.length: int | None = self._before.get("length", 128 if unrecorded else None)
+        self.dtype: str | None = self._before.get("dtype", "fp32" if unrecorded else None)
+        # Earlier releases gave the optimizer every weight, and LoRA every linear layer.
+        self.trains_all_layers: bool = self._before.get("trains_all_layers", bool(found))
+        self._now: dict[str, Any] = {
+            "first_release": self.first_release,
+            "second_release": self.second_release,
+            "date": self.day.isoformat(),
+        }
         self._loss_to_repeat: float | None = None
+
+    @property
+    def recipe(self) -> TokenizationOptions:
+        """For the rows that the run began with."""
+        run = _run_beside(self._checkpoint) if self._checkpoint else {}
+        return TokenizationOptions(
+            self.day,
+            first_release=self.first_release,
+            second_release=self.second_release,
+            length=self.length,
+            rows=self._before.get("rows", run.get("data")),
+        )
 
     def revision_of(self, model: str) -> str | None:
         """The commit of the Hub that the run began with."""
@@ -77,6 +101,21 @@ def _read(checkpoint: Path) -> tuple[Path, dict[str, Any]] | None:
         if isinstance(state := json.loads((checkpoint / "trainer_state.json").read_bytes()), dict):
             return checkpoint, state
     return None
+
+
+def _is_of_first_release(checkpoint: Path, state: dict[str, Any]) -> bool:
+    """And not of another program. `train` has always evaluated before its first step."""
+    if (run := _run_beside(checkpoint)) and "save_total_limit" not in run:
+        return True
+    opening = next(iter(state.get("log_history") or ()), {})
+    evaluated = opening.get("step") == 0 and "eval_loss" in opening
+    return evaluated and (checkpoint / manifest.NAME).exists()
+
+
+def _run_beside(checkpoint: Path) -> dict[str, Any]:
+    with contextlib.suppress(OSError, ValueError, TypeError):
+        return dict(json.loads((checkpoint.resolve().parent / RUN_FILE).read_bytes()))
+    return {}
 
 
 def _recorded(callbacks: dict[str, Any] | None) -> dict[str, Any]:

@@ -1,22 +1,33 @@
 """From a job's data to its rows, in the same way for `train`, `--preview` and `estimate`."""
 
 import copy
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import replace
 from typing import Any
 
 from tqdm.auto import tqdm
 
 from optimum_gaudi_ext.cli.data import length as lengths
-from optimum_gaudi_ext.cli.data.reading import Data
+from optimum_gaudi_ext.cli.data.overlap import Overlap
+from optimum_gaudi_ext.cli.data.records import Record
 from optimum_gaudi_ext.cli.data.rows import pack, pack_and_hold_out
-from optimum_gaudi_ext.cli.data.sequences import Sequences, TokenizationOptions, Tokens
+from optimum_gaudi_ext.cli.data.sequences import (
+    Records,
+    Sequences,
+    TokenizationOptions,
+    Tokens,
+    digest_of,
+)
+from optimum_gaudi_ext.cli.data.spool import Spool
 from optimum_gaudi_ext.cli.data.token_preview import preview_tokens
 from optimum_gaudi_ext.cli.job import Job
 from optimum_gaudi_ext.cli.language_model import LanguageModel
 from optimum_gaudi_ext.cli.row_store import Corpus
 from optimum_gaudi_ext.cli.template_flag import set_template
 from optimum_gaudi_ext.planning.messages import GaudiError, report
+
+_Tokenised = Callable[[Records, int], Sequences]
 
 
 class Tokenization:
@@ -34,37 +45,46 @@ class Tokenization:
             report(set_template(self.tokenizer, job.chat_template, job.data.encoding), strict)
         recipe = recipe or TokenizationOptions()
         self._recipe = replace(recipe, stops=model.stops(), is_adapter=bool(job.lora))
-        self._data = {"Data": job.data} | (
-            {"Evaluation data": job.eval_data} if job.eval_data else {}
-        )
+        parts = {"Evaluation data": job.eval_data, "Data": job.data}  # In the order of reading.
+        self._data = {title: data for title, data in parts.items() if data}
+        self._records: list[Records] = list(self._data.values())
 
     def length(self) -> int:
         """Without --max_length, this reads the data."""
-        most = lengths.longest_allowed(self._positions)
-        if self._job.length or any(data.is_a_pipe for data in self._data.values()):
-            return self._job.length or most
-        sources = [self._sequences(copy.deepcopy(data), most) for data in self._data.values()]
-        return lengths.length_for(sources, most, lambda one: self._shown(one, "Measuring the data"))
+        if length := self._job.length or self._recipe.length:
+            return length
+        self._records = [Spool(data) if data.is_a_pipe else data for data in self._data.values()]
+        parts = (one if isinstance(one, Spool) else copy.deepcopy(one) for one in self._records)
+        with self._progress("Measuring the data") as tokenised:
+            return lengths.length_for(parts, self._positions, tokenised)
 
     def preview(self) -> str:
         length = self.length()
-        parts = [
-            preview_tokens(title, data, self._sequences(data, length), self.tokenizer)
-            for title, data in self._data.items()
-        ]
-        cap = lengths.longest_allowed(self._positions)
-        why = "" if self._job.length else f", from the data (at most {cap} without the flag)"
-        return "\n\n".join([f"--max_length is {length}{why}.", *parts])
+        with self._progress("Reading the data") as tokenised:
+            sources = self._sources(length, tokenised)
+            parts = [
+                preview_tokens(title, data, source, self.tokenizer)
+                for (title, data), source in zip(self._data.items(), sources, strict=True)
+            ]
+        why = "" if self._job.length else ", from the data"
+        return "\n\n".join([f"--max_length is {length}{why}.", *parts[::-1]])
 
     def corpus(self) -> Corpus:
         """Each rank makes the same."""
         job, length = self._job, self.length()
-        sources = [self._sequences(data, length) for data in self._data.values()]
-        streams = [self._shown(source, "Reading the data") for source in sources]
-        if job.eval_data:
-            held_out, rows = pack(streams[1], length), pack(streams[0], length)
-        else:
-            rows, held_out = pack_and_hold_out(streams[0], length, self._recipe.first_release)
+        with self._progress("Reading the data") as tokenised:
+            *evaluated, trained = self._sources(length, tokenised)
+            if evaluated:
+                held_out, rows = pack(evaluated[0], length), pack(trained, length)
+            else:
+                rows, held_out = pack_and_hold_out(trained, length)
+        longest = job.data.stats.longest  # Only a resumed run can have cut a record unasked.
+        if longest and not job.length and rows.digest != self._recipe.rows:
+            raise GaudiError(
+                f"{job.data.name} has records of up to {longest:,} tokens, and the "
+                f"resumed run had rows of {length:,}. Pass --max_length {longest} to "
+                f"keep their replies whole, or --max_length {length} to cut them."
+            )
         if not (len(rows) and len(held_out)):
             data = job.eval_data if job.eval_data and len(rows) else job.data
             problem = (
@@ -73,16 +93,40 @@ class Tokenization:
                 else "leaves nothing to learn."
             )
             raise GaudiError(" ".join([f"{data.name} {problem}", *data.stats.remarks()]))
-        summary = "\n".join(data.summary(title) for title, data in self._data.items())
-        template = sources[0].template.to_save or self.tokenizer.chat_template
-        return Corpus(rows, held_out, length, sorted(sources[0].endings), template, summary)
+        summary = "\n".join(data.summary(title) for title, data in reversed(self._data.items()))
+        template = trained.template.to_save or self.tokenizer.chat_template
+        return Corpus(rows, held_out, length, sorted(trained.endings), template, summary)
 
-    def _sequences(self, data: Data, length: int) -> Sequences:
-        return Sequences(data, self.tokenizer, length, self._recipe)
+    def _sources(self, length: int, tokenised: _Tokenised) -> list[Sequences]:
+        sources = [tokenised(records, length) for records in self._records]
+        if self._job.eval_data:
+            overlap = Overlap(self._job.data.stats)
+            for source, show in zip(sources, (overlap.evaluate_on, overlap.train_on), strict=True):
+                source.watchers.append(_as_digests(show, length))
+        return sources
 
-    def _shown(self, source: Sequences, title: str) -> Iterator[Tokens]:
+    @contextmanager
+    def _progress(self, title: str) -> Iterator[_Tokenised]:
+        def tokenised(records: Records, length: int) -> Sequences:
+            source = Sequences(records, self.tokenizer, length, self._recipe)
+            source.watchers.append(lambda _, tokens: progress.update(len(tokens)))
+            return source
+
         shown: dict[str, Any] = {"unit": " tokens", "unit_scale": True, "delay": 2, "leave": False}
         with tqdm(desc=title, disable=self._quiet or None, **shown) as progress:
-            for sequence in source:
-                progress.update(len(sequence))
-                yield sequence
+            yield tokenised
+
+
+def _as_digests(
+    show: Callable[[Record, int], None], length: int
+) -> Callable[[Record, Tokens], None]:
+    """Not the last piece of a long text, which may be a full stop and the end token."""
+    last = None
+
+    def watcher(record: Record, tokens: Tokens) -> None:
+        nonlocal last
+        if record is not last or len(tokens) == length:
+            show(record, digest_of(tokens))
+        last = record
+
+    return watcher

@@ -155,7 +155,7 @@ def _add_our_flags(parser: argparse.ArgumentParser) -> None:
         "alpaca, chatml, a Jinja file, or a model whose template to use. Unset, the model's own, "
         "or else alpaca.",
     )
-    add("max_length", "Tokens in a row. Unset, enough for the data, up to 4096.", type=int)
+    add("max_length", "Tokens in a row. Unset, enough for the longest record.", type=int)
     add(
         "dtype",
         "bf16 or fp32: of the arithmetic and the frozen weights. Unset, bf16 on a Gaudi.",

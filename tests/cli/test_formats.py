@@ -130,7 +130,7 @@ def test_the_preview_marks_what_is_learnt_and_needs_no_weights(capsys):
     [
         ([{"prompt": "a" * 126, "completion": "b"}], 128),
         ([{"prompt": "a" * 127, "completion": "b"}], 256),
-        ([{"prompt": "a", "completion": "b"}, {"prompt": "a" * 5000, "completion": "b"}], 4096),
+        ([{"prompt": "a", "completion": "b"}, {"prompt": "a" * 5000, "completion": "b"}], 5120),
         ([{"text": "a" * 9000}], 128),  # Or there would be too few rows.
         ([{"text": "a" * 50_000}], 512),
         ([{"text": "a" * 200}] * 300, 256),

@@ -4,6 +4,7 @@ import bisect
 import functools
 import itertools
 import re
+from array import array
 from collections.abc import Collection, Iterator
 from contextlib import suppress
 from dataclasses import replace
@@ -11,48 +12,95 @@ from typing import Any
 
 from optimum_gaudi_ext.cli.data.chat_check import closing_of
 from optimum_gaudi_ext.cli.data.chat_template import ChatTemplate, in_common
+from optimum_gaudi_ext.cli.data.control_tokens import ControlTokens, any_of
 from optimum_gaudi_ext.cli.data.messages import Message
 from optimum_gaudi_ext.cli.data.records import Chat
-
-Spans = list[tuple[int, int]]  # Where each run of learnt tokens starts and ends.
+from optimum_gaudi_ext.cli.data.stats import DataStats
+from optimum_gaudi_ext.cli.data.turns import Spans, Turn, grouped, is_cheap, joined
+from optimum_gaudi_ext.planning.messages import GaudiError
 
 _PROBE = [{"role": "user", "content": "Hi"}, {"role": "assistant", "content": "Hello"}]
+_BOOKMARK = "zq7xkbookmarkkx7qz"
+_AFTER_THE_END = re.compile(r"(\S|[.!?\u3002]\s+|\n)\Z")  # And not a word of the last sentence.
 
 
 class ChatTokens:
     def __init__(
-        self, tokenizer: Any, template: ChatTemplate, stops: Collection[int], is_adapter: bool
+        self,
+        tokenizer: Any,
+        template: ChatTemplate,
+        stops: Collection[int],
+        is_adapter: bool,
+        stats: DataStats,
     ) -> None:
         """An adapter can't add to the `stops` of its base model, so it must learn one of those."""
         self._tokenizer, self._stops, self._is_adapter = tokenizer, stops, is_adapter
-        self._template = template
+        self._template, self._stats = template, stats
         self.endings: set[int] = set()  # The tokens that replies have ended with.
 
     def sequences(self, chat: Chat, length: int, most: int) -> Iterator[tuple[list[int], Spans]]:
         """One, unless the template writes a reply differently once the chat has gone on.
 
-        Replies past `length` tokens are left out, and no text past `most` characters is read.
+        Replies past `length` tokens are left out, and so is text past `most` characters that is.
         """
-        chat = replace(chat, messages=list(map(self._without_end_token, chat.messages)))
-        tokens: list[int] = []
-        spans: Spans = []
-        needed = 0
+        given = replace(chat, messages=list(map(self._without_end_token, chat.messages)))
+        chat = self._controls.as_text(given)
+        if (chat.messages, chat.tools) != (given.messages, given.tools):
+            self._stats.count("with a special token in a message, which stays text", chat.where)
+        turns = self._turns(chat, length, most)
+        groups = [[turn] for turn in turns]
+        if not is_cheap(turns):
+            for before, turn in itertools.pairwise(turns):
+                if turn.spans[0][0] < length:
+                    turn.history = self._history(chat, before.last, turn)
+            groups = grouped(turns, length)
+        if len(groups) < len(turns):
+            outcome = "so long that a reply sees the ones just before it as they are learnt"
+            self._stats.count(outcome, chat.where)
+        yield from map(joined, groups)
+        if turns[-1].last != chat.replies[-1]:  # Only so that its length can be told.
+            yield self._reply(chat, _last_reply_within(chat, most), length, most)[0], []
+
+    def _turns(self, chat: Chat, length: int, most: int) -> list[Turn]:
+        turns: list[Turn] = []
         for index in chat.replies:
-            later, start, end = self._reply(chat, index, most)
-            if spans and (shared := in_common(tokens, later)) >= needed:
-                spans[-1] = (spans[-1][0], min(shared, start))
-            elif spans:
-                yield tokens, spans
-                spans = []
-            tokens, needed = later, end
-            spans.append((start, len(tokens)))
+            reply, start, end = self._reply(chat, index, length, most)
+            turn = Turn(array("i", reply), [(start, len(reply))], index, index, end)
+            if turns and (shared := in_common(turns[-1].tokens, turn.tokens)) >= turns[-1].end:
+                before = turns.pop()
+                turn.first, (*spans, (opening, _)) = before.first, before.spans
+                turn.spans = [*spans, (opening, min(shared, start)), *turn.spans]
+            turns.append(turn)
             if start >= length:
                 break
-        yield tokens, spans
-        if index != chat.replies[-1]:  # Only so that its length can be told.
-            yield self._reply(chat, _last_reply_within(chat, most), most)[0], []
+        return turns
 
-    def _reply(self, chat: Chat, index: int, most: int) -> tuple[list[int], int, int]:
+    def _history(self, chat: Chat, index: int, turn: Turn) -> int:
+        """How many of a later turn's tokens reach to the end of the reply at `index`."""
+        messages = [*chat.messages]
+        messages[index] = _bookmarked(messages[index])
+        try:
+            marked = replace(chat, messages=messages)
+            written = self._template.reply(marked, index)[1]
+            _, found, rest = self._template.reply(marked, turn.first)[0].partition(_BOOKMARK)
+        except GaudiError:
+            return 0
+        ending, end = self._ending(messages[index], written)
+        name = "" if ending is None else self._name(ending)
+        tail = written[: end - len(name)].partition(_BOOKMARK)[2]
+        if not (found and rest.startswith(tail)):
+            return 0
+        rest = rest.removeprefix(tail).replace(_BOOKMARK, "")
+        usual = self._marks.match(self._after_a_reply(_PROBE[0]))  # gpt-oss's is not the last's.
+        if name and (closing := any_of([name, usual[0] if usual else name]).match(rest)):
+            rest = rest[closing.end() :]
+        prompt = self._template.reply(chat, turn.first)[0]
+        if not prompt.endswith(rest):
+            return 0
+        (before,) = self._controls.encode([prompt[: len(prompt) - len(rest)]])
+        return min(in_common(turn.tokens, array("i", before)), turn.spans[0][0])
+
+    def _reply(self, chat: Chat, index: int, length: int, most: int) -> tuple[list[int], int, int]:
         """The tokens up to a reply, where it starts, and where the token that ends it does."""
         prompt, written = self._template.reply(chat, index)
         ending, end = self._ending(chat.messages[index], written)
@@ -67,8 +115,10 @@ class ChatTokens:
                 end = len(written)
         if ending is not None:
             self.endings.add(ending)
-        texts = [(prompt + part)[:most] for part in (written, "", written[:end])]
-        tokens, *before = self._tokenizer(texts, add_special_tokens=False, verbose=False).input_ids
+        texts = [prompt + part for part in (written, "", written[:end])]
+        tokens, *before = self._controls.encode([text[:most] for text in texts])
+        if len(tokens) <= length and len(texts[0]) > most:  # Its tokens are very long ones.
+            tokens, *before = self._controls.encode(texts)
         # By what they share, since one token can span an edge.
         return tokens, in_common(tokens, before[0]), in_common(tokens, before[1])
 
@@ -92,24 +142,43 @@ class ChatTokens:
         return str(self._tokenizer.convert_ids_to_tokens(token))
 
     @functools.cached_property
+    def _controls(self) -> ControlTokens:
+        """A template may put a token's name together from parts."""
+        written = self._after_a_reply(*_PROBE)
+        return ControlTokens(self._tokenizer, f"{self._tokenizer.chat_template}{written}")
+
+    @functools.cached_property
     def _marks(self) -> re.Pattern[str]:
         """The special tokens, and any other added one that the template closes a turn with."""
-        closing = ""
-        with suppress(Exception):  # The template may ask for more than this chat has.
-            closing = self._template.write(_PROBE).rpartition("Hello")[2].strip()
-        marks = [
+        closing = self._after_a_reply().strip()
+        return any_of(
             token.content
             for token in self._tokenizer.added_tokens_decoder.values()
             if token.content.strip() and (token.special or closing.startswith(token.content))
-        ]
-        return re.compile("|".join(map(re.escape, sorted(marks, key=len, reverse=True))) or "(?!)")
+        )
+
+    def _after_a_reply(self, *messages: Message) -> str:
+        with suppress(Exception):  # The template may ask for more than this chat has.
+            return self._template.write([*_PROBE, *messages]).partition("Hello")[2]
+        return ""
 
     def _without_end_token(self, message: Message) -> Message:
         """The template closes the turn itself."""
         end, content = self._tokenizer.eos_token, message["content"].rstrip()
         if message["role"] == "assistant" and end and content.endswith(end):
-            return {**message, "content": content.removesuffix(end)}
+            text = content.removesuffix(end)
+            if _AFTER_THE_END.search(text[-20:]):
+                return {**message, "content": text}
         return message
+
+
+def _bookmarked(reply: Message) -> Message:
+    """With a word in the last thing that a template writes of it."""
+    if "tool_calls" not in reply:
+        return {**reply, "content": reply["content"] + _BOOKMARK}
+    *calls, last = reply["tool_calls"]
+    function = {**last["function"], "name": last["function"]["name"] + _BOOKMARK}
+    return {**reply, "tool_calls": [*calls, {**last, "function": function}]}
 
 
 def _last_reply_within(chat: Chat, most: int) -> int:

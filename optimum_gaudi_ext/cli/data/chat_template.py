@@ -1,11 +1,12 @@
 """Has a tokenizer's chat template write one reply, as the model would have to generate it."""
 
+import bisect
 import datetime
 import functools
 import importlib
 import json
 import re
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from typing import Any
 
@@ -42,11 +43,12 @@ class ChatTemplate:
         """The prompt and the reply, in the first form that loses nothing of either."""
         *context, reply = chat.messages[: index + 1]
         failures, refusals = [], []
+        write = functools.partial(self.write, variables=chat.variables)
         for template, messages in self._forms([*context, reply], chat.tools):
             try:
-                prompt = self.write(messages[:-1], chat.tools, template, prompting=True)
-                whole = self.write(messages, chat.tools, template)
-                drops_tools = chat.tools and whole == self.write(messages, (), template)
+                prompt = write(messages[:-1], chat.tools, template, prompting=True)
+                whole = write(messages, chat.tools, template)
+                drops_tools = chat.tools and whole == write(messages, (), template)
             except Exception as error:  # A template is a program, and raises what it likes.
                 refusals.append(f"refuses this ({error})")
                 continue
@@ -75,6 +77,7 @@ class ChatTemplate:
         tools: Sequence[Any] = (),
         template: str | None = None,
         prompting: bool = False,
+        variables: Mapping[str, Any] | None = None,
     ) -> str:
         chosen = self._tokenizer.get_chat_template(template or self._ours, tools or None)
         text: str = self._tokenizer.apply_chat_template(
@@ -83,6 +86,7 @@ class ChatTemplate:
             chat_template=templates.on_day(self._date, chosen),
             add_generation_prompt=prompting,
             tokenize=False,
+            **(variables or {}),
         )
         return text
 
@@ -138,7 +142,7 @@ def in_common(one: Sequence[Any], other: Sequence[Any]) -> int:
     size = min(len(one), len(other))
     if one[:size] == other[:size]:
         return size
-    return next(place for place in range(size) if one[place] != other[place])
+    return bisect.bisect_left(range(size), True, key=lambda at: one[: at + 1] != other[: at + 1])
 
 
 def _trl() -> Any:

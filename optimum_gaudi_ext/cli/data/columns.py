@@ -3,6 +3,7 @@
 import re
 from collections.abc import Mapping, Sequence
 
+from optimum_gaudi_ext.cli.data import weights
 from optimum_gaudi_ext.planning.messages import GaudiError
 
 ROLES = ("text", "prompt", "completion", "messages")
@@ -10,7 +11,11 @@ ROLES = ("text", "prompt", "completion", "messages")
 _KINDS = (("text",), ("prompt", "completion"), ("messages",), ("instruction", "output"))
 _OTHER_NAMES = {"messages": ("conversations", "conversation"), "output": ("response",)}
 # What a chat may have beside its messages, and the names that each goes by.
-_OF_CHAT = {"tools": ("tools", "functions"), "system": ("system",)}
+_OF_CHAT = {
+    "tools": ("tools", "functions"),
+    "system": ("system",),
+    "variables": ("chat_template_kwargs",),
+}
 _OF_INSTRUCTION = {"input": ("input",), "context": ("context",), "history": ("history",)}
 # Those of a chat that is meant for another kind of training.
 _OF_OTHER_TASKS = {
@@ -19,6 +24,8 @@ _OF_OTHER_TASKS = {
     "sounds": ("audios", "audio"),
     "label": ("label", "kto_tag"),
     "chosen": ("chosen",),
+    "history": ("history",),  # Unless it is Alpaca's.
+    **{name: (name,) for name in weights.NAMES},
 }
 
 Layout = dict[str, str]  # From a role to the name that its column has in the data.

@@ -1,19 +1,38 @@
 """`--preview`: the data as training would read it."""
 
 import json
+from collections.abc import Callable
+
+import xxhash
 
 from optimum_gaudi_ext.cli.data.messages import REASONING, Message
+from optimum_gaudi_ext.cli.data.overlap import Overlap
 from optimum_gaudi_ext.cli.data.reading import Data
 from optimum_gaudi_ext.cli.data.records import Chat, Pair, Record, Text
 
 _RECORDS, _MESSAGES, _CHARACTERS = 3, 8, 300
 
 
-def preview(title: str, data: Data) -> str:
+def preview_both(data: Data, eval_data: Data | None) -> str:
+    if not eval_data:
+        return preview("Data", data)
+    overlap = Overlap(data.stats)
+    last = preview("Evaluation data", eval_data, overlap.evaluate_on)
+    return "\n\n".join([preview("Data", data, overlap.train_on), last])
+
+
+def preview(title: str, data: Data, show: Callable[[Record, int], None] | None = None) -> str:
     """Reads to the end, so that it finds any broken line."""
     lines = []
     for number, record in enumerate(data, start=1):
-        fields = _fields(record) if number <= _RECORDS or isinstance(record, Text) else []
+        digest = xxhash.xxh3_64()
+        fields = (
+            _fields(record, digest)
+            if show or number <= _RECORDS or isinstance(record, Text)
+            else []
+        )
+        if show:
+            show(record, digest.intdigest())
         if number <= _RECORDS:
             lines.append(f"\nRecord {number} ({record.where})")
             lines += [f"  {label}: {_shortened(text)}" for label, text in fields[:_MESSAGES]]
@@ -21,17 +40,22 @@ def preview(title: str, data: Data) -> str:
     return "\n".join([data.summary(title), *lines])
 
 
-def _fields(record: Record) -> list[tuple[str, str]]:
+def _fields(record: Record, digest: xxhash.xxh3_64) -> list[tuple[str, str]]:
+    """Adds all that the record says to the digest."""
     if isinstance(record, Pair):
+        digest.update((record.prompt + record.completion).encode())
         return [("prompt", record.prompt), ("completion (learnt)", record.completion)]
     if isinstance(record, Chat):
+        said = [(message["role"], _said(message)) for message in record.messages]
+        digest.update(ascii([said, record.tools]).encode())
         replies = set(record.replies)
         return [
-            (message["role"] + " (learnt)" * (index in replies), _said(message))
-            for index, message in enumerate(record.messages)
+            (role + " (learnt)" * (index in replies), text)
+            for index, (role, text) in enumerate(said)
         ]
     opening = ""
     for part in record.parts:
+        digest.update(part.encode(errors="replace"))
         opening += part[: _CHARACTERS + 1 - len(opening)]
     return [("text", opening)]
 

@@ -3,9 +3,10 @@
 import itertools
 import re
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
+from optimum_gaudi_ext.cli.data import weights
 from optimum_gaudi_ext.cli.data.cells import as_text, parsed
 from optimum_gaudi_ext.cli.data.columns import Layout, of_instruction
 from optimum_gaudi_ext.cli.data.decoding import MAX_RECORD, too_large
@@ -34,6 +35,7 @@ class Chat:
     messages: list[Message]
     replies: list[int]  # Which of the messages are learnt.
     tools: list[Any]
+    variables: dict[str, Any] = field(default_factory=dict)  # For the template.
 
 
 Record = Text | Pair | Chat
@@ -46,10 +48,13 @@ def make_record(
     if "text" in layout:
         text = as_text(where, layout["text"], row[layout["text"]])
         return Text(where, [text]) if text.strip() else None
+    if _is_switched_off(where, row, other_tasks):
+        return None
     names = list(layout.values())
     if "prompt" in layout and not _hold_messages([row[name] for name in names]):
         prompt, completion = (as_text(where, name, row[name]) for name in names)
         _refuse_half_a_prompt(where, row, names, prompt)
+        _refuse_other_tasks(where, row, other_tasks, layout, True)
         return Pair(where, prompt, completion) if prompt.strip() and completion.strip() else None
 
     if "instruction" in layout:
@@ -57,7 +62,8 @@ def make_record(
     else:
         *prompts, learnt = (read_messages(where, name, row[name]) for name in names)
         messages = [*prompts[0], *learnt] if prompts else learnt
-    _refuse_other_tasks(where, row, other_tasks, messages)
+    has_reply = bool(messages) and messages[-1]["role"] == "assistant"
+    _refuse_other_tasks(where, row, other_tasks, layout, has_reply)
     first_learnt, tools = len(messages) - len(learnt), []
     if (name := of_chat.get("system")) and (system := as_text(where, name, row[name])).strip():
         opening = {"role": "system", "content": system}
@@ -68,7 +74,8 @@ def make_record(
     if sum(len(message["content"]) for message in messages) > MAX_RECORD:
         raise too_large(where)
     replies = [at for at in range(max(first_learnt, 1), len(messages)) if is_learnt(messages[at])]
-    return Chat(where, messages, replies, tools) if replies else None
+    variables = _variables(where, name, row[name]) if (name := of_chat.get("variables")) else {}
+    return Chat(where, messages, replies, tools, variables) if replies else None
 
 
 def _turns_of_instruction(where: str, row: Mapping[str, Any], layout: Layout) -> list[Message]:
@@ -93,19 +100,41 @@ def _is_a_pair(turn: Any) -> bool:
     return isinstance(turn, list) and len(turn) == 2
 
 
+def _variables(where: str, column: str, value: Any) -> dict[str, Any]:
+    variables = parsed(where, column, value) or {}
+    if not isinstance(variables, dict):
+        raise GaudiError(f"{where}: {column!r} must hold an object, not {variables!r:.60}.")
+    return {name: value for name, value in variables.items() if value is not None}
+
+
+def _is_switched_off(where: str, row: Mapping[str, Any], columns: Layout) -> bool:
+    """A message's marks, on a whole record. Most of those names may be any other column too."""
+    marks = {role: row[name] for role, name in columns.items() if role in weights.NAMES}
+    meant = {
+        role: value
+        for role, value in marks.items()
+        if role.startswith("loss_")
+        or str(value).strip().lower() == "false"
+        or (role != "loss" and value in (0, "0", "0.0"))
+    }
+    return bool(meant) and weights.weight_of(where, meant, "the record's") == 0
+
+
 def _refuse_other_tasks(
-    where: str, row: Mapping[str, Any], columns: Layout, messages: list[Message]
+    where: str, row: Mapping[str, Any], columns: Layout, layout: Layout, has_reply: bool
 ) -> None:
     """Without such a column, the model would learn something else than the record says."""
     for role, name in columns.items():
         value = str(row[name])[:20].strip().lower()
         if role == "label":
             fault = value == "false" and "marks the reply as a bad one. Delete such records"
-        elif value in ("", "none", "nan", "[]"):
+        elif value in ("", "none", "nan", "[]") or role in weights.NAMES:
             continue
+        elif role == "history":
+            is_read = "instruction" in layout
+            fault = not is_read and "holds earlier turns. Write them all as a list of messages"
         elif role == "chosen":
-            is_there = messages and messages[-1]["role"] == "assistant"
-            fault = not is_there and "holds the last reply, as for DPO. Append it to the messages"
+            fault = not has_reply and "holds the last reply, as for DPO. Append it to the messages"
         else:
             fault = f"holds {role}, and this command learns text alone. Delete such records"
         if fault:

@@ -1,10 +1,8 @@
 """Packs sequences into rows, which are kept in a temporary file so that memory stays flat."""
 
 import hashlib
-import heapq
 import itertools
 import os
-import random
 import tempfile
 from array import array
 from collections.abc import Iterable, Iterator
@@ -17,11 +15,11 @@ import torch
 from torch.nn.functional import pad
 from torch.utils.data import Dataset
 
-from optimum_gaudi_ext.cli.data.sequences import FIRST, UNLEARNT, Tokens, apart
+from optimum_gaudi_ext.cli.data.sample import Sample
+from optimum_gaudi_ext.cli.data.sequences import FIRST, UNLEARNT, Sequences, Tokens, apart
 from optimum_gaudi_ext.modeling.introspection import IGNORED_LABEL
 from optimum_gaudi_ext.planning.messages import GaudiError
 
-MAX_HELD_OUT_ROWS = 64
 _OPEN_ROWS = 64  # How many rows wait for a sequence that fits their gap.
 
 Row = dict[str, torch.Tensor]
@@ -82,38 +80,12 @@ def pack(sequences: Iterable[Tokens], length: int) -> Rows:
     return Rows(_first_fit(sequences, length))
 
 
-def pack_and_hold_out(
-    sequences: Iterable[Tokens], length: int, the_last: bool = False
-) -> tuple[Rows, Rows]:
-    """Holds out a sample: a tenth of the tokens, at most 64 rows' worth, at least one record.
-
-    Its seed is its own, so that runs with another --seed can be compared by their held-out loss.
-    """
-    generator = random.Random(0)
-    reservoir: list[tuple[float, int, Tokens]] = []  # A heap. Those with the highest keys stay.
-
-    def the_others() -> Iterator[Tokens]:
-        total, held, lowest = 0, 0, -1.0
-
-        def beyond(limit: int) -> Iterator[Tokens]:
-            nonlocal held, lowest
-            while len(reservoir) > 1 and held > limit:
-                lowest, _, sequence = heapq.heappop(reservoir)
-                held -= len(sequence)
-                yield sequence
-
-        for place, sequence in enumerate(sequences):
-            total += len(sequence)
-            if (key := place if the_last else generator.random()) < lowest:
-                yield sequence  # Or the last short records would fill the gap that is left.
-                continue
-            heapq.heappush(reservoir, (key, place, sequence))
-            held += len(sequence)
-            yield from beyond(MAX_HELD_OUT_ROWS * length)
-        yield from beyond(total // 10)
-
-    rows = pack(the_others(), length)
-    return rows, pack((one for _, _, one in sorted(reservoir, key=lambda one: one[1])), length)
+def pack_and_hold_out(source: Sequences, length: int) -> tuple[Rows, Rows]:
+    sample = Sample(length, source.recipe)
+    rows = pack(sample.the_others(source), length)
+    if sample.is_trained_on:
+        source.stats.note("All records are equal, so the held-out one is trained on too.")
+    return rows, pack(sample, length)
 
 
 def _first_fit(sequences: Iterable[Tokens], length: int) -> Iterator[Tokens]:

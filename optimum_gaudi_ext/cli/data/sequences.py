@@ -4,17 +4,19 @@ import datetime
 import itertools
 import re
 from collections import Counter
-from collections.abc import Collection, Iterable, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, Protocol
 
 import numpy as np
+import xxhash
 from numpy.typing import NDArray
 
-from optimum_gaudi_ext.cli.data.chat import ChatTokens, Spans
+from optimum_gaudi_ext.cli.data.chat import ChatTokens
 from optimum_gaudi_ext.cli.data.chat_template import ChatTemplate, in_common
-from optimum_gaudi_ext.cli.data.reading import Data
 from optimum_gaudi_ext.cli.data.records import Chat, Pair, Record, Text
+from optimum_gaudi_ext.cli.data.stats import DataStats
+from optimum_gaudi_ext.cli.data.turns import Spans
 
 # A sequence is its tokens, with two marks in bits that no vocabulary reaches.
 Tokens = NDArray[np.int32]
@@ -23,6 +25,12 @@ FIRST, UNLEARNT = 1 << 30, 1 << 29
 _PIECE_CHARACTERS = 100_000  # A tokenizer needs about a hundred times a text's size.
 _BATCH_CHARACTERS = 200_000
 _LAST_WORD_BOUNDARY = re.compile(r".*\S(?= \S)|.*\S(?=\n)", re.DOTALL)
+
+
+class Records(Protocol):
+    stats: DataStats
+
+    def __iter__(self) -> Iterator[Record]: ...
 
 
 @dataclass(frozen=True)
@@ -34,6 +42,10 @@ class TokenizationOptions:
     is_adapter: bool = False
     # A run that 0.1.0 began keeps its rows: the last are held out, and pieces don't overlap.
     first_release: bool = False
+    # So does one that 0.2.0 began: its sample is drawn by the records' places.
+    second_release: bool = False
+    length: int | None = None  # That a resumed run began with,
+    rows: str | None = None  # and the digest of its rows.
 
 
 @dataclass(frozen=True)
@@ -48,17 +60,23 @@ class Sequences:
     """Yields a piece of a text, or else all the sequences of one record, joined."""
 
     def __init__(
-        self, data: Data, tokenizer: Any, length: int, recipe: TokenizationOptions | None = None
+        self, data: Records, tokenizer: Any, length: int, recipe: TokenizationOptions | None = None
     ) -> None:
         self._data, self._tokenizer, self._length = data, tokenizer, length
-        recipe = recipe or TokenizationOptions()
+        self.recipe = recipe = recipe or TokenizationOptions()
+        self.stats = data.stats
+        self.watchers: list[
+            Callable[[Record, Tokens], object]
+        ] = []  # They see all that is yielded.
         self._overlap = int(not recipe.first_release)
-        self._most = max(_PIECE_CHARACTERS, 32 * length)  # What lies beyond is cut in any case.
+        self._most = max(_PIECE_CHARACTERS, 32 * length)  # Enough to fill a row, as a rule.
         self.template = ChatTemplate(tokenizer, recipe.date, data.stats.note)
-        self._chats = ChatTokens(tokenizer, self.template, recipe.stops, recipe.is_adapter)
+        self._chats = ChatTokens(
+            tokenizer, self.template, recipe.stops, recipe.is_adapter, self.stats
+        )
         self.endings = self._chats.endings  # The tokens that replies have ended with so far.
         self.lengths: Counter[int] = Counter()  # Of the records so far, before they were cut.
-        self.longest_text = self.longest_record = 0  # The second is of those that can't be split.
+        self.longest_text = 0
         ends = (tokenizer.eos_token_id, tokenizer.sep_token_id)
         self._closing = [token for token in ends if token is not None][:1]
         opening = tokenizer("a")["input_ids"][:1]
@@ -70,6 +88,16 @@ class Sequences:
 
     def by_record(self) -> Iterator[tuple[Record, Iterator[Tokens]]]:
         """Use up each record's sequences before asking for the next."""
+        for record, sequences in self._by_record():
+            yield record, self._watched(record, sequences)
+
+    def _watched(self, record: Record, sequences: Iterator[Tokens]) -> Iterator[Tokens]:
+        for sequence in sequences:
+            for watcher in self.watchers:
+                watcher(record, sequence)
+            yield sequence
+
+    def _by_record(self) -> Iterator[tuple[Record, Iterator[Tokens]]]:
         source: Iterable[Any] = self._data
         for kind, records in itertools.groupby(source, type):
             if kind is Chat:
@@ -84,8 +112,8 @@ class Sequences:
                 tokens = (part for _, parts in jobs for part in parts)
                 if isinstance(record, Text):
                     yield record, self._split(record, tokens)
-                else:
-                    yield record, self._cut(record, [self._pair(*tokens)])
+                elif isinstance(record, Pair):
+                    yield record, self._cut(record, [self._pair(record, *tokens)])
 
     def _split(self, record: Text, pieces: Iterator[list[int]]) -> Iterator[Tokens]:
         """A sequence's first token is no target, so each opens with the last of the one before."""
@@ -99,9 +127,11 @@ class Sequences:
             sequence = [*kept, *itertools.islice(tokens, self._length - len(kept))]
         self.lengths[total] += 1
         if total > self._length:
-            self._data.stats.count("split at --max_length, with nothing lost", record.where)
+            self.stats.count("split at --max_length, with nothing lost", record.where)
 
-    def _pair(self, tokens: list[int], prompt: list[int]) -> tuple[list[int], Spans]:
+    def _pair(self, pair: Pair, tokens: list[int], prompt: list[int]) -> tuple[list[int], Spans]:
+        if len(tokens) <= self._length and len(pair.prompt) + len(pair.completion) > self._most:
+            tokens, prompt = self._encoded(self._texts_of(pair))  # Its tokens are very long ones.
         opening, _, closing = self._with_marks([tokens])
         whole = [*opening, *tokens, *closing]
         # By what they share, since one token can span the edge of a prompt.
@@ -120,13 +150,12 @@ class Sequences:
     def _cut(
         self, record: Record, sequences: Iterable[tuple[list[int], Spans]]
     ) -> Iterator[Tokens]:
-        kept, longest, stats = [], 0, self._data.stats
+        kept, longest, stats = [], 0, self.stats
         for tokens, spans in sequences:
             longest = max(longest, len(tokens))
             if not ((sequence := _marked(tokens[: self._length], spans)) & UNLEARNT).all():
                 kept.append(sequence)
         self.lengths[longest] += 1
-        self.longest_record = max(self.longest_record, longest)
         if too_long := longest > self._length:
             stats.longest = max(stats.longest, longest)
         if not kept:
@@ -146,17 +175,24 @@ class Sequences:
         """In batches, which a tokenizer shares out among the cores."""
         jobs = itertools.chain.from_iterable(map(self._jobs, records))
         while batch := _take(jobs):
-            texts = [text for job in batch for text in job.texts]
-            options = {"add_special_tokens": False, "return_attention_mask": False}
-            tokens = iter(self._tokenizer(texts, verbose=False, **options)["input_ids"])
+            tokens = iter(self._encoded([text for job in batch for text in job.texts]))
             for job in batch:
                 yield job.record, [next(tokens) for _ in job.texts]
 
+    def _encoded(self, texts: list[str]) -> list[list[int]]:
+        options = {"add_special_tokens": False, "return_attention_mask": False}
+        tokens: list[list[int]] = self._tokenizer(texts, verbose=False, **options)["input_ids"]
+        return tokens
+
+    def _texts_of(self, pair: Pair) -> list[str]:
+        return [
+            self._trimmed(pair.prompt + pair.completion),
+            self._trimmed(pair.prompt, last=False),
+        ]
+
     def _jobs(self, record: Text | Pair) -> Iterator[_Piece]:
         if isinstance(record, Pair):
-            whole = self._trimmed(record.prompt + record.completion)
-            prompt = self._trimmed(record.prompt, last=False)
-            yield _Piece(record, [whole[: self._most], prompt[: self._most]])
+            yield _Piece(record, [text[: self._most] for text in self._texts_of(record)])
             return
         pieces = itertools.pairwise(itertools.chain(_pieces(record.parts), [""]))
         for number, (piece, following) in enumerate(pieces):
@@ -173,6 +209,11 @@ class Sequences:
 def apart(tokens: Tokens) -> list[Tokens]:
     """The sequences that were joined."""
     return np.split(tokens, np.flatnonzero(tokens & FIRST)[1:])
+
+
+def digest_of(tokens: Tokens) -> int:
+    """The same for records that differ only in how they are written, or in what is learnt."""
+    return xxhash.xxh3_64_intdigest((tokens % UNLEARNT).tobytes())
 
 
 def _marked(tokens: list[int], learnt: Iterable[tuple[int, int]]) -> Tokens:
