@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Callable
-from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -15,13 +14,11 @@ from transformers.integrations.deepspeed import (
 
 from optimum_gaudi_ext.cli import result, row_store
 from optimum_gaudi_ext.cli.data.rows import Collator
-from optimum_gaudi_ext.cli.data.sequences import TokenizationOptions
 from optimum_gaudi_ext.cli.data.stats import counted
 from optimum_gaudi_ext.cli.job import Job
 from optimum_gaudi_ext.cli.language_model import DTYPES, LanguageModel, stop_at
 from optimum_gaudi_ext.cli.lora import with_lora
 from optimum_gaudi_ext.cli.output_folder import OutputFolder
-from optimum_gaudi_ext.cli.packed_attention import keep_records_apart, obstacle_to_packing
 from optimum_gaudi_ext.cli.provenance import Provenance
 from optimum_gaudi_ext.cli.publishing import log_no_paths, name_base, upload_merged
 from optimum_gaudi_ext.cli.row_store import Corpus
@@ -29,6 +26,7 @@ from optimum_gaudi_ext.cli.tokenization import Tokenization
 from optimum_gaudi_ext.cli.train_checks import as_flag_errors, check_loader, check_skeleton
 from optimum_gaudi_ext.cli.train_defaults import fit_batches, frozen_dtype, loading_dtype
 from optimum_gaudi_ext.integrations.trial_reports import in_a_sweep
+from optimum_gaudi_ext.modeling.packing import keep_records_apart, obstacle_to_packing
 from optimum_gaudi_ext.modeling.versions import require_trainer_support
 from optimum_gaudi_ext.planning.messages import GaudiError, report
 from optimum_gaudi_ext.training.arguments import GaudiTrainingArguments
@@ -36,7 +34,7 @@ from optimum_gaudi_ext.training.trainer import GaudiTrainer
 
 _BUCKETS = 4
 _OLD_SPLIT = (
-    "This run was not begun by this release, so it goes on with the split of 0.1.0: the end of "
+    "This run was begun by release 0.1.0, so it goes on with the split of 0.1.0: the end of "
     "--data is held out, and never trained on. To hold out a sample of all the data, start anew."
 )
 
@@ -56,12 +54,11 @@ class Run:
         self._job, self._arguments, self._say = job, arguments, say
         self._provenance = provenance = provenance or Provenance()
         self.base = LanguageModel(job.model, job.length, provenance.revision_of(job.model))
-        recipe = TokenizationOptions(provenance.day, first_release=provenance.first_release)
         set_seed(arguments.seed)  # A template may draw random numbers.
         tokenization = Tokenization(
-            replace(job, length=job.length or provenance.length),
+            job,
             self.base,
-            recipe,
+            provenance.recipe,
             strict=arguments.gaudi_strict,
             quiet=arguments.process_index > 0,
         )
@@ -74,6 +71,7 @@ class Run:
         check_loader(arguments, corpus.rows)
         provenance.record(
             held_out=corpus.held_out.digest,
+            rows=corpus.rows.digest,
             length=corpus.length,
             dtype=self.dtype,
             revisions={job.model: self.base.revision} if self.base.revision else {},

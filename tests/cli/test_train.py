@@ -1,7 +1,6 @@
 import contextlib
 import io
 import os
-import random
 import re
 import shutil
 import signal
@@ -11,6 +10,7 @@ from pathlib import Path
 
 import pytest
 import torch
+import xxhash
 from transformers import AutoModelForCausalLM, AutoTokenizer, BertConfig
 
 from optimum_gaudi_ext import GaudiError, GaudiWarning
@@ -37,9 +37,9 @@ def test_it_saves_a_model_with_the_held_out_loss_that_it_printed(job, capsys):
 
     model = AutoModelForCausalLM.from_pretrained("outputs/tiny")
     tokens = AutoTokenizer.from_pretrained("outputs/tiny")(TEXT + "<end>")["input_ids"]
-    generator = random.Random(0)
-    sample = sorted(range(160), key=lambda _: generator.random())[-16:]
-    held_out = torch.tensor(tokens).unfold(0, 16, 15)[sample]
+    pieces = torch.tensor(tokens).unfold(0, 16, 15)
+    by_hash = sorted(pieces, key=lambda one: xxhash.xxh3_64_intdigest(one.int().numpy().tobytes()))
+    held_out = torch.stack(by_hash[-16:])
     assert model(held_out, labels=held_out).loss.item() == pytest.approx(after, abs=1e-3)
 
     (logs,) = Path("outputs/tiny/runs").iterdir()

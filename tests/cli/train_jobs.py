@@ -16,7 +16,7 @@ from optimum_gaudi_ext.cli.main import main
 from optimum_gaudi_ext.simulator import events
 from tests.support import tiny
 
-TEXT = ("the quick brown fox jumps over the lazy dog. " * 60)[: 160 * 15]
+TEXT = "".join(f"the {n:03} fox {n:03} dog. " for n in range(120))[: 160 * 15]  # No piece repeats.
 
 
 def small_job():
