@@ -2,25 +2,27 @@
 
 import json
 import re
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
-from ruamel.yaml import YAML, MappingNode, SequenceNode
+from ruamel.yaml import YAML, MappingNode, ScalarNode, SequenceNode
 from ruamel.yaml.error import YAMLError
 
 from optimum_gaudi_ext.cli.data.decoding import fragments
 from optimum_gaudi_ext.planning.messages import GaudiError
 
 SUFFIXES = (".yaml", ".yml", ".json")
-_MAX_BYTES = 1_000_000
+_MOST = 100_000  # Characters, with each alias written out.
 _USE = "It holds flags, such as `max_steps: 100`. To train on a file, pass --data FILE."
 
 
 def read_flags(path: Path, encoding: str | None = None) -> dict[str, list[str]]:
     """Each entry's words for the command line, under its place in the file."""
-    if path.is_file() and path.stat().st_size > _MAX_BYTES:
-        raise GaudiError(f"{path} is too large for a file of flags. {_USE}")
-    text = "".join(fragments(path, encoding))
+    text = ""
+    for part in fragments(path, encoding):
+        if len(text := text + part) > _MOST:
+            raise _too_large(path)
     flags, seen = {}, set()
     for line, key, value in (_json if path.suffix.lower() == ".json" else _yaml)(path, text):
         name = key.strip().lstrip("-").replace("-", "_").lower()
@@ -34,6 +36,21 @@ def read_flags(path: Path, encoding: str | None = None) -> dict[str, list[str]]:
         elif value is not None:
             flags[f"{path}, line {line}, {name}"] = [f"--{name}={_word(value)}"]
     return flags
+
+
+def _too_large(path: Path) -> GaudiError:
+    return GaudiError(f"{path} is too large for a file of flags. {_USE}")
+
+
+def _size(node: Any, room: int) -> int:
+    """Aliases of aliases can stand for billions of values, so it stops counting past `room`."""
+    if isinstance(node, ScalarNode):
+        return len(node.value) or 1
+    size = 1
+    for part in node.value if isinstance(node, SequenceNode) else chain(*node.value):
+        if (size := size + _size(part, room - size)) > room:
+            break
+    return size
 
 
 def _word(value: Any) -> str:
@@ -56,6 +73,8 @@ def _yaml(path: Path, text: str) -> list[tuple[int, str, Any]]:
     try:
         if not isinstance(root := yaml.compose(text), MappingNode):
             raise GaudiError(f"{path} is no file of flags. {_USE}")
+        if _size(root, _MOST) > _MOST:
+            raise _too_large(path)
         return [(key.start_mark.line + 1, str(key.value), value(node)) for key, node in root.value]
     except GaudiError:
         raise
@@ -73,6 +92,8 @@ def _json(path: Path, text: str) -> list[tuple[int, str, Any]]:
         raise GaudiError(
             f"{path}, line {error.lineno}: not valid JSON ({error.msg}). {_USE}"
         ) from error
+    except (ValueError, RecursionError) as error:
+        raise GaudiError(f"{path}: not valid JSON ({error}). {_USE}") from error
     if not isinstance(values, dict):
         raise GaudiError(f"{path} is no file of flags. {_USE}")
     keys = [key for key, _ in json.loads(text, object_pairs_hook=list)]  # Doubled ones too.

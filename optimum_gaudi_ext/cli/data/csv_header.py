@@ -6,6 +6,8 @@ from dataclasses import dataclass
 from itertools import pairwise
 from pathlib import Path
 
+from optimum_gaudi_ext.cli.data.archives import unpacked_name
+from optimum_gaudi_ext.cli.data.bounds import MAX_COLUMNS, check_columns
 from optimum_gaudi_ext.cli.data.columns import Columns
 from optimum_gaudi_ext.planning.messages import GaudiError
 
@@ -31,6 +33,8 @@ def find_header(path: Path, top: list[str], columns: Columns) -> Header:
         above, below = top[: number - 1], _filled(top[number:])
         for separator in sorted(SEPARATORS, key=lambda mark: mark not in line):
             names = _names(line, separator)
+            if len(names) > MAX_COLUMNS:
+                continue
             if not (kinds := columns.fit(names)) or _is_title(names, below, columns):
                 continue
             if _filled(above) and _is_data(line, kinds[0], above, below, separator):
@@ -38,12 +42,13 @@ def find_header(path: Path, top: list[str], columns: Columns) -> Header:
                 continue
             columns.choose(f"{path}, line {number}", names)  # Refuses a doubled name.
             if separator not in line:
-                lone = _NO_SEPARATOR if path.suffix.lower() == ".csv" else "\t"
+                lone = _NO_SEPARATOR if unpacked_name(path).suffix.lower() == ".csv" else "\t"
                 return Header(number, names, lone, spaced=False)
             spaced = separator != "\t" and line.count(f"{separator} ") >= max(len(names) - 1, 1)
             return Header(number, names, separator, spaced)
     found = ((number, _names(line, s)) for number, line in enumerate(top, 1) for s in SEPARATORS)
     number, names = max(found, key=lambda row: min(len(row[1]), 2))
+    check_columns(f"{path}, line {number}", len(names))
     raise GaudiError(f"{columns.missing(f'{path}, line {number}', names)}{hint}")
 
 

@@ -10,6 +10,7 @@ from optimum_gaudi_ext.cli.data.csv_header import HEADER_WITHIN, SEPARATORS, Hea
 from optimum_gaudi_ext.cli.data.decoding import MAX_RECORD, Note, too_large
 from optimum_gaudi_ext.planning.messages import GaudiError
 
+_MOST_AT_THE_TOP = 1_000_000  # Characters. Each of those lines is parsed many times.
 _QUOTING = 'Put a cell that holds a separator, a line break or a " in quotes, and double its own ".'
 
 
@@ -17,8 +18,12 @@ def csv_rows(
     path: Path, lines: Iterator[str], columns: Columns, note: Note
 ) -> Iterator[tuple[str, dict[str, str]]]:
     csv.field_size_limit(MAX_RECORD)
-    top = list(itertools.islice(lines, HEADER_WITHIN))
-    if not any(line.strip() for line in top):
+    top, size = [], 0
+    for line in itertools.islice(lines, HEADER_WITHIN):
+        top.append(line)
+        if (size := size + len(line)) > _MOST_AT_THE_TOP:
+            break
+    if not any(map(str.strip, itertools.chain(top, lines))):
         return
     header = find_header(path, top, columns)
     if title := "".join(top[: header.line - 1]).strip(SEPARATORS + ' \n"'):
@@ -42,9 +47,18 @@ def _cells(
     path: Path, lines: Iterator[str], header: Header, note: Note
 ) -> Iterator[tuple[str, list[str]]]:
     held: list[str] = []  # The lines of one row.
+    where, blank = "", f"{header.separator} \n"
 
     def holding() -> Iterator[str]:
-        for line in lines:
+        nonlocal where
+        size = 0
+        for number, line in enumerate(lines, start=header.line + 1):
+            if not held:
+                if not line.strip(blank):
+                    continue
+                where, size = f"{path}, line {number}", 0
+            if (size := size + len(line)) > MAX_RECORD:
+                raise too_large(where, "Is a quote left open? ")
             held.append(line)
             yield line
 
@@ -56,14 +70,11 @@ def _cells(
     )
     while True:
         held.clear()
-        where = f"{path}, line {header.line + reader.line_num + 1}"
         try:
             cells = next(reader)
         except StopIteration:
             return
         except csv.Error as error:
-            if "field limit" in str(error):
-                raise too_large(where, "Is a quote left open? ") from error
             if header.separator != "\t" or len(held) > 1 or "end of data" in str(error):
                 raise GaudiError(
                     f"{where}: a quote is not closed at the end of its cell. {_QUOTING}"

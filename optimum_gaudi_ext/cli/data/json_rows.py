@@ -3,6 +3,7 @@
 Not with ijson, which refuses the NaN that Python writes, respells numbers, and knows no lines.
 """
 
+import gc
 import itertools
 import json
 import re
@@ -10,6 +11,8 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
+from optimum_gaudi_ext.cli.data.archives import unpacked_name
+from optimum_gaudi_ext.cli.data.bounds import check_columns, check_values
 from optimum_gaudi_ext.cli.data.columns import Columns
 from optimum_gaudi_ext.cli.data.decoding import MAX_RECORD, Note, too_large
 from optimum_gaudi_ext.planning.messages import GaudiError
@@ -25,6 +28,8 @@ Located = tuple[str, Any]  # A value, after its file and line.
 class _FloatAsWritten(float):
     """So that 1.50 stays 1.50 as text."""
 
+    __slots__ = ("_spelling",)  # A record may hold millions.
+
     def __init__(self, spelling: str) -> None:
         self._spelling = spelling
 
@@ -35,10 +40,20 @@ class _FloatAsWritten(float):
 _DECODER = json.JSONDecoder(parse_float=_FloatAsWritten)
 
 
+def _decode(text: str, start: int) -> tuple[Any, int]:
+    collects = gc.isenabled()
+    gc.disable()  # JSON has no cycles, and looking for them in millions of lists takes far longer.
+    try:
+        return _DECODER.raw_decode(text, start)
+    finally:
+        if collects:
+            gc.enable()
+
+
 def json_rows(path: Path, parts: Iterator[str], columns: Columns, note: Note) -> Iterator[Located]:
     """Values one after another, arrays of them, or in a .json file one array under "data"."""
     stream = _Stream(path, parts)
-    if stream.peek() == "{" and path.suffix.lower() == ".json":
+    if stream.peek() == "{" and unpacked_name(path).suffix.lower() == ".json":
         yield from _first_object(path, stream, columns, note)
     while opening := stream.peek():
         yield from stream.array() if opening == "[" else [stream.value()]
@@ -47,15 +62,29 @@ def json_rows(path: Path, parts: Iterator[str], columns: Columns, note: Note) ->
 def _first_object(path: Path, stream: "_Stream", columns: Columns, note: Note) -> Iterator[Located]:
     """It is a record itself, or has the records under "data"."""
     where, outer, first, has_records = stream.where, {}, [], False
-    for _ in stream.members("{}"):
+    start = stream.position
+    for count, _ in enumerate(stream.members("{}"), start=1):
+        check_columns(where, count)
         key = str(stream.value()[1])
         stream.expect(":")
         if key == "data" and stream.peek() == "[":
+            before = stream.position
             first = list(itertools.islice(items := stream.array(), 1))
-            has_records = any(isinstance(row, dict) and columns.fit(list(row)) for _, row in first)
-            yield from (item for item in itertools.chain(first, items) if has_records)
+            has_records = any(_is_a_record(*item, columns) for item in first)
+            if has_records:
+                yield from itertools.chain(first, items)
+                start += stream.position - before
+            for values, _ in enumerate(items):  # Of an array that is part of one record.
+                check_values(where, values)
+                if stream.position - start > MAX_RECORD:
+                    at, item = first[0]
+                    if isinstance(item, dict):
+                        columns.choose(at, list(item))  # The likelier fault.
+                    raise too_large(where)
         else:
             outer[key] = stream.value()[1]
+        if stream.position - start > MAX_RECORD:
+            raise too_large(where)
     if not has_records:  # Where neither has the columns, the error should list those of `first`.
         yield from [(where, outer)] if columns.fit(list(outer)) or not first else first
     elif columns.fit([key for key, value in outer.items() if value]):
@@ -67,10 +96,22 @@ def _first_object(path: Path, stream: "_Stream", columns: Columns, note: Note) -
         note(f"Left out of {path}: {', '.join(repr(key[:40]) for key in list(outer)[:5])}.")
 
 
+def _is_a_record(where: str, value: Any, columns: Columns) -> bool:
+    if not isinstance(value, dict):
+        return False
+    check_columns(where, len(value))
+    return bool(columns.fit(list(value)))
+
+
 class _Stream:
     def __init__(self, path: Path, parts: Iterator[str]) -> None:
         self._path, self._parts = path, parts
         self._text, self._at, self._line = "", 0, 1
+        self._dropped = 0
+
+    @property
+    def position(self) -> int:
+        return self._dropped + self._at
 
     @property
     def where(self) -> str:
@@ -105,9 +146,9 @@ class _Stream:
     def value(self) -> Located:
         self.peek()
         while True:
-            fault = None
+            value = fault = None
             try:
-                value, end = _DECODER.raw_decode(self._text, self._at)
+                value, end = _decode(self._text, self._at)
             except json.JSONDecodeError as error:
                 fault, end = error, len(self._text) if "Unterminated" in error.msg else error.pos
             except (RecursionError, ValueError) as error:
@@ -130,12 +171,14 @@ class _Stream:
         self._at = end
 
     def _read(self) -> bool:
-        """Doubles what is held, so that a long record is parsed only a few times."""
-        wanted, parts = max(_READ_AHEAD, len(self._text) - self._at), []
+        """Many times what is held, so that a long record is parsed only a few times."""
+        held = len(self._text) - self._at
+        wanted, parts = max(_READ_AHEAD, min(15 * held, MAX_RECORD - held)), []
         while wanted > 0 and (part := next(self._parts, None)) is not None:
             parts.append(part)
             wanted -= len(part)
         if parts:
+            self._dropped += self._at
             self._text, self._at = self._text[self._at :] + "".join(parts), 0
         return bool(parts)
 

@@ -1,5 +1,6 @@
 """One stream of records from any sources."""
 
+import io
 import itertools
 import re
 from collections.abc import Iterator, Sequence
@@ -7,14 +8,16 @@ from pathlib import Path
 from typing import Any
 
 from optimum_gaudi_ext.cli.data import decoding
+from optimum_gaudi_ext.cli.data.archives import unpacked
 from optimum_gaudi_ext.cli.data.arrow_rows import hub_rows, parquet_rows
+from optimum_gaudi_ext.cli.data.bounds import check_columns
 from optimum_gaudi_ext.cli.data.columns import ROLES, Columns, Layout, of_chat, of_other_tasks
 from optimum_gaudi_ext.cli.data.csv_header import HEADER_WITHIN, header_separators
 from optimum_gaudi_ext.cli.data.csv_rows import csv_rows
 from optimum_gaudi_ext.cli.data.json_rows import json_rows
 from optimum_gaudi_ext.cli.data.messages import REASONING, is_learnt
 from optimum_gaudi_ext.cli.data.records import Chat, Record, Text, make_record
-from optimum_gaudi_ext.cli.data.sources import FORMATS, Source, find_sources
+from optimum_gaudi_ext.cli.data.sources import WHAT_IS_READ, Source, find_sources, format_of
 from optimum_gaudi_ext.cli.data.stats import DataStats, counted
 from optimum_gaudi_ext.planning.messages import GaudiError
 
@@ -63,7 +66,7 @@ class Data:
     @property
     def has_text_files(self) -> bool:
         files = (source for source in self.sources or () if isinstance(source, Path))
-        return any(FORMATS.get(file.suffix.lower()) != "parquet" for file in files)
+        return any(format_of(file) != "parquet" for file in files)
 
     @property
     def is_a_pipe(self) -> bool:
@@ -74,7 +77,7 @@ class Data:
         before = self.stats.records
         if not isinstance(source, Path):
             yield from self._from_rows(hub_rows(source, self.columns))
-        elif FORMATS.get(source.suffix.lower()) == "parquet":
+        elif format_of(source) == "parquet":
             yield from self._from_rows(parquet_rows(source, self.columns))
         else:
             yield from self._from_file(source)
@@ -82,10 +85,12 @@ class Data:
             self.stats.note(f"{source} holds no text.")
 
     def _from_file(self, path: Path) -> Iterator[Record]:
-        kind, parts = FORMATS.get(path.suffix.lower()), decoding.fragments(path, self.encoding)
-        top = _first_lines(parts)
-        opening, parts = "".join(top), itertools.chain(top, parts)
-        separators = [] if kind in ("csv", "json") else header_separators(top, self.columns)
+        kind = format_of(path)
+        parts = decoding.decoded(path, unpacked(path), self.encoding, WHAT_IS_READ)
+        opening = "" if kind in ("csv", "json") else _opening(path, parts)
+        top = io.StringIO(opening.lstrip("\n")[:_LOOK_AHEAD], newline="\n")
+        separators = header_separators(list(itertools.islice(top, HEADER_WITHIN)), self.columns)
+        parts = itertools.chain([opening], parts)
         # Spreadsheets save tables with tabs as .txt. With a comma, it may be a line of prose.
         if kind == "csv" or "\t" in separators[:2]:  # The first may be a title.
             lines = decoding.lines(path, parts)
@@ -119,7 +124,7 @@ class Data:
                 layout, extras = self._layout(where, names)
                 other_tasks = of_other_tasks([n for n in names if n not in layout.values()])
             if not (record := make_record(where, row, layout, extras, other_tasks)):
-                self.stats.count("skipped, as empty or with no assistant's reply", where)
+                self.stats.count("skipped, as empty or with no reply to learn", where)
                 continue
             if isinstance(record, Chat):
                 self._note_oddities(record)
@@ -138,6 +143,7 @@ class Data:
             self.stats.count(outcome, chat.where)
 
     def _layout(self, where: str, names: tuple[str, ...]) -> tuple[Layout, Layout]:
+        check_columns(where, len(names))
         layout = self.columns.choose(where, names)
         extras = of_chat(names, layout)
         shown = layout | ({} if layout.keys() & {"text", "prompt"} else extras)
@@ -153,15 +159,18 @@ class Data:
         return layout, extras
 
 
-def _first_lines(parts: Iterator[str]) -> list[str]:
-    """Enough to tell the format by. Bounded in size too: a whole file can be one line."""
-    top, size = [], 0
+def _opening(path: Path, parts: Iterator[str]) -> str:
+    """Enough to tell the format by."""
+    opening = ""
     for part in parts:
-        top.append(part)
-        size += len(part)
-        if (len(top) >= HEADER_WITHIN or size >= _LOOK_AHEAD) and part.strip("[{ \t\n"):
+        opening += part
+        if len(opening) >= _LOOK_AHEAD and part.strip("[{ \t\n"):
             break
-    return top
+        if len(opening) > decoding.MAX_RECORD:
+            raise GaudiError(
+                f"{path} holds no text in its first {decoding.MAX_RECORD:,} characters."
+            )
+    return opening
 
 
 def python_manual() -> list[str]:

@@ -8,6 +8,7 @@ from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
+from optimum_gaudi_ext.cli.data.archives import LIBRARIES, unpacked_name
 from optimum_gaudi_ext.cli.data.decoding import Note
 from optimum_gaudi_ext.cli.output_folder import RUN_FILE
 from optimum_gaudi_ext.planning.messages import GaudiError
@@ -20,9 +21,13 @@ FORMATS = {
 }
 _OTHER_FORMATS = (
     *(".arrow", ".doc", ".docx", ".ods", ".pdf", ".xls", ".xlsx"),
-    *(".bz2", ".gz", ".tar", ".xz", ".zip", ".zst"),
+    *(".tar", ".tgz", ".zip"),
 )
 _TAKES = "plain text, JSON Lines, JSON, CSV, TSV or Parquet"
+WHAT_IS_READ = (
+    f"The data must be {_TAKES}. A file's name must end in .parquet if it is Parquet, and in "
+    f"{' or '.join(LIBRARIES)} if it is compressed."
+)
 _HUB_NAME = re.compile(r"(\w[\w.-]*)/[\w.-]+(:[^:]*){0,2}")
 _NOT_DATA = ("readme", "license", "licence")
 _CLUTTER = (".", "~$", "__MACOSX", "__pycache__")
@@ -45,6 +50,10 @@ class HubDataSet:
 Source = Path | HubDataSet
 
 
+def format_of(path: Path) -> str | None:
+    return FORMATS.get(unpacked_name(path).suffix.lower())
+
+
 def find_sources(names: Sequence[str], note: Note, without: Sequence[Source] = ()) -> list[Source]:
     """Each once, in an order that depends on the names alone, and none of those in `without`."""
     taken = set(map(_identity, without))
@@ -58,7 +67,7 @@ def find_sources(names: Sequence[str], note: Note, without: Sequence[Source] = (
         elif os.path.lexists(path):
             found.append(_supported(path))
         elif matches := sorted(glob.glob(str(path), recursive=True)):
-            found += (_supported(Path(match)) for match in matches if os.path.isfile(match))
+            found += _without_copies([Path(one) for one in matches if os.path.isfile(one)], note)
         else:
             found.append(_on_the_hub(name, path))
     for source in found:
@@ -91,17 +100,33 @@ def _refuse_a_pointer(source: Source) -> None:
 
 
 def _supported(path: Path) -> Path:
-    if path.suffix.lower() in _OTHER_FORMATS:
+    inner = unpacked_name(path)
+    if inner != path and format_of(path) == "parquet":
+        raise GaudiError(
+            f"{path}: Parquet is compressed within. If this file opens as it is, name it "
+            f"{inner.name}. If not, unpack it."
+        )
+    if inner.suffix.lower() in _OTHER_FORMATS:
         raise GaudiError(
             f"{path}: the data must be {_TAKES}. Unpack it, or save it as one of those."
         )
     return path
 
 
+def _without_copies(files: list[Path], note: Note) -> list[Path]:
+    """An archive often stays beside the file that was unpacked from it. That one sorts first."""
+    first: dict[Path, Path] = {}
+    for file in files:
+        if (kept := first.setdefault(unpacked_name(file), file)) != file:
+            note(f"{file} is left out, as a copy of {kept.name}. To read it too, name it.")
+    return list(map(_supported, first.values()))
+
+
 def _on_the_hub(name: str, path: Path) -> HubDataSet:
     """A mistyped path is not sent to the Hub."""
     found = _HUB_NAME.fullmatch(name)
-    if not found or os.path.exists(found[1]) or path.suffix.lower() in (*FORMATS, *_OTHER_FORMATS):
+    is_a_file = path.suffix.lower() in (*FORMATS, *_OTHER_FORMATS, *LIBRARIES)
+    if not found or os.path.exists(found[1]) or is_a_file:
         raise GaudiError(f"{name} can't be read: there is no such file or folder.")
     return HubDataSet(*name.split(":"))
 
@@ -109,10 +134,11 @@ def _on_the_hub(name: str, path: Path) -> HubDataSet:
 def _in_folder(folder: Path, taken: set[Source], note: Note) -> list[Path]:
     files, others = [], []
     for path in _walk(folder):
-        if path.suffix.lower() not in FORMATS or path.stem.lower() in _NOT_DATA:
+        if not format_of(path) or unpacked_name(path).stem.lower() in _NOT_DATA:
             others.append(path.name)
         else:
             files.append(path)
+    files = _without_copies(files, note)
     if not files:
         raise GaudiError(f"The folder {folder} holds no file of {_TAKES} to learn from.")
     if others:
