@@ -407,7 +407,10 @@ def test_the_preview_counts_and_shows(capsys):
     shown = capsys.readouterr().out
     assert "5 records in a.csv, from the columns 'Q' (prompt) and 'A' (completion)." in shown
     assert "Left out above it: 'Report'" in shown
-    assert "1 record skipped, as empty or with no reply to learn (first: a.csv, line 4)" in shown
+    assert (
+        "1 record skipped, as empty, marked off or with no reply to learn (first: a.csv, line 4)"
+        in shown
+    )
     assert 'Record 1 (a.csv, line 3)\n  prompt: "café"\n  completion (learnt): "007"' in shown
     assert "Record 4" not in shown
     assert os.listdir() == ["a.csv"]

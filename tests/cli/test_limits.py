@@ -25,9 +25,9 @@ TOO_LONG, TOO_PACKED = "limit of 10,000,000 characters", "too large once unpacke
 TOO_WIDE, TOO_MANY = "limit of 20,000 columns", "limit of 1,000,000 values"
 CAPPED = """
 import resource, sys
-resource.setrlimit(getattr(resource, sys.argv[1]), (2 * 10**9,) * 2)
+resource.setrlimit(getattr(resource, sys.argv[1]), (int(sys.argv[2]),) * 2)
 from optimum_gaudi_ext.cli.main import main
-status = main(sys.argv[2:])
+status = main(sys.argv[3:])
 (peak,) = (line for line in open("/proc/self/status") if line.startswith("VmHWM"))
 print(status, int(peak.split()[1]) // 1000)
 """
@@ -115,9 +115,9 @@ CASES = WORST | {
 }
 
 
-def capped(limit, *words):
+def capped(limit, *words, size=2 * 10**9):
     """The exit status, the peak in MB, and what was printed."""
-    result = python("-c", CAPPED, limit, "train", *words, env={"OMP_NUM_THREADS": "1"})
+    result = python("-c", CAPPED, limit, str(size), "train", *words, env={"OMP_NUM_THREADS": "1"})
     status, peak = map(int, result.stdout.split()[-2:])
     return status, peak, result.stdout + result.stderr
 
@@ -129,6 +129,19 @@ def test_a_file_is_read_or_refused_for_what_it_holds(case):
     assert expected in printed
     assert status == (0 if " rec" in expected else 2)
     assert peak < 600
+
+
+@pytest.mark.parametrize(
+    "make",
+    [
+        lambda: beside_a_text("[[[[]]]],", 9_900_000),
+        lambda: write("a.csv", f'messages,id\n"[{"[[[[]]]]," * 1_000_000}0]",1'),
+    ],
+    ids=["json", "cell"],
+)
+def test_a_record_that_the_memory_left_can_not_take_gets_a_message(make):
+    status, _, printed = capped("RLIMIT_DATA", "--preview", "--data", make(), size=2 * 10**8)
+    assert (status, "holds too much for the memory" in printed) == (2, True), printed
 
 
 @pytest.mark.long

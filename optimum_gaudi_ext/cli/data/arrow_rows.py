@@ -6,7 +6,13 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from optimum_gaudi_ext.cli.data.bounds import MAX_VALUES, Allowance, check_columns, check_values
+from optimum_gaudi_ext.cli.data.bounds import (
+    MAX_VALUES,
+    Allowance,
+    check_columns,
+    check_values,
+    out_of_memory,
+)
 from optimum_gaudi_ext.cli.data.columns import Columns
 from optimum_gaudi_ext.cli.data.decoding import MAX_RECORD, too_large
 from optimum_gaudi_ext.cli.data.sources import HubDataSet
@@ -37,8 +43,7 @@ def parquet_rows(path: Path, columns: Columns) -> Iterator[tuple[str, Any]]:
                     number += 1
                     yield f"{path}, row {number}", unread | _unfilled(row)
     except MemoryError as error:
-        hint = "Or else its page of the file is too large for the memory that is left. "
-        raise too_large(f"{path}, row {number + 1}", hint) from error
+        raise out_of_memory(f"{path}, row {number + 1}") from error
     except (ArrowException, OSError, UnicodeError, RecursionError) as error:
         after = f" after row {number}" if number else ""
         raise GaudiError(f"{path} can't be read as Parquet{after}: {error}") from error

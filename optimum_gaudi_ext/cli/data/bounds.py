@@ -22,6 +22,13 @@ def check_values(where: str, count: float) -> None:
         raise GaudiError(f"{where}: this record is over the limit of {MAX_VALUES:,} values.")
 
 
+def out_of_memory(where: str) -> GaudiError:
+    return GaudiError(
+        f"{where}: this record holds too much for the memory that is left. Split it, or delete "
+        "the columns that are not learnt."
+    )
+
+
 class Allowance:
     """How much a compressed file may unpack to. Only endless repeats pack so well."""
 

@@ -3,9 +3,9 @@
 import json
 import math
 import re
-from contextlib import suppress
 from typing import Any
 
+from optimum_gaudi_ext.cli.data.bounds import out_of_memory
 from optimum_gaudi_ext.cli.data.decoding import MAX_RECORD, too_large
 from optimum_gaudi_ext.planning.messages import GaudiError
 
@@ -49,8 +49,12 @@ def parsed(where: str, column: str, value: Any) -> Any:
     if len(value) > MAX_RECORD:
         raise too_large(where)
     for respelt in (str, _python_as_json):
-        with suppress(ValueError, RecursionError):
+        try:
             return json.loads(respelt(value)) if value.strip() else None
+        except (ValueError, RecursionError):
+            continue
+        except MemoryError as error:
+            raise out_of_memory(where) from error
     raise GaudiError(
         f"{where}: {column!r} must hold a list, or one written as JSON, not {value[:60]!r}."
     )

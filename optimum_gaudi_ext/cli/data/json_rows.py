@@ -3,6 +3,7 @@
 Not with ijson, which refuses the NaN that Python writes, respells numbers, and knows no lines.
 """
 
+import functools
 import gc
 import itertools
 import json
@@ -12,7 +13,7 @@ from pathlib import Path
 from typing import Any
 
 from optimum_gaudi_ext.cli.data.archives import unpacked_name
-from optimum_gaudi_ext.cli.data.bounds import check_columns, check_values
+from optimum_gaudi_ext.cli.data.bounds import check_columns, check_values, out_of_memory
 from optimum_gaudi_ext.cli.data.columns import Columns
 from optimum_gaudi_ext.cli.data.decoding import MAX_RECORD, Note, too_large
 from optimum_gaudi_ext.planning.messages import GaudiError
@@ -37,7 +38,8 @@ class _FloatAsWritten(float):
         return self._spelling
 
 
-_DECODER = json.JSONDecoder(parse_float=_FloatAsWritten)
+# Floats that are short enough to be millions in a record have few spellings.
+_DECODER = json.JSONDecoder(parse_float=functools.lru_cache(2**14)(_FloatAsWritten))
 
 
 def _decode(text: str, start: int) -> tuple[Any, int]:
@@ -153,6 +155,8 @@ class _Stream:
                 fault, end = error, len(self._text) if "Unterminated" in error.msg else error.pos
             except (RecursionError, ValueError) as error:
                 raise self._broken(str(error)) from error
+            except MemoryError as error:
+                raise out_of_memory(self.where) from error
             if end - self._at > MAX_RECORD:
                 raise too_large(self.where)
             if end < len(self._text) - _LONGEST_WORD or not self._read():

@@ -7,7 +7,7 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
-from optimum_gaudi_ext.cli.data import decoding
+from optimum_gaudi_ext.cli.data import decoding, weights
 from optimum_gaudi_ext.cli.data.archives import unpacked
 from optimum_gaudi_ext.cli.data.arrow_rows import hub_rows, parquet_rows
 from optimum_gaudi_ext.cli.data.bounds import check_columns
@@ -124,7 +124,7 @@ class Data:
                 layout, extras = self._layout(where, names)
                 other_tasks = of_other_tasks([n for n in names if n not in layout.values()])
             if not (record := make_record(where, row, layout, extras, other_tasks)):
-                self.stats.count("skipped, as empty or with no reply to learn", where)
+                self.stats.count("skipped, as empty, marked off or with no reply to learn", where)
                 continue
             if isinstance(record, Chat):
                 self._note_oddities(record)
@@ -149,8 +149,10 @@ class Data:
         shown = layout | ({} if layout.keys() & {"text", "prompt"} else extras)
         used = " and ".join(f"{name!r} ({role})" for role, name in shown.items())
         self.stats.columns[f"the column{'s' * (len(shown) > 1)} {used}"] = None
+        marks = [name for role, name in of_other_tasks(names).items() if role in weights.NAMES]
+        read = {*layout.values(), *extras.values(), *(() if "text" in layout else marks)}
         for name in names:
-            if name and name not in (*layout.values(), *extras.values()):
+            if name and name not in read:
                 self.stats.leave_out(name)
         for unused in self.columns.fit(names)[1:]:
             role, (name, *_) = unused.popitem()
