@@ -14,12 +14,12 @@ from accelerate.utils.deepspeed import HfDeepSpeedConfig
 from optimum_gaudi_ext.cli.data.length import longest_allowed
 from optimum_gaudi_ext.cli.estimate.cards import Card
 from optimum_gaudi_ext.cli.estimate.engines import Engine, Memory, memory_of
+from optimum_gaudi_ext.cli.estimate.recurrences import ShortRows
 from optimum_gaudi_ext.cli.estimate.trace import Step, TraceArguments, trace
 from optimum_gaudi_ext.cli.estimate.weights import Weights
 from optimum_gaudi_ext.cli.job import Job, read_job
 from optimum_gaudi_ext.cli.language_model import DTYPES, LanguageModel
 from optimum_gaudi_ext.cli.lora import with_lora
-from optimum_gaudi_ext.cli.packed_attention import keep_records_apart, obstacle_to_packing
 from optimum_gaudi_ext.cli.tokenization import Tokenization
 from optimum_gaudi_ext.cli.train_checks import (
     as_flag_errors,
@@ -34,6 +34,7 @@ from optimum_gaudi_ext.cli.train_defaults import (
     training_arguments,
 )
 from optimum_gaudi_ext.cli.train_flags import parse
+from optimum_gaudi_ext.modeling.packing import keep_records_apart, obstacle_to_packing
 from optimum_gaudi_ext.planning.inputs import Host
 from optimum_gaudi_ext.planning.messages import GaudiError
 from optimum_gaudi_ext.planning.plan import make_plan
@@ -96,6 +97,7 @@ class Estimate:
 class Estimator:
     def __init__(self, words: Sequence[str], card: Card) -> None:
         self._words, self._card = list(words), card
+        self._short_rows: ShortRows = {}
         flags, given = parse(self._words)
         if flags.preview or flags.use_cpu or flags.no_cuda or flags.use_habana is False:
             raise GaudiError(
@@ -108,8 +110,8 @@ class Estimator:
             self._length = Tokenization(job, self._model).length()
         elif not job.length:
             self._notes.append(
-                "The rows are the longest that train would choose. Pass --data or --max_length "
-                "for those of your data."
+                "The rows are the longest that train would choose for plain text. Pass --data or "
+                "--max_length for those of your data."
             )
         if self._model.is_quantized:
             self._notes.append("This model is stored quantized, and is counted as if it were not.")
@@ -143,7 +145,7 @@ class Estimator:
                 del row["position_ids"]
             else:
                 keep_records_apart(skeleton)
-            step = trace(skeleton, arguments, row)
+            step = trace(skeleton, arguments, row, self._short_rows)
         weights = Weights.of(skeleton)
         return Estimate(
             job,

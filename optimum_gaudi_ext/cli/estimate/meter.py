@@ -2,6 +2,8 @@
 
 import weakref
 from collections import defaultdict
+from collections.abc import Callable
+from contextlib import suppress
 from typing import Any
 
 import torch
@@ -13,6 +15,10 @@ _DEVICE, _READ = torch.ops.prim.device.default, torch.ops.aten._local_scalar_den
 _UNKNOWN = {torch.bool: False, torch.float32: 0.0, torch.bfloat16: 0.0}
 
 
+class _Enough(Exception):
+    pass
+
+
 class Meter(FakeTensorMode):
     """A subclass, since a second mode around this one would make a trace half as fast."""
 
@@ -22,7 +28,8 @@ class Meter(FakeTensorMode):
         # For each amount of gradients, the most that was alive beside them.
         self.peaks: dict[int, int] = defaultdict(int)
         self._alive: dict[int, Any] = {}
-        self._depth = 0
+        self.operators = self._depth = 0
+        self._most_operators: float | None = None  # Set while only they are counted.
 
     def place(self, model: torch.nn.Module) -> None:
         """Puts a skeleton on the card. Its weights are not counted, but their gradients are."""
@@ -37,6 +44,23 @@ class Meter(FakeTensorMode):
                 setattr(module, name, fakes[real])
         self.others = 0
         self.peaks.clear()
+
+    @property
+    def counts_operators(self) -> bool:
+        return self._most_operators is not None
+
+    def count_operators(self, function: Callable[[], object], most: float) -> int:
+        """Stops once there are more than `most`. The step that is being traced is left as it is."""
+        before, self._most_operators = self.operators, self.operators + most
+        caches_casts = torch.is_autocast_cache_enabled()
+        torch.set_autocast_cache_enabled(False)
+        try:
+            with torch.no_grad(), suppress(_Enough):
+                function()
+        finally:
+            self._most_operators = None
+            torch.set_autocast_cache_enabled(caches_casts)
+        return self.operators - before
 
     def _fake(self, real: torch.Tensor) -> torch.Tensor:
         with self:
@@ -57,11 +81,16 @@ class Meter(FakeTensorMode):
             result = super().__torch_dispatch__(func, types, args, kwargs or {})
         finally:
             self._depth -= 1
-        if not self._depth:  # Deeper calls only work out a shape.
+        if self._depth:  # Deeper calls only work out a shape.
+            return result
+        self.operators += 1
+        if self._most_operators is None:
             for tensor in result if isinstance(result, list | tuple) else [result]:
                 self._count(tensor)
             if formula := flop_registry.get(func.overloadpacket):
                 self.flops += formula(*args, **(kwargs or {}), out_val=result)
+        elif self.operators > self._most_operators:
+            raise _Enough
         return result
 
     def _count(self, tensor: Any) -> None:

@@ -40,16 +40,20 @@ class _Pattern:
     def __init__(self, layer: Any, meter: Meter) -> None:
         self.meter, self.flops, self.kept = meter, 0, 0
         self._input: Any = None
+        self._more: list[None] | None = None
         own = layer.forward
 
         def forward(*given: Any, **options: Any) -> Any:
             before, flops = meter.others, meter.flops
             result = own(*given, **options)
             # A layer that returns more than its new input may be needed by others.
-            is_plain = given and all(isinstance(x, torch.Tensor) for x in (given[0], result))
-            if self._input is None and is_plain and given[0].shape == result.shape:
+            new, *more = result if isinstance(result, tuple) else [result]
+            is_plain = given and all(isinstance(x, torch.Tensor) for x in (given[0], new))
+            is_plain = is_plain and all(x is None for x in more)
+            if self._input is None and is_plain and given[0].shape == new.shape:
+                self._more = more if isinstance(result, tuple) else None
                 self.flops = meter.flops - flops
-                self.kept = meter.others - before - result.untyped_storage().nbytes()
+                self.kept = meter.others - before - new.untyped_storage().nbytes()
                 self._input = weakref.ref(given[0].untyped_storage())
             return result
 
@@ -64,7 +68,8 @@ class _Pattern:
             if self._input is None:
                 return own(*given, **options)
             keeps_input = self._input() is not None
-            return _StandIn.apply(self, keeps_input, share, given[0], *trained)  # type: ignore[no-untyped-call]
+            new = _StandIn.apply(self, keeps_input, share, given[0], *trained)  # type: ignore[no-untyped-call]
+            return new if self._more is None else (new, *self._more)
 
         layer.forward = forward
 

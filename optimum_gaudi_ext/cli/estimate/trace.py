@@ -11,7 +11,9 @@ from typing import Any
 import torch
 from transformers import TrainerCallback
 
+from optimum_gaudi_ext.cli.estimate.loss_chunks import repeated_chunks_skipped
 from optimum_gaudi_ext.cli.estimate.meter import Meter
+from optimum_gaudi_ext.cli.estimate.recurrences import ShortRows, fold_recurrences
 from optimum_gaudi_ext.cli.estimate.repeats import skip_repeated_layers
 from optimum_gaudi_ext.planning.messages import GaudiError
 from optimum_gaudi_ext.training.arguments import GaudiTrainingArguments
@@ -74,7 +76,12 @@ class _Watch(TrainerCallback):
         return most - held
 
 
-def trace(skeleton: Any, arguments: TraceArguments, row: Mapping[str, torch.Tensor]) -> Step:
+def trace(
+    skeleton: Any,
+    arguments: TraceArguments,
+    row: Mapping[str, torch.Tensor],
+    short_rows: ShortRows | None = None,
+) -> Step:
     """The batches repeat `row`. `skeleton` has fake weights afterwards, in the trainer's dtypes."""
 
     def evaluate() -> None:
@@ -87,8 +94,10 @@ def trace(skeleton: Any, arguments: TraceArguments, row: Mapping[str, torch.Tens
     trainer, meter = GaudiTrainer(model=skeleton, args=arguments, train_dataset=data), Meter()
     trainer.accelerator.device_placement = False
     meter.place(skeleton)
+    fold_recurrences(skeleton, meter, {} if short_rows is None else short_rows)
     skip_repeated_layers(skeleton, meter)
     with ExitStack() as stack:
+        stack.enter_context(repeated_chunks_skipped(skeleton, meter))
         trainer.add_callback(watch := _Watch(meter, stack, evaluate))
         stack.callback(gc.enable)
         gc.disable()  # It would take a fifth of the time, and free what it finds by chance.
