@@ -1,7 +1,7 @@
 """The work of `gaudi-ext train`."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -13,17 +13,24 @@ from transformers.integrations.deepspeed import (
 )
 
 from optimum_gaudi_ext.cli import result, row_store
+from optimum_gaudi_ext.cli.adapter_files import AdapterFiles
 from optimum_gaudi_ext.cli.data.rows import Collator
 from optimum_gaudi_ext.cli.data.stats import counted
 from optimum_gaudi_ext.cli.job import Job
 from optimum_gaudi_ext.cli.language_model import DTYPES, LanguageModel, stop_at
-from optimum_gaudi_ext.cli.lora import with_lora
+from optimum_gaudi_ext.cli.lora import lora_config, overruled_flags, with_adapter
 from optimum_gaudi_ext.cli.output_folder import OutputFolder
 from optimum_gaudi_ext.cli.provenance import Provenance
 from optimum_gaudi_ext.cli.publishing import log_no_paths, name_base, upload_merged
 from optimum_gaudi_ext.cli.row_store import Corpus
+from optimum_gaudi_ext.cli.saving import Saving
 from optimum_gaudi_ext.cli.tokenization import Tokenization
-from optimum_gaudi_ext.cli.train_checks import as_flag_errors, check_loader, check_skeleton
+from optimum_gaudi_ext.cli.train_checks import (
+    as_flag_errors,
+    check_checkpoint_fits,
+    check_loader,
+    check_skeleton,
+)
 from optimum_gaudi_ext.cli.train_defaults import fit_batches, frozen_dtype, loading_dtype
 from optimum_gaudi_ext.integrations.trial_reports import in_a_sweep
 from optimum_gaudi_ext.modeling.packing import keep_records_apart, obstacle_to_packing
@@ -49,11 +56,13 @@ class Run:
         say: Callable[[object], None] = print,
         provenance: Provenance | None = None,
         stored: Corpus | None = None,
+        checkpoints: Sequence[Path] = (),
     ) -> None:
         require_trainer_support()
         self._job, self._arguments, self._say = job, arguments, say
         self._provenance = provenance = provenance or Provenance()
         self.base = LanguageModel(job.model, job.length, provenance.revision_of(job.model))
+        self.base.trains_towers = provenance.trains_all_layers
         set_seed(arguments.seed)  # A template may draw random numbers.
         tokenization = Tokenization(
             job,
@@ -62,7 +71,8 @@ class Run:
             strict=arguments.gaudi_strict,
             quiet=arguments.process_index > 0,
         )
-        check_skeleton(with_lora(self.base.skeleton(), job.lora), self.base, job, arguments)
+        self._adapter_files = AdapterFiles(self.base)
+        self._lora_config = self._check_model(checkpoints)
         self.corpus = corpus = stored or tokenization.corpus()
         self.tokenizer = tokenization.tokenizer
         self.tokenizer.chat_template = corpus.template
@@ -74,8 +84,26 @@ class Run:
             rows=corpus.rows.digest,
             length=corpus.length,
             dtype=self.dtype,
+            trains_all_layers=provenance.trains_all_layers,
             revisions={job.model: self.base.revision} if self.base.revision else {},
         )
+
+    def _check_model(self, checkpoints: Sequence[Path]) -> Any:
+        """Returns LoRA's config. An adapter's weights mean something only with its own."""
+        job, arguments, files = self._job, self._arguments, self._adapter_files
+        skeleton, config = self.base.skeleton(), None
+        found = files.first_config(checkpoints) if job.lora else None
+        if found:
+            config = found[1]
+        elif job.lora:
+            config = lora_config(skeleton, job.lora, self._provenance.trains_all_layers)
+        skeleton = with_adapter(skeleton, config)
+        check_skeleton(skeleton, self.base, job, arguments)
+        if asked := arguments.resume_from_checkpoint:
+            check_checkpoint_fits(Path(asked), skeleton, files.trained_name)
+        if found:
+            report(overruled_flags(job, skeleton, found[0]), arguments.gaudi_strict)
+        return config
 
     def trainer(self) -> GaudiTrainer:
         job, arguments, say, corpus = self._job, self._arguments, self._say, self.corpus
@@ -87,6 +115,8 @@ class Run:
             self._provenance.set_base(model, job.model, arguments.ddp_timeout_delta)
         if new := stop_at(corpus.endings, model, self.tokenizer):
             say(f"Replies end with {', '.join(new)}, so the saved model will stop there.")
+        self.saving = Saving(self.base, model, self.tokenizer)
+        self.saving.try_out(model, arguments, job.lora)
         rows, held_out = corpus.rows, corpus.held_out
         shared = any(part.sequences > len(part) for part in (rows, held_out))
         obstacle = self._obstacle(model) if shared else None
@@ -98,7 +128,10 @@ class Run:
         packed, sliced = shared and not obstacle, arguments.context_parallel_size > 1
         if job.lora:
             name_base(model, public=arguments.push_to_hub)
-        model = with_lora(model, job.lora)
+            model = with_adapter(model, self._lora_config)
+            self._adapter_files.bind(model)
+        else:
+            self.saving.bind(model)
         if packed and not sliced:  # Context parallelism makes the whole row's mask itself.
             keep_records_apart(model)
         collator = Collator(
@@ -117,7 +150,7 @@ class Run:
                 data_collator=collator,
                 train_dataset=rows,
                 eval_dataset=held_out,
-                processing_class=self.tokenizer,
+                processing_class=self.saving.tokenizer(beside_config=not job.lora),
                 callbacks=[self._provenance],
             )
         if arguments.push_to_hub:
@@ -163,7 +196,7 @@ def fine_tune(job: Job, arguments: GaudiTrainingArguments, folder: OutputFolder)
     output, resumed = Path(str(arguments.output_dir)), folder.checkpoints_to_resume
     provenance, inputs = Provenance(resumed), row_store.inputs_digest(job)
     stored = row_store.load(inputs, resumed[0].parent) if resumed else None
-    run = Run(job, arguments, say, provenance, stored)
+    run = Run(job, arguments, say, provenance, stored, resumed)
     folder.check_same_run(run.corpus.rows.digest)
     if provenance.first_release and not job.eval_data:
         report([_OLD_SPLIT])
@@ -178,7 +211,7 @@ def fine_tune(job: Job, arguments: GaudiTrainingArguments, folder: OutputFolder)
         raise GaudiError(
             f"The held-out loss is {after}, so no model is saved. Lower --learning_rate."
         )
-    result.save(trainer, job, run.base)
+    result.save(trainer, job, run.saving)
     optimizer = type(getattr(trainer.optimizer, "optimizer", trainer.optimizer)).__name__
     say(f"Held-out loss after: {after:.4f} ({trainer.state.global_step} steps of {optimizer})")
 
@@ -186,7 +219,7 @@ def fine_tune(job: Job, arguments: GaudiTrainingArguments, folder: OutputFolder)
     del trainer  # What follows loads whole models, in one process.
     unset_hf_deepspeed_config()
     if merges and arguments.should_save:
-        result.merge(run.base, DTYPES[run.dtype], output, run.tokenizer, run.corpus.endings)
+        result.merge(run.base, DTYPES[run.dtype], output, run.saving, arguments.process_index)
         if arguments.push_to_hub and arguments.process_index == 0:
             upload_merged(output, str(repository), arguments)
     if arguments.should_save or not merges:  # No other server may call it finished before that.

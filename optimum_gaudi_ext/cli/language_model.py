@@ -1,6 +1,7 @@
 """Loads what `gaudi-ext train --model` names."""
 
 import copy
+import functools
 import os
 from collections.abc import Collection
 from contextlib import suppress
@@ -9,12 +10,23 @@ from typing import Any
 
 import torch
 import transformers
-from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer, GenerationConfig
+from huggingface_hub import is_offline_mode, snapshot_download
+from transformers import AutoConfig, AutoTokenizer, GenerationConfig
+from transformers.utils import find_adapter_config_file, is_peft_available
 from transformers.utils.hub import cached_file
 
+from optimum_gaudi_ext.cli import companions
+from optimum_gaudi_ext.cli.merging import merge_in_place
+from optimum_gaudi_ext.cli.stored_weights import loads_from
+from optimum_gaudi_ext.cli.train_checks import as_flag_errors
+from optimum_gaudi_ext.modeling.usage import freeze_towers, is_tied
 from optimum_gaudi_ext.planning.messages import GaudiError
 
 DTYPES = {"bf16": torch.bfloat16, "fp32": torch.float32}
+_AN_ADAPTER = (
+    "--model {} is a LoRA adapter. Name its base model, with --resume_from_checkpoint to go on "
+    "training it, or with --merge too to merge it."
+)
 
 
 class LanguageModel:
@@ -23,14 +35,17 @@ class LanguageModel:
     def __init__(self, name: str, length: int | None = None, revision: str | None = None) -> None:
         """A resumed run names the `revision` that it began with."""
         if Path(name, "adapter_config.json").is_file() and not Path(name, "config.json").is_file():
-            raise GaudiError(
-                f"--model {name} is a LoRA adapter. Name its base model, with "
-                "--resume_from_checkpoint to go on training it, or with --merge too to merge it."
-            )
+            raise GaudiError(_AN_ADAPTER.format(name))
         self.name, self.revision = name, revision
         self.config = config = self._load(AutoConfig)
-        if not (revision or os.path.isdir(name)):  # The cache names a folder after its commit.
-            self.revision = Path(str(cached_file(name, "config.json"))).parent.name
+        self.folder = Path(str(cached_file(name, "config.json", revision=revision))).parent
+        if not os.path.isdir(name):  # The cache names a folder after its commit.
+            self.revision = self.folder.name
+        adapter = is_peft_available() and find_adapter_config_file(name, revision=self.revision)
+        self.has_adapter = bool(adapter)
+        if adapter and not os.path.isdir(name):  # The weights would be another repository's.
+            raise GaudiError(_AN_ADAPTER.format(name))
+        self.trains_towers = False  # As a run of an earlier release must go on doing.
         kind, causal = type(config), transformers.MODEL_FOR_CAUSAL_LM_MAPPING
         # An encoder such as BERT loads as a causal model too, and then sees the tokens to predict.
         encoder = kind in transformers.MODEL_FOR_MASKED_LM_MAPPING
@@ -64,17 +79,56 @@ class LanguageModel:
             return _listed(stored.eos_token_id)
         return _listed(GenerationConfig.from_model_config(self.config).eos_token_id)
 
+    def companions(self, tokenizer: Any) -> companions.Files:
+        patterns = [*companions.PATTERNS, *tokenizer.vocab_files_names.values()]
+        files: companions.Files = {}
+        asked: set[str] = set()
+        while patterns:
+            if not os.path.isdir(self.name) and not is_offline_mode():
+                with as_flag_errors(f"--model {self.name} can't be loaded: "):
+                    snapshot_download(self.name, revision=self.revision, allow_patterns=patterns)
+            files |= companions.read(self.folder, patterns)
+            asked.update(patterns, files)
+            patterns = sorted(companions.code_named_by(files) - asked)
+        return files
+
+    @functools.cached_property
+    def _classes(self) -> tuple[Any, Any, Any]:
+        """The class that trains, its config, and a skeleton of the named class if that is another.
+
+        A language model trains without its towers, where Transformers can load it so.
+        """
+        config, kind = self.config, type(self.config)
+        causal = transformers.MODEL_FOR_CAUSAL_LM_MAPPING[kind]
+        if causal.config_class is not config.sub_configs.get("text_config"):
+            return causal, config, None
+        text = copy.deepcopy(config.get_text_config())
+        if self.is_quantized:
+            text.quantization_config = config.quantization_config
+        whole = transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING.get(kind, causal)
+        if whole is causal or whole.__name__ not in (config.architectures or ()):
+            return causal, text, None
+        published = self._built(whole, config)
+        text.tie_word_embeddings = is_tied(published)
+        if loads_from(self._built(causal, text), published):
+            return causal, text, published
+        return whole, config, None
+
+    def published(self) -> Any:
+        """A skeleton of the class that the config names, if we train only its language model."""
+        return self._classes[2]
+
     def skeleton(self, dtype: torch.dtype = torch.float32) -> Any:
-        """With no weights. Not through `from_config`, which ZeRO-3 would shard."""
-        config = copy.deepcopy(self.config)
-        model_class: Any = transformers.MODEL_FOR_CAUSAL_LM_MAPPING[type(config)]
-        if model_class.config_class is config.sub_configs.get("text_config"):
-            config = config.get_text_config()
+        """Of the model that trains, with no weights."""
+        return self._with_frozen_towers(self._built(*self._classes[:2], dtype))
+
+    def _built(self, model_class: Any, config: Any, dtype: torch.dtype = torch.float32) -> Any:
+        """Not through `from_config`, which ZeRO-3 would shard."""
         usual = torch.get_default_dtype()
         torch.set_default_dtype(dtype)
         try:
             with torch.device("meta"):
-                return model_class(config)
+                return model_class(copy.deepcopy(config))
         except Exception as error:
             raise GaudiError(
                 f"--model {self.name} can't be built from its config: {error}"
@@ -89,11 +143,34 @@ class LanguageModel:
             options["quantization_config"] = transformers.BitsAndBytesConfig(
                 load_in_4bit=True, bnb_4bit_quant_type="nf4", bnb_4bit_compute_dtype=dtype
             )
-        model = self._load(AutoModelForCausalLM, dtype=dtype, **options)
+        model_class, options["config"], _ = self._classes
+        model, found = self._load(model_class, dtype=dtype, output_loading_info=True, **options)
+        if self.has_adapter:  # Which `from_pretrained` has put on it.
+            self._take_in_adapter(model)
+        if missing := [n for n, _ in model.named_parameters() if n in found["missing_keys"]]:
+            raise GaudiError(
+                f"--model {self.name} lacks {len(missing)} of the weights of a "
+                f"{type(model).__name__}, such as {missing[0]}, so they would be random. Name a "
+                "whole causal language model."
+            )
         for layer in model.modules():
             # Or an evaluation on the CPU repacks it for a kernel that passes no gradient.
             if hasattr(layer, "support_avx512bf16_for_cpu"):
                 layer.support_avx512bf16_for_cpu = False
+        return self._with_frozen_towers(model)
+
+    def _take_in_adapter(self, model: Any) -> None:
+        if not all(config.peft_type == "LORA" for config in model.peft_config.values()):
+            raise GaudiError(f"--model {self.name} holds an adapter that is not LoRA's.")
+        merge_in_place(model)
+        del model.peft_config, model._hf_peft_config_loaded
+        fixed = {n for n, weight in self.skeleton().named_parameters() if not weight.requires_grad}
+        for name, weight in model.named_parameters():
+            weight.requires_grad_(name not in fixed)
+
+    def _with_frozen_towers(self, model: Any) -> Any:
+        if not self.trains_towers:
+            freeze_towers(model)
         return model
 
     def _load(self, auto_class: Any, **options: Any) -> Any:
@@ -112,10 +189,12 @@ def load(auto_class: Any, flag: str, name: str, **options: Any) -> Any:
 def stop_at(endings: Collection[int], model: Any, tokenizer: Any) -> list[str]:
     """Has the saved model stop where it learnt to end. Returns the tokens that are new to it."""
     stops = _listed(model.generation_config.eos_token_id)
-    if new := sorted(set(endings) - set(stops)):
-        model.generation_config.eos_token_id = [*new, *stops]
+    new = sorted(set(endings) - set(stops))
     if new and len(endings) == 1:  # Some servers and scripts ask only the tokenizer.
         tokenizer.eos_token = tokenizer.convert_ids_to_tokens(new[0])
+    of_texts = set(_listed(tokenizer.eos_token_id)) - {*stops, *new}
+    if new or of_texts:
+        model.generation_config.eos_token_id = [*new, *of_texts, *stops]
     return list(tokenizer.convert_ids_to_tokens(new))
 
 

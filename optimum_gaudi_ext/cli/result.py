@@ -7,46 +7,55 @@ from typing import Any
 
 import numpy as np
 import torch
-from transformers import AutoModelForCausalLM
 
+from optimum_gaudi_ext.checkpoints.model_files import staged_model
+from optimum_gaudi_ext.cli.adapter_files import AdapterFiles
 from optimum_gaudi_ext.cli.data.rows import Rows
 from optimum_gaudi_ext.cli.data.sequences import UNLEARNT, Tokens, apart
 from optimum_gaudi_ext.cli.data.token_preview import shown
 from optimum_gaudi_ext.cli.job import Job
-from optimum_gaudi_ext.cli.language_model import LanguageModel, load, stop_at
-from optimum_gaudi_ext.cli.lora import merged
+from optimum_gaudi_ext.cli.language_model import LanguageModel
+from optimum_gaudi_ext.cli.lora import with_adapter
+from optimum_gaudi_ext.cli.merging import merge_in_place
 from optimum_gaudi_ext.cli.publishing import ADAPTER, point_to_base
+from optimum_gaudi_ext.cli.saving import Saving
 from optimum_gaudi_ext.runtime.attributes import swapped
 
 _SAMPLE_SECONDS = 30
 _OPENING = 32  # Tokens of a plain text, to go on from.
 
 
-def save(trainer: Any, job: Job, base: LanguageModel) -> None:
+def save(trainer: Any, job: Job, saving: Saving) -> None:
     """All ranks call this."""
     arguments, folder = trainer.args, Path(trainer.args.output_dir)
-    text = base.config.get_text_config()
-    if hasattr(text, "use_cache"):  # The trainer turns it off, and a server would keep it so.
-        trainer.model.config.use_cache = text.use_cache
     merges = job.lora and job.lora.merge
+    target = folder / ADAPTER if merges else folder
+    if arguments.should_save:
+        saving.remove_other_companions(target)
     with swapped(arguments, "push_to_hub", arguments.push_to_hub and not merges):
-        trainer.save_model(str(folder / ADAPTER) if merges else None)
+        trainer.save_model(str(target) if merges else None)
     if job.lora and arguments.push_to_hub and arguments.should_save:
-        point_to_base(str(folder / ADAPTER if merges else folder), job.model)
+        point_to_base(str(target), job.model)
 
 
-def merge(
-    base: LanguageModel, dtype: torch.dtype, folder: Path, tokenizer: Any, endings: list[int]
-) -> None:
+def merge(base: LanguageModel, dtype: torch.dtype, folder: Path, saving: Saving, rank: int) -> None:
     """From the saved adapter and on the CPU, so that neither shards nor 4 bits are in the way."""
-    from peft import PeftModel
-
     gc.collect()  # The trained model.
-    adapted = PeftModel.from_pretrained(base.load(dtype), folder / ADAPTER, torch_device="cpu")
-    model = merged(adapted)
-    stop_at(endings, model, tokenizer)
-    model.save_pretrained(folder)
-    tokenizer.save_pretrained(folder)
+    model = _adapted(base, dtype, folder / ADAPTER)
+    merge_in_place(model)
+    saving.bind(model)
+    saving.remove_other_companions(folder)
+    with staged_model(folder, rank) as staged, swapped(model, "should_save_on_this_rank", bool):
+        model.save_pretrained(staged)
+        saving.tokenizer(beside_config=True).save_pretrained(staged)
+
+
+def _adapted(base: LanguageModel, dtype: torch.dtype | str, folder: Path) -> Any:
+    files = AdapterFiles(base)
+    adapted = with_adapter(base.load(dtype), files.config(folder))
+    files.bind(adapted)
+    adapted.load_adapter(str(folder), adapted.active_adapter, torch_device="cpu")
+    return adapted.get_base_model().eval()
 
 
 def samples(
@@ -74,10 +83,8 @@ def samples(
 
 def _saved(base: LanguageModel, folder: Path) -> Any:
     if not (folder / "adapter_config.json").exists():
-        return load(AutoModelForCausalLM, "--output_dir", str(folder), dtype="auto")
-    from peft import PeftModel
-
-    return PeftModel.from_pretrained(base.load("auto"), folder, torch_device="cpu").get_base_model()
+        return LanguageModel(str(folder)).load("auto")
+    return _adapted(base, "auto", folder)
 
 
 def _prompt(sequence: Tokens) -> tuple[Tokens, bool]:

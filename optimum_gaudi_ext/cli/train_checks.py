@@ -3,7 +3,8 @@
 import importlib.util
 import json
 import re
-from collections.abc import Iterator
+import shutil
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
@@ -104,6 +105,7 @@ def check_skeleton(model: Any, base: Any, job: Job, arguments: Any) -> None:
     """Try on a model with no weights what the trainer would do only once they are loaded."""
     import torch
     from transformers import Trainer, get_scheduler
+    from transformers.integrations.deepspeed import is_deepspeed_zero3_enabled
     from transformers.integrations.integration_utils import get_reporting_integration_callbacks
 
     from optimum_gaudi_ext.planning.speed import SpeedFlags
@@ -113,6 +115,13 @@ def check_skeleton(model: Any, base: Any, job: Job, arguments: Any) -> None:
         raise GaudiError(
             f"--model {job.model} is quantized already. For --merge or --load_in_4bit, name the "
             "model that it was made from."
+        )
+    sharded = arguments.fsdp or is_deepspeed_zero3_enabled()
+    if base.has_adapter and (sharded or (job.lora and (job.lora.in_4bit or not job.lora.merge))):
+        raise GaudiError(
+            f"--model {job.model} holds both weights and an adapter, so the run starts from their "
+            "sum. That goes only with a full fine-tune or --merge, and not with FSDP, ZeRO-3 or "
+            "--load_in_4bit. Merge the two first, or move the adapter's files away."
         )
     with as_flag_errors("The optimizer's flags: "):
         Trainer.get_optimizer_cls_and_kwargs(arguments, model)
@@ -131,8 +140,6 @@ def check_skeleton(model: Any, base: Any, job: Job, arguments: Any) -> None:
         planner = TrainerPlanner(arguments, None, own_optimizer=False)
         plan = planner.prepare(model, arguments, planner.plan(arguments, planner.config))
         planner.speed_flags(SpeedFlags.of(arguments), arguments, plan, model, generates=False)
-    if arguments.resume_from_checkpoint:
-        _check_checkpoint_fits(Path(arguments.resume_from_checkpoint), model)
 
 
 def check_loader(arguments: Any, rows: Any) -> None:
@@ -148,20 +155,41 @@ def check_loader(arguments: Any, rows: Any) -> None:
         )
 
 
-def _check_checkpoint_fits(checkpoint: Path, model: Any) -> None:
+def check_checkpoint_fits(checkpoint: Path, model: Any, renamed: Callable[[str], str]) -> None:
+    """The trainer would skip the weights that it has no place for."""
     from safetensors import SafetensorError, safe_open
+
+    from optimum_gaudi_ext.cli.stored_weights import places_in
 
     weights = model.state_dict().items()  # PEFT saves them without its adapter's name.
     shapes = {name.replace(".default.", "."): list(weight.shape) for name, weight in weights}
+    stored = {}
     for file in checkpoint.glob("*.safetensors"):
         try:
             saved: Any = safe_open(file, "pt")
         except SafetensorError:
             return  # The trainer names the damage.
-        stored = {name: saved.get_slice(name).get_shape() for name in saved.keys()}  # noqa: SIM118
-        shared = stored.keys() & shapes.keys()
-        adapters = (sum(".lora_" in name for name in names) for names in (stored, shapes))
-        if not shared or any(stored[n] != shapes[n] for n in shared) or len({*adapters}) > 1:
-            raise GaudiError(
-                f"{checkpoint} holds another model's weights. Pass its --model and LoRA's flags."
-            )
+        stored |= {renamed(n): saved.get_slice(n).get_shape() for n in saved.keys()}  # noqa: SIM118
+    if not hasattr(model, "peft_config"):
+        places = places_in(model, stored)
+        stored = {own: stored[name] for name, (own, fused) in places.items() if not fused} or stored
+    shared = stored.keys() & shapes.keys()
+    adapters = (sum(".lora_" in name for name in names) for names in (stored, shapes))
+    if stored and (
+        not shared or any(stored[n] != shapes[n] for n in shared) or len({*adapters}) > 1
+    ):
+        raise GaudiError(
+            f"{checkpoint} holds another model's weights. Pass its --model, and --lora_rank only "
+            "if it is an adapter."
+        )
+
+
+def check_room(folder: Path, size: int) -> None:
+    """For the final save. What the folder holds now may be deleted or replaced by then."""
+    existing = next(path for path in (folder, *folder.absolute().parents) if path.exists())
+    held = sum(path.lstat().st_size for path in folder.glob("checkpoint-*/*"))
+    if (free := shutil.disk_usage(existing).free) + held < size:
+        raise GaudiError(
+            f"--output_dir {folder} has {free / 1e9:.3g} GB free, and the model takes "
+            f"{size / 1e9:.3g} GB. Make room, or name a folder on another disk."
+        )

@@ -12,9 +12,8 @@ from peft import PeftModel
 from torch.nn.utils import parameters_to_vector
 from transformers import AutoModelForCausalLM, GenerationConfig
 
-from optimum_gaudi_ext.cli import result
 from optimum_gaudi_ext.cli.main import main
-from tests.cli.train_jobs import losses, small_job
+from tests.cli.train_jobs import losses, small_job, trained
 from tests.support import architectures, tiny
 from tests.support.processes import python, script
 
@@ -33,15 +32,6 @@ def chat_job():
     Path("a.json").write_text(json.dumps([{"instruction": "Hi", "output": "Yo"}] * 40))
     flags = "--model base --data a.json --output_dir out --learning_rate 1e-2 --max_steps 30"
     return ["train", *flags.split(), "--sample_length", "9", "--lora_rank", "8"]
-
-
-def trained(job):
-    """The trainer, as it is when the model is saved."""
-    kept, usual = [], result.save
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(result, "save", lambda *given: (kept.append(given[0]), usual(*given)))
-        assert main(job) == 0
-    return kept[0]
 
 
 def precision(trainer):

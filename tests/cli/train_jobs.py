@@ -8,6 +8,7 @@ from pathlib import Path
 
 import pytest
 import torch
+from safetensors.torch import load_file
 from transformers import AutoConfig, AutoModelForCausalLM
 
 from optimum_gaudi_ext import GaudiTrainer, simulator
@@ -24,6 +25,28 @@ def small_job():
     model = tiny.save_language_model("tiny")
     flags = f"train --model {model} --max_length 16 --learning_rate 1e-2 --max_steps 10"
     return [*flags.split(), "--sample_length", "0", "--data", "data.txt"]
+
+
+def trained(job):
+    """The trainer, as it is when the model is saved."""
+    kept, usual = [], result.save
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(result, "save", lambda *given: (kept.append(given[0]), usual(*given)))
+        assert main(job) == 0
+    return kept[0]
+
+
+def one_step(output, flags=""):
+    """On the model in `base`, with tokens that the smallest vocabulary has."""
+    records = (json.dumps({"text": f"{7**n % 10**9}-ABCDEFGHIJ"}) + "\n" for n in range(5, 13))
+    Path("data.jsonl").write_text("".join(records))
+    job = "--model base --data data.jsonl --max_length 24 --max_steps 1 --learning_rate 1e-2"
+    quiet = "--sample_length 0 --save_strategy no --report_to none --disable_tqdm True"
+    return ["train", *f"{job} {quiet} --output_dir {output} {flags}".split()]
+
+
+def stored_tensors(folder):
+    return {n: t for file in Path(folder).glob("*.safetensors") for n, t in load_file(file).items()}
 
 
 def losses(output):

@@ -21,7 +21,7 @@ SMALL = {
     r"(mamba_d_head|mamba_head_dim|mamba_d_state|ssm_state_size|(mamba_)?chunk_size)": 16,
     r"(linear(_key|_value)?|index(er)?)_head_dim": 16,
     r"(linear_num(_key|_value)?|index_num|index(er)?_n)_heads": 4,
-    r"vocab_size(_per_layer_input)?": 128,
+    r"(unpadded_)?vocab_size(_per_layer_input)?": 128,
     r"(pad|bos|eos)_token_id": 1,
 }
 # By model type: what those rules can't tell.
@@ -37,6 +37,11 @@ PARTICULAR = {
     },
     "dots3_note_text": {"per_layer_config": {}, "head_dim": 16},
     "deepseek_v2": {"num_experts_per_tok": 2},
+    "emu3": {"vocabulary_map": {"<image>": 127, "<|extra_200|>": 126}},
+    "emu3_vqgan": {"base_channels": 32, "channel_multiplier": [1], "codebook_size": 16},
+    "deepseek_v4": {
+        "compress_rates": {"compressed_sparse_attention": 4, "heavily_compressed_attention": 8}
+    },
     "falcon_h1": {"mamba_d_ssm": 128},
     "gemma3n_text": {"num_kv_shared_layers": 0, "intermediate_size": 64},
     "gpt_neo": {"attention_types": [[["global", "local"], 2]], "num_heads": 4},
@@ -80,8 +85,20 @@ def shrunk(config, fill_unset, **given):
 
 def build(name, fill_unset=False, **given):
     config = shrunk(transformers.AutoConfig.for_model(name), fill_unset, **given)
+    return _built(transformers.AutoModelForCausalLM, config)
+
+
+def published(name, fill_unset=False, **given):
+    """With the class and the towers that such a model has on the Hub."""
+    config = shrunk(transformers.AutoConfig.for_model(name), fill_unset, **given)
+    whole = transformers.AutoModelForImageTextToText
+    is_whole = type(config) in transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING
+    return _built(whole if is_whole else transformers.AutoModelForCausalLM, config)
+
+
+def _built(auto_class, config):
     with torch.device("meta"):
-        if transformers.AutoModelForCausalLM.from_config(config).num_parameters() > MAX_PARAMETERS:
+        if auto_class.from_config(config).num_parameters() > MAX_PARAMETERS:
             raise MemoryError("not tiny")
     torch.manual_seed(0)
-    return transformers.AutoModelForCausalLM.from_config(config, dtype=torch.float32)
+    return auto_class.from_config(config, dtype=torch.float32)
