@@ -1,6 +1,7 @@
 """Plumbing that several commands share."""
 
 import argparse
+import os
 from pathlib import Path
 from typing import NoReturn
 from uuid import uuid4
@@ -27,5 +28,8 @@ def parse_bool(word: str) -> bool | None:
 def write_atomically(file: Path, content: bytes) -> None:
     """A reader finds the old file or the new one, even if we are killed, or others write too."""
     temporary = file.with_name(f".gaudi-{uuid4().hex}.tmp")
-    temporary.write_bytes(content)
+    with temporary.open("wb") as stream:
+        stream.write(content)
+        stream.flush()
+        os.fsync(stream.fileno())  # Or a power cut could leave an empty file under the name.
     temporary.replace(file)

@@ -6,12 +6,14 @@ So a trial needs neither Optuna nor the study's password, and takes no step once
 import contextlib
 import json
 import os
+import sys
 import time
 from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
 from optimum_gaudi_ext.planning.messages import GaudiError
+from optimum_gaudi_ext.planning.secrets import hide
 
 FILE_VARIABLE = "GAUDI_SWEEP_REPORTS"
 _TRIAL_VARIABLE = "GAUDI_SWEEP_TRIAL"
@@ -59,7 +61,7 @@ def send_report(metrics: Mapping[str, float], step: int, final: bool) -> None:
     numbers = {}
     for name, value in metrics.items():
         with contextlib.suppress(TypeError, ValueError, RuntimeError):  # Text, or an array.
-            numbers[str(name)] = float(value)
+            numbers[hide(str(name), sys.argv)] = float(value)
     with open(os.environ[FILE_VARIABLE], "a+b") as file:
         report = {"step": int(step), "metrics": numbers, "final": final}
         file.write(json.dumps(report).encode() + b"\n")

@@ -1,8 +1,8 @@
 """The output folder of a sweep: what is where, and who may write to it."""
 
 import fcntl
+import itertools
 import os
-import shutil
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -35,7 +35,9 @@ class SweepFolder:
     def make_room_for(self, number: int) -> tuple[Path, Path]:
         """A trial's empty output folder, and its log."""
         output_dir = self.path / f"trial-{number}"
-        shutil.rmtree(output_dir, ignore_errors=True)  # Left when 0.1.0 restarted a failed study.
+        if os.path.lexists(output_dir):  # The study has no such trial, so it is not ours to delete.
+            names = (output_dir.with_suffix(f".old-{n}") for n in itertools.count(1))
+            output_dir.rename(next(name for name in names if not os.path.lexists(name)))
         output_dir.mkdir()
         return output_dir, output_dir.with_suffix(".log")
 

@@ -8,7 +8,6 @@ import sys
 from collections.abc import Mapping
 from pathlib import Path
 
-from optimum_gaudi_ext.cli.sweeping.supervisor import hide_secrets
 from optimum_gaudi_ext.integrations.trial_reports import FILE_VARIABLE, RANK_VARIABLES, Reports
 
 # A launcher may have started the sweep, but a trial is no rank of its job.
@@ -22,14 +21,14 @@ _LAUNCHER_VARIABLES = (
 class TrialProcess:
     def __init__(self, command: list[str], log: Path, variables: Mapping[str, str], lock: int):
         """`lock` is a file descriptor that stays open until the trial's last process is gone."""
-        self.log, self._command = log, command
+        self.log = log
         reports = log.with_suffix(".jsonl").absolute()
         self.reports = Reports(reports)
         inherited = {k: v for k, v in os.environ.items() if k not in _LAUNCHER_VARIABLES}
         ours = {FILE_VARIABLE: str(reports), "PYTHONUNBUFFERED": "1"}
         with log.open("wb") as output:
             self._supervisor = subprocess.Popen(
-                [sys.executable, "-m", f"{__package__}.supervisor", log, *command],
+                [sys.executable, "-m", f"{__package__}.supervisor", *command],
                 env={**inherited, **variables, **ours},
                 stdin=subprocess.PIPE,
                 stdout=output,
@@ -47,10 +46,9 @@ class TrialProcess:
         self._supervisor.stdin.close()
 
     def close(self) -> None:
-        """Wait until none of its processes is left, and take the secrets out of its log."""
+        """Wait until none of its processes is left."""
         self.kill()
         self._supervisor.wait()
-        hide_secrets(self.log, self._command)
 
     def why_it_failed(self) -> str:
         if not (status := self._supervisor.returncode):

@@ -15,9 +15,9 @@ from tqdm import tqdm
 
 from optimum_gaudi_ext.cli.sweeping.folder import SweepFolder
 from optimum_gaudi_ext.cli.sweeping.job import Job
+from optimum_gaudi_ext.cli.sweeping.log import clean
 from optimum_gaudi_ext.cli.sweeping.process import TrialProcess
 from optimum_gaudi_ext.cli.sweeping.summary import number_text, save_best
-from optimum_gaudi_ext.cli.sweeping.supervisor import hide_secrets
 from optimum_gaudi_ext.cli.sweeping.trial import Result, wait_for_result
 from optimum_gaudi_ext.integrations.optuna import SweepStudy, queue_retry
 from optimum_gaudi_ext.integrations.trial_reports import trial_environment
@@ -90,9 +90,9 @@ class Runner:
         trial.set_user_attr("log", str(log.absolute()))
         trial.set_user_attr("host", socket.gethostname())
         command = self._job.command(trial.params, output_dir)
-        if "retry_of" in trial.user_attrs:  # A sweep that was killed could not clean its logs.
+        if "retry_of" in trial.user_attrs:  # Earlier releases left secrets in a killed log.
             for failed in self._study.optuna.get_trials(deepcopy=False, states=[TrialState.FAIL]):
-                hide_secrets(log.with_stem(f"trial-{failed.number}"), command)
+                clean(log.with_stem(f"trial-{failed.number}"), command)
         variables = {**card, **trial_environment(trial.params, output_dir)}
         process = TrialProcess(command, log, variables, self._folder.lock)
         future = threads.submit(wait_for_result, process, trial.number, self._study, self._prunes)

@@ -1,5 +1,7 @@
 """Runs one trial, and kills all that it started when it ends or when standard input closes.
 
+What the trial prints comes through a pipe, and goes to standard output without its secrets.
+
 Standard input is a pipe from the sweep, so it closes however the sweep dies. A process group would
 not do: launchers such as torchrun put each rank in a new session.
 """
@@ -12,13 +14,13 @@ import signal
 import subprocess
 import sys
 import time
-from pathlib import Path
 
 import psutil  # type: ignore[import-untyped]
 
-from optimum_gaudi_ext.planning.secrets import hide
+from optimum_gaudi_ext.cli.sweeping.log import Log, secrets_of
 
 _KILL_WITH_PARENT, _ADOPT_ORPHANS = 1, 36  # PR_SET_PDEATHSIG and PR_SET_CHILD_SUBREAPER.
+_BLOCK_BYTES = 2**16
 
 
 def _prctl(option: int, value: int) -> None:
@@ -36,24 +38,30 @@ def _reap() -> dict[int, int]:
     return ended
 
 
-def hide_secrets(log: Path, command: list[str]) -> None:
-    """Scripts print their flags. The log of another machine's trial may not be here."""
-    printed = log.read_text(errors="surrogateescape") if log.exists() else ""
-    if (hidden := hide(printed, command)) != printed:
-        log.write_text(hidden, errors="surrogateescape")
+def _copy(pipe: int, log: Log) -> bool:
+    """Whether there was anything. It never waits, since a stranger may hold the pipe open."""
+    with contextlib.suppress(BlockingIOError):
+        log.write(block := os.read(pipe, _BLOCK_BYTES))
+        return bool(block)
+    return False
 
 
-def supervise(log: Path, command: list[str]) -> int:
+def supervise(command: list[str]) -> int:
+    log, (pipe, trials_end) = Log(sys.stdout.buffer, secrets_of(command)), os.pipe()
+    os.set_blocking(pipe, False)
     _prctl(_ADOPT_ORPHANS, 1)
     # A scheduler signals every process of a job. The sweep decides what that means.
     signal.signal(signal.SIGTERM, lambda *_: None)
     trial = subprocess.Popen(
         command,
         stdin=subprocess.DEVNULL,
+        stdout=trials_end,
+        stderr=trials_end,
         preexec_fn=lambda: _prctl(_KILL_WITH_PARENT, signal.SIGKILL),
     )
     try:
-        while not select.select([sys.stdin], [], [], 0.05)[0]:
+        while sys.stdin not in select.select([sys.stdin, pipe], [], [], 0.05)[0]:
+            _copy(pipe, log)
             if (status := _reap().get(trial.pid)) is not None:
                 return status
         return 128 + signal.SIGKILL
@@ -64,8 +72,10 @@ def supervise(log: Path, command: list[str]) -> int:
                     process.kill()
             time.sleep(0.01)
             _reap()
-        hide_secrets(log, command)
+        while _copy(pipe, log):
+            pass
+        log.close()
 
 
 if __name__ == "__main__":
-    sys.exit(supervise(Path(sys.argv[1]), sys.argv[2:]))
+    sys.exit(supervise(sys.argv[1:]))
