@@ -8,7 +8,8 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 
-from optimum_gaudi_ext.checkpoints import manifest, stock_layout
+from optimum_gaudi_ext.checkpoints import earlier_runs, manifest, stock_layout
+from optimum_gaudi_ext.checkpoints.earlier_runs import Start
 from optimum_gaudi_ext.checkpoints.folder import Folder, require_whole
 from optimum_gaudi_ext.checkpoints.generators import to_plain, to_tensor
 from optimum_gaudi_ext.checkpoints.loading import stateless_optimizers_loadable
@@ -28,6 +29,8 @@ _ARRIVAL = timedelta(minutes=10)
 class SafeStates(_Stock):  # type: ignore[misc]
     _cpu_group: CpuGroup
     _passed_over: frozenset[int] = frozenset()
+    _loaded_state: Path | None = None
+    _start: Start | None = None  # Until its first save, a loop may be one that only evaluates.
 
     def save_state(
         self, output_dir: str | os.PathLike[str] | None = None, *positional: Any, **keywords: Any
@@ -51,10 +54,15 @@ class SafeStates(_Stock):  # type: ignore[misc]
                     f"{target} exists already. Go on from the newest state with load_state(), or "
                     "set project_configuration.iteration past it."
                 )
+            self._start = start = self._start or folder.new_start(self._loaded_state)
+            folder.note_start(start)
             with swapped(project, "automatic_checkpoint_naming", False):
                 self._save_whole(folder, target, positional, keywords)
             self._passed_over -= {number}
-            folder.rotate(project.total_limit, {number}, self._passed_over)
+            # Earlier runs' go first, as they would block this run's numbers.
+            earlier = {n for n in folder.numbers() if folder.checkpoint(n).name in start.earlier}
+            folder.rotate(project.total_limit, {number}, self._passed_over | earlier)
+            self._start = folder.note_save(start)
         return target
 
     def _save_whole(self, folder: Folder, target: Path, positional: Any, keywords: Any) -> Path:
@@ -63,7 +71,12 @@ class SafeStates(_Stock):  # type: ignore[misc]
             if self._save_model_state_pre_hook:  # A hook may name the folder by itself.
                 target.mkdir(exist_ok=True)
             super().save_state(str(staged), *positional, **keywords)
-            record = {"world size": self.num_processes, "hpu": to_plain(self._hpu_generator())}
+            record: dict[str, Any] = {
+                "world size": self.num_processes,
+                "hpu": to_plain(self._hpu_generator()),
+            }
+            if self._start:
+                record[earlier_runs.KEY] = self._start.earlier
             manifest.record_file(staged, self.process_index).write_text(json.dumps(record))
         return target
 
@@ -92,6 +105,7 @@ class SafeStates(_Stock):  # type: ignore[misc]
             require_whole(
                 state, stock_layout.inspect_accelerates, self._cpu_group, self.is_local_main_process
             )
+            self._loaded_state, self._start = state, None
         elif (newest := self._newest_whole_state()) is not None:
             state = newest
         else:
@@ -110,11 +124,12 @@ class SafeStates(_Stock):  # type: ignore[misc]
     def _newest_whole_state(self) -> Path | None:
         if not self.project_configuration.automatic_checkpoint_naming:
             raise GaudiError("load_state needs a folder, or automatic_checkpoint_naming.")
-        choice = self._numbered_states().newest_intact(stock_layout.inspect_accelerates)
+        folder = self._numbered_states()
+        choice = folder.newest_intact(stock_layout.inspect_accelerates)
         report(choice.notices)
-        self._passed_over = choice.passed_over
-        if choice.checkpoint:  # Or the next save would be numbered 0, and never be the newest.
-            number = int(choice.checkpoint.name.removeprefix(_PREFIX))
+        self._passed_over, self._start = choice.passed_over, choice.start
+        # Or the next save would be numbered 0, and never be the newest.
+        if choice.checkpoint and (number := folder.number_of(choice.checkpoint)) is not None:
             self.project_configuration.iteration = max(self.save_iteration, number + 1)
         return choice.checkpoint
 

@@ -17,6 +17,7 @@ _SWITCH = ".switch"
 _TORCH_WRITE_ERRORS = ("inline_container", "PytorchStreamWriter", "iostream error")
 _NO_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 _locks: set[int] = set()
+_lent: set[Path] = set()
 
 
 class WriteError(GaudiError, OSError):
@@ -51,6 +52,24 @@ def delete(folder: Path) -> None:
     folder.rename(doomed)
     sync(folder.parent)
     _remove(doomed)
+
+
+def read_file(file: Path) -> bytes | None:
+    return file.read_bytes() if file.is_file() else None
+
+
+def replace_file(file: Path, content: bytes | None) -> None:
+    """At one instant. With no content, it is deleted."""
+    if read_file(file) == content:
+        return
+    if content is None:
+        file.unlink()
+    else:
+        draft = file.with_name(f"{PARTIAL}{file.name}")
+        draft.write_bytes(content)
+        sync(draft)
+        os.replace(draft, file)
+    sync(file.parent)
 
 
 def remove_unfinished_saves(folder: Path) -> None:
@@ -172,12 +191,15 @@ def write_errors_explained(target: Path) -> Iterator[None]:
 
 
 @contextlib.contextmanager
-def locked(folder: Path) -> Iterator[list[str]]:
+def locked(folder: Path, lends: bool = False) -> Iterator[list[str]]:
     """The lock is on the folder itself, so it ends with the process and leaves no file.
 
-    Yields what to tell the user.
+    If it `lends`, this process may take it again meanwhile. Yields what to tell the user.
     """
-    notices = []
+    notices: list[str] = []
+    if (place := folder.resolve()) in _lent:
+        yield notices
+        return
     descriptor = os.open(folder, os.O_RDONLY)
     _locks.add(descriptor)
     try:
@@ -190,8 +212,11 @@ def locked(folder: Path) -> Iterator[list[str]]:
             ) from None
         except OSError as error:
             notices = [f"{folder} can't be locked ({error.strerror}). Start no second job in it."]
+        if lends and not notices:
+            _lent.add(place)
         yield notices
     finally:
+        _lent.discard(place)
         if descriptor in _locks:
             _locks.remove(descriptor)
             os.close(descriptor)
@@ -199,6 +224,7 @@ def locked(folder: Path) -> Iterator[list[str]]:
 
 def _close_inherited_locks() -> None:
     """Loader workers outlive a killed job by seconds, and would keep its restart out."""
+    _lent.clear()
     while _locks:
         os.close(_locks.pop())
 

@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from optimum_gaudi_ext.checkpoints import disk, earlier_runs, edits, manifest
+from optimum_gaudi_ext.checkpoints.earlier_runs import Start
 from optimum_gaudi_ext.parallel.cpu_group import CpuGroup
 from optimum_gaudi_ext.planning.messages import GaudiError
 from optimum_gaudi_ext.runtime.saving import portable_pickles
@@ -30,6 +31,7 @@ class ChosenCheckpoint:
     checkpoint: Path | None
     passed_over: frozenset[int]
     notices: list[str]
+    start: Start  # Of the run that it belongs to.
 
 
 class Folder:
@@ -80,6 +82,38 @@ class Folder:
         """Of the checkpoints on this rank's disk, oldest first."""
         found = (self.number_of(path) for path in self.path.iterdir() if path.is_dir())
         return sorted(number for number in found if number is not None)
+
+    def checkpoints(self) -> list[Path]:
+        return list(map(self.checkpoint, self.numbers()))
+
+    def new_start(self, origin: Path | None) -> Start:
+        """Of a run from `origin`, or else from zero."""
+        with self.group.together():
+            return earlier_runs.new_start(self.path, self.checkpoints(), origin)
+
+    def note_start(self, start: Start) -> None:
+        with self._step(self.path):
+            if self.owns_disk:
+                earlier_runs.write(self.path, start)
+
+    def note_save(self, start: Start) -> Start:
+        """The run has a checkpoint of its own now, which may have replaced an earlier run's."""
+        start = Start(earlier_runs.note(earlier_runs.still_there(self.path, start.earlier)))
+        self.note_start(start)
+        return start
+
+    @contextlib.contextmanager
+    def restored_if_refused(self, began: Callable[[], bool], *names: str) -> Iterator[None]:
+        """A run that is refused before it `began` has not started, so its notes are taken back."""
+        files = [self.path / name for name in (*names, earlier_runs.FILE) if self.owns_disk]
+        before = {file: disk.read_file(file) for file in files}
+        try:
+            yield
+        except GaudiError:
+            with contextlib.suppress(OSError):
+                for file in () if began() else files:
+                    disk.replace_file(file, before[file])
+            raise
 
     @contextlib.contextmanager
     def staged(self, target: Path, outdated: Listing, adopts: bool = True) -> Iterator[Path]:
@@ -165,8 +199,7 @@ class Folder:
             self._edits.adopt()
         self._edits = None
         if self.owns_disk and needed is not None:
-            present = list(map(self.checkpoint, self.numbers()))
-            self._edits = edits.Edits(self.path, present, needed, new)
+            self._edits = edits.Edits(self.path, self.checkpoints(), needed, new)
 
     @contextlib.contextmanager
     def _step(self, target: Path) -> Iterator[None]:
@@ -193,10 +226,11 @@ class Folder:
 
     def newest_intact(self, inspect: Inspection) -> ChosenCheckpoint:
         """Of the run that started last."""
-        mine = self.numbers()
-        earlier = earlier_runs.superseded(map(self.checkpoint, mine if self.owns_disk else ()))
-        numbers: set[int] = set().union(*self.group.gather(mine))
-        numbers -= set().union(*self.group.gather(list(map(self.number_of, earlier))))
+        with self.group.together():
+            start = earlier_runs.last_start(self.path, self.checkpoints())
+        numbers: set[int] = set().union(*self.group.gather(self.numbers()))
+        earlier: set[str] = set().union(*self.group.gather(set(start.earlier)))
+        numbers = {number for number in numbers if self.checkpoint(number).name not in earlier}
         passed_over: dict[int, Fault] = {}
         found = None
         for number in sorted(numbers, reverse=True):
@@ -216,13 +250,22 @@ class Folder:
                 f"or move them away to start from zero. {manifest.IF_ON_PURPOSE}"
             )
         said += [f"A checkpoint is passed over: {fault.cause}." for fault in passed_over.values()]
+        if not found and (found := self._origin(start)):
+            said += require_whole(found, inspect, self.group, self.owns_disk)
         if not found:
-            said.append(f"{self.path} holds no finished checkpoint: starting from zero.")
+            whose = " of the run that started last, only earlier runs'" if earlier else ""
+            said.append(f"{self.path} holds no finished checkpoint{whose}: starting from zero.")
         elif said:
             said.append(f"Resuming from {found}.")
         if not all(fault.unfinished for fault in passed_over.values()):
             said.append(manifest.IF_ON_PURPOSE)
-        return ChosenCheckpoint(found, frozenset(passed_over), [" ".join(said)] if said else [])
+        notices = [" ".join(said)] if said else []
+        return ChosenCheckpoint(found, frozenset(passed_over), notices, start)
+
+    def _origin(self, start: Start) -> Path | None:
+        with self.group.together():
+            origin = start.checked_origin()
+        return self.group.gather(origin)[0]
 
 
 def find_fault(

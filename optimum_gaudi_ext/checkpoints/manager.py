@@ -6,7 +6,15 @@ from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
-from optimum_gaudi_ext.checkpoints import disk, earlier_runs, manifest, own_code, stock_layout
+from optimum_gaudi_ext.checkpoints import (
+    disk,
+    earlier_runs,
+    inputs,
+    manifest,
+    own_code,
+    stock_layout,
+)
+from optimum_gaudi_ext.checkpoints.earlier_runs import Start
 from optimum_gaudi_ext.checkpoints.folder import Fault, Folder, find_fault
 from optimum_gaudi_ext.checkpoints.model_files import staged_model
 from optimum_gaudi_ext.checkpoints.place import DataPosition
@@ -35,7 +43,9 @@ class CheckpointManager:
         self.saved_step: int | None = None  # The newest that this run wrote or came from.
         self._kept_step: int | None = None  # The last one before a NaN.
         self._damaged_steps: frozenset[int] = frozenset()
-        self._earlier_runs: dict[str, str] = {}  # Their checkpoints, which we never rotate away.
+        self._start: Start | None = None  # We never rotate earlier runs' checkpoints away.
+        self._left_behind: list[int] = []  # Those that were the last run's until this one.
+        self._inputs: set[Path] = set()  # Those that the job was loaded from.
         self._claimed: Folder | None = None  # While we hold its lock.
         self._last_used: Folder | None = None  # That of the newest checkpoint, even after a run.
         self._save_end: ExitStack | None = None  # What ends a save, after its callbacks.
@@ -43,6 +53,7 @@ class CheckpointManager:
         self._writing_to: Path | None = None
         self._write_error: BaseException | None = None
         self._is_running = self._saves_in_place = self._overrides_saving = self._watches = False
+        self._has_begun = False
 
     def register(self, *parts: Stateful) -> None:
         """For the next run, each one's `state_dict` joins the record in a checkpoint."""
@@ -71,21 +82,43 @@ class CheckpointManager:
     # A run
 
     @contextmanager
-    def run(self, asked: Any, handler: Any) -> Iterator[str | None]:
-        """Yields the checked checkpoint to go on from."""
-        self.saved_step = self._last_used = None
-        self.resume = resume = Resume(self._args)
-        self._damaged_steps = resume.open(self.folder, asked) if asked else frozenset()
-        self._kept_step, self._earlier_runs = resume.kept_step, resume.earlier_runs
+    def run(self, asked: Any, handler: Any, *models: Any) -> Iterator[str | None]:
+        """Yields the checked checkpoint to go on from. `models` are any but the trained one."""
+        args, folder = self._args, self.folder
+        self.saved_step, self._last_used, self._has_begun = None, None, False
+        self.resume = resume = Resume(args)
+        self._damaged_steps = resume.open(folder, asked) if asked else frozenset()
+        self._kept_step = resume.kept_step
+        start = resume.start or folder.new_start(resume.checkpoint)
+        sources = {
+            *inputs.sources_of(handler.model, handler.processing_class, *models),
+            *start.origin,
+        }
+        sources |= {one for one in (args.deepspeed, args.gaudi_config_name) if isinstance(one, str)}
+        present = folder.checkpoints()
+        self._inputs = {path for one in sources for path in inputs.holders(one, present)}
         handler.add_callback(self.progress)  # Now, so that it comes after the user's.
         self._workers.set_needed(True)
         try:
-            with swapped(self, "_is_running", True):
+            with (
+                folder.restored_if_refused(lambda: self._has_begun),
+                swapped(self, "_is_running", True),
+            ):
+                self._note_start(start)
                 yield str(resume.checkpoint) if resume.checkpoint else None
         finally:
             self._workers.set_needed(False)
             handler.remove_callback(self.progress)
-            self.resume, self.progress = Resume(self._args), Progress(self._workers)
+            self.resume, self.progress = Resume(args), Progress(self._workers)
+
+    def _note_start(self, start: Start) -> None:
+        folder, before = self.folder, Start()
+        with folder.group.together(), suppress(GaudiError):
+            before = earlier_runs.last_start(folder.path, folder.checkpoints())
+        new = start.earlier.keys() - before.earlier.keys()
+        self._left_behind = [n for n in folder.numbers() if folder.checkpoint(n).name in new]
+        self._start = start
+        folder.note_start(start)
 
     def start(
         self,
@@ -101,7 +134,9 @@ class CheckpointManager:
             self.saved_step, self._last_used = state.global_step, self.folder
             if cause := self._why_the_best_cannot_load(state):
                 self._report([f"{cause} Unless a better one follows, that is an error."])
-        self._report(self._note_earlier_runs(resume.first_save(state)))
+        if interval := resume.save_interval(state):
+            self._check_saves(state.global_step, interval, state.max_steps)
+        self._has_begun = True
         self.progress.prepare(callbacks, sources, lambda: load_rng_state(str(resume.checkpoint)))
         place = resume.place or DataPosition(*by_step)
         return self.progress.start(state, place, resume.record, bool(resume.checkpoint))
@@ -157,7 +192,10 @@ class CheckpointManager:
         if self._saving_step == step:
             yield
             return
-        notices, target = self._note_earlier_runs(step), folder.checkpoint(step)
+        target = folder.checkpoint(step)
+        self._refuse_to_replace(lambda number: number == step)
+        if self._start is None:  # No run was started, so this save is one.
+            self._note_start(folder.new_start(None))
         with (
             swapped(self, "_saving_step", step),
             self.own_writes(state, callbacks, "on_save", self._overrides_saving, target),
@@ -166,10 +204,10 @@ class CheckpointManager:
         # A subclass may skip a save, and a callback may move it away.
         is_gone = folder.owns_disk and not target.is_dir()
         if self.saved_step == step and not folder.group.any(is_gone):
+            self._start = folder.note_save(self._start or Start())
             self._rotate(state, step)
             if self._args.push_to_hub:
                 push(str(target))
-        self._report(notices)
 
     @contextmanager
     def writing(self, state: Any, control: Any, settings: dict[str, Any]) -> Iterator[None]:
@@ -177,7 +215,7 @@ class CheckpointManager:
         folder, step = self.folder, state.global_step
         target = folder.checkpoint(step)
         best = state.best_global_step and folder.checkpoint(state.best_global_step)
-        if best and (best == target or best.exists()):
+        if best and (best == target or (best.exists() and best.name not in self._earlier_runs)):
             state.best_model_checkpoint = str(best)
         # A subclass may work the path out by itself, so for one it must be the real one.
         write = folder.in_place if self._saves_in_place else folder.staged
@@ -269,20 +307,29 @@ class CheckpointManager:
             return True
         return False
 
-    def _note_earlier_runs(self, first_save: float) -> list[str]:
-        """Returns what to tell the user of them."""
-        folder = self.folder
-        later = [n for n in folder.numbers() if n > first_save and n not in self._damaged_steps]
-        new = [
-            path for path in map(folder.checkpoint, later) if path.name not in self._earlier_runs
-        ]
-        self._earlier_runs = {**self._earlier_runs, **earlier_runs.note(new)}
-        said = [_EARLIER_RUN.format(new[-1])] if new and self.saved_step is None else []
-        return next(filter(None, folder.group.gather(said)), []) if self._is_running else []
+    @property
+    def _earlier_runs(self) -> dict[str, str]:
+        return self._start.earlier if self._start else {}
+
+    def _check_saves(self, step: int, interval: int, last: int) -> None:
+        """Against what the folder holds, before any work."""
+        self._refuse_to_replace(lambda n: step < n <= last and (n == last or not n % interval))
+        later = [n for n in self._left_behind if n > min(interval, last) and not step]
+        said = [_EARLIER_RUN.format(self.folder.checkpoint(later[-1]))] if later else []
+        self._report(next(filter(None, self.folder.group.gather(said)), []))
+
+    def _refuse_to_replace(self, saves_at: Callable[[int], bool]) -> None:
+        with self.folder.group.together():
+            for path in sorted(self._inputs - {self.resume.checkpoint}):
+                if (number := self.folder.number_of(path)) is not None and saves_at(number):
+                    raise GaudiError(
+                        f"This job was loaded from {path}, and would write over it at step "
+                        f"{number}. Name another output_dir, or move that checkpoint away."
+                    )
 
     def _rotate(self, state: Any, newest: int) -> None:
         kept = {newest, self._kept_step or newest, *_best_steps(self.folder, state)}
-        others = earlier_runs.still_there(self.folder.path, self._earlier_runs)
+        others = earlier_runs.still_there(self.folder.path, self._earlier_runs) | self._inputs
         self.folder.rotate(self._args.save_total_limit, kept, self._damaged_steps, others)
 
     def _fault_of_the_best(self, state: Any, skipped: tuple[str, ...] = ()) -> Fault | None:

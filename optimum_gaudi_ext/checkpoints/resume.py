@@ -9,7 +9,8 @@ from accelerate.data_loader import DataLoaderDispatcher
 from torch.utils.data import IterableDataset
 from transformers.trainer_utils import SaveStrategy, has_length
 
-from optimum_gaudi_ext.checkpoints import earlier_runs, manifest, place, settings, stock_layout
+from optimum_gaudi_ext.checkpoints import manifest, place, settings, stock_layout
+from optimum_gaudi_ext.checkpoints.earlier_runs import Start
 from optimum_gaudi_ext.checkpoints.folder import Folder, require_whole
 from optimum_gaudi_ext.checkpoints.generators import sampler_of
 from optimum_gaudi_ext.checkpoints.place import Batching, DataPosition
@@ -25,7 +26,7 @@ class Resume:
         self.record: dict[str, Any] | None = None  # What we added to it, if that fits this run.
         self.place: DataPosition | None = None  # Where to go on, unless the Trainer knows it.
         self.kept_step: int | None = None
-        self.earlier_runs: dict[str, str] = {}
+        self.start: Start | None = None  # If it goes on with the run that started last.
         self._batching: Batching | None = None
 
     def open(self, folder: Folder, asked: Any) -> frozenset[int]:
@@ -35,7 +36,7 @@ class Resume:
         if asked is True or _is_left_by_a_kill(folder, Path(asked)):
             choice = folder.newest_intact(inspect)
             self.checkpoint, passed_over = choice.checkpoint, choice.passed_over
-            notices = choice.notices
+            notices, self.start = choice.notices, choice.start
         else:  # It may lie on another disk than the output folder.
             self.checkpoint = Path(asked)
             checks = self._args.local_process_index == 0 or folder.owns_disk
@@ -59,9 +60,6 @@ class Resume:
                 first_rank = record, record.get("setup") or settings.guess(checkpoint, state), state
         self._first_record, self._settings, self._state = folder.group.gather(first_rank)[0]
         self.kept_step = self._first_record.get("kept_step")
-        if folder.number_of(checkpoint) is not None:
-            noted = (self.record or self._first_record).get(earlier_runs.KEY, {})
-            self.earlier_runs = earlier_runs.note(earlier_runs.still_there(folder.path, noted))
 
     def plan_steps(self, values: Any, loader: Any, batch_rows: int, now: dict[str, Any]) -> Any:
         """With other batches than before, the rows that are left make another number of steps."""
@@ -108,19 +106,17 @@ class Resume:
         self.record = record
         return found
 
-    def first_save(self, state: Any) -> float:
-        """The step up to which older checkpoints count as this run's, as in the Trainer."""
+    def save_interval(self, state: Any) -> int | None:
+        """The flags call for a save at no step but its multiples, and the last."""
         strategy, batching = self._args.save_strategy, self._batching
-        if self.checkpoint:
-            return float(state.global_step)
         if strategy == SaveStrategy.NO:
-            return math.inf
-        step = 1
+            return None
         if strategy == SaveStrategy.STEPS:
-            step = state.save_steps or state.max_steps
-        elif strategy == SaveStrategy.EPOCH and batching and batching.batches:
-            step = batching.steps(batching.batches)
-        return float(min(step, state.max_steps))
+            return int(state.save_steps or state.max_steps)
+        is_regular = strategy == SaveStrategy.EPOCH and not (self.place and self.place.step_shift)
+        return (
+            batching.steps(batching.batches) if is_regular and batching and batching.batches else 1
+        )
 
     def state_dict(self) -> dict[str, Any]:
         now = self._batching

@@ -3,6 +3,7 @@
 A template or a tokenizer may read the clock, draw random numbers or change with a library.
 """
 
+import itertools
 import json
 import os
 from collections.abc import Iterator
@@ -14,12 +15,15 @@ from typing import IO, Any
 import numpy as np
 import xxhash
 
+from optimum_gaudi_ext.cli import unsealed_rows
 from optimum_gaudi_ext.cli.data.rows import Rows
 from optimum_gaudi_ext.cli.data.sequences import Tokens
 from optimum_gaudi_ext.cli.job import Job
 from optimum_gaudi_ext.planning.messages import GaudiError
 
 _FILE = ".gaudi-rows"
+_MARK = b"gaudi-rows 2\n"
+_DIGEST_BYTES = 16
 _OF_TOKENIZERS = (".json", ".jinja", ".model", ".txt")
 
 
@@ -56,17 +60,23 @@ def inputs_digest(job: Job) -> str | None:
 
 
 def save(corpus: Corpus, inputs: str, folder: Path, rank: int) -> None:
-    """A line of JSON, and then each row after its size."""
+    """The mark, a line of JSON, each row after its size, and the digest of all that."""
     parts = (corpus.rows, corpus.held_out)
     rest = {name: value for name, value in vars(corpus).items() if not isinstance(value, Rows)}
-    head = {"inputs": inputs, "parts": [[len(part), part.digest] for part in parts], "rest": rest}
-    temporary = folder / f"{_FILE}-{rank}"
+    # Not under the keys of release 0.2.0, so that no damage makes this pass for one of its files.
+    head = {"made_from": inputs, "counts": list(map(len, parts)), "facts": rest}
+    rows = (part.tokens_of(index) for part in parts for index in range(len(part)))
+    sized = (row.nbytes.to_bytes(4, "little") + row.tobytes() for row in rows)
+    temporary, digest = folder / f"{_FILE}-{rank}", xxhash.xxh3_128()
     try:
         temporary.touch(mode=0o600)  # It is the user's data.
         with temporary.open("wb") as file:
-            file.write(json.dumps(head).encode() + b"\n")
-            for row in (part.tokens_of(index) for part in parts for index in range(len(part))):
-                file.write(row.nbytes.to_bytes(4, "little") + row.tobytes())
+            for piece in itertools.chain([_MARK, json.dumps(head).encode() + b"\n"], sized):
+                digest.update(piece)
+                file.write(piece)
+            file.write(digest.digest())
+            file.flush()
+            os.fsync(file.fileno())
         temporary.replace(folder / _FILE)
     except OSError as error:
         raise GaudiError(
@@ -77,9 +87,14 @@ def save(corpus: Corpus, inputs: str, folder: Path, rank: int) -> None:
 def load(inputs: str | None, folder: Path) -> Corpus | None:
     """None if it is missing, damaged, or made from other inputs."""
     with suppress(OSError, ValueError, LookupError, TypeError), (folder / _FILE).open("rb") as file:
-        if (head := json.loads(file.readline()))["inputs"] == inputs:
+        if (line := file.readline()) == _MARK:
+            head = json.loads(file.readline())
+            if head["made_from"] == inputs and _is_intact(file):
+                rows, held_out = (Rows(_rows(file, count)) for count in head["counts"])
+                return Corpus(rows, held_out, **head["facts"])
+        elif (head := json.loads(line))["inputs"] == inputs:
             rows, held_out = parts = [Rows(_rows(file, count)) for count, _ in head["parts"]]
-            if [[len(part), part.digest] for part in parts] == head["parts"]:
+            if unsealed_rows.is_borne_out(head, parts, folder):
                 return Corpus(rows, held_out, **head["rest"])
     return None
 
@@ -89,6 +104,17 @@ def delete(folder: Path) -> None:
         file.unlink(missing_ok=True)
 
 
+def _is_intact(file: IO[bytes]) -> bool:
+    digest, descriptor = xxhash.xxh3_128(), file.fileno()
+    end = os.fstat(descriptor).st_size - _DIGEST_BYTES
+    for start in range(0, end, 2**20):
+        digest.update(os.pread(descriptor, min(2**20, end - start), start))
+    return os.pread(descriptor, _DIGEST_BYTES, end) == digest.digest()
+
+
 def _rows(file: IO[bytes], count: int) -> Iterator[Tokens]:
+    total = os.fstat(file.fileno()).st_size
     for _ in range(count):
-        yield np.frombuffer(file.read(int.from_bytes(file.read(4), "little")), np.int32)
+        if not 0 < (size := int.from_bytes(file.read(4), "little")) <= total - file.tell():
+            raise ValueError("The file has no such row.")
+        yield np.frombuffer(file.read(size), np.int32)

@@ -4,11 +4,17 @@ import argparse
 import io
 import sys
 from dataclasses import replace
+from pathlib import Path
 from typing import Any
 
-from optimum_gaudi_ext.cli.data.preview import preview
+from optimum_gaudi_ext.cli.data.preview import preview_both
 from optimum_gaudi_ext.cli.job import Job, read_job
-from optimum_gaudi_ext.cli.output_folder import OutputFolder, default_folder, likely_checkpoints
+from optimum_gaudi_ext.cli.output_folder import (
+    OutputFolder,
+    default_folder,
+    has_outlived_its_origin,
+    likely_checkpoints,
+)
 from optimum_gaudi_ext.cli.train_checks import check_flags
 from optimum_gaudi_ext.cli.train_flags import parsed
 from optimum_gaudi_ext.runtime.imports import import_transformers
@@ -19,15 +25,23 @@ def main(argv: list[str], rehearsal_dir: str | None = None) -> None:
     if isinstance(sys.stdout, io.TextIOWrapper):  # The data may hold what a terminal can't show.
         sys.stdout.reconfigure(errors="backslashreplace")
     with parsed(argv) as (flags, given):
-        _run(flags, given, rehearsal_dir)
+        # Only a file of flags may come before the first flag.
+        flags_file = argv[0] if argv and not argv[0].startswith("-") else None
+        _run(flags, given, flags_file, rehearsal_dir)
 
 
-def _run(flags: argparse.Namespace, given: dict[str, Any], rehearsal_dir: str | None) -> None:
+def _run(
+    flags: argparse.Namespace,
+    given: dict[str, Any],
+    flags_file: str | None,
+    rehearsal_dir: str | None,
+) -> None:
     job = read_job(flags, given)
     if flags.preview:
         print(_preview(job))
         return
 
+    from optimum_gaudi_ext.cli.inputs import require_inputs_spared
     from optimum_gaudi_ext.cli.provenance import Provenance
     from optimum_gaudi_ext.cli.train_defaults import refuses_bf16, training_arguments
 
@@ -36,6 +50,8 @@ def _run(flags: argparse.Namespace, given: dict[str, Any], rehearsal_dir: str | 
         flags.output_dir = default_folder(rehearsal_dir or "outputs", flags.model, given)
         if rehearsal_dir:
             print("A rehearsal keeps its files only if you pass --output_dir.", file=sys.stderr)
+    if has_outlived_its_origin(flags):
+        flags.resume_from_checkpoint = None
     if not (job.dtype or refuses_bf16(flags, given)):
         job = replace(job, dtype=Provenance(likely_checkpoints(flags)).dtype)
     if flags.merge and "hub_strategy" not in given:
@@ -43,16 +59,16 @@ def _run(flags: argparse.Namespace, given: dict[str, Any], rehearsal_dir: str | 
     arguments = training_arguments(flags, given, job.dtype)
     check_flags(arguments, job)
     folder = OutputFolder(arguments, given, is_rehearsal=bool(rehearsal_dir))
+    require_inputs_spared(Path(str(arguments.output_dir)), job, given, flags_file)
+    with folder.claimed():
+        from optimum_gaudi_ext.cli.fine_tune import fine_tune
 
-    from optimum_gaudi_ext.cli.fine_tune import fine_tune
-
-    fine_tune(job, arguments, folder)
+        fine_tune(job, arguments, folder)
 
 
 def _preview(job: Job) -> str:
     if not {"model", "max_length", "chat_template"} & {*job.given}:
-        parts = {"Data": job.data, "Evaluation data": job.eval_data}
-        return "\n\n".join(preview(title, data) for title, data in parts.items() if data)
+        return preview_both(job.data, job.eval_data)
 
     import_transformers()
     from optimum_gaudi_ext.cli.language_model import LanguageModel
