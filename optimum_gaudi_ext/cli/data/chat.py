@@ -91,9 +91,8 @@ class ChatTokens:
         if not (found and rest.startswith(tail)):
             return 0
         rest = rest.removeprefix(tail).replace(_BOOKMARK, "")
-        usual = self._marks.match(self._after_a_reply(_PROBE[0]))  # gpt-oss's is not the last's.
-        if name and (closing := any_of([name, usual[0] if usual else name]).match(rest)):
-            rest = rest[closing.end() :]
+        if name:
+            rest = rest.removeprefix(name if rest.startswith(name) else self._earlier_ending)
         prompt = self._template.reply(chat, turn.first)[0]
         if not prompt.endswith(rest):
             return 0
@@ -156,6 +155,12 @@ class ChatTokens:
             for token in self._tokenizer.added_tokens_decoder.values()
             if token.content.strip() and (token.special or closing.startswith(token.content))
         )
+
+    @functools.cached_property
+    def _earlier_ending(self) -> str:
+        """Of a reply that is not the last. gpt-oss's template has one of its own for that."""
+        found = self._marks.match(self._after_a_reply(_PROBE[0]))
+        return found[0] if found else ""
 
     def _after_a_reply(self, *messages: Message) -> str:
         with suppress(Exception):  # The template may ask for more than this chat has.

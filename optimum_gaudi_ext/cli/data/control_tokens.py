@@ -6,6 +6,7 @@ tokenised as before, even by SentencePiece, where a text's tokens are not those 
 """
 
 import functools
+import itertools
 import json
 import re
 from collections.abc import Iterable, Iterator
@@ -47,6 +48,16 @@ class ControlTokens:
         self._swaps |= {stand_in: name for name, stand_in in self._swaps.items()}
         self._special, self._names = any_of(special), any_of(self._ids)
         self._either = any_of(self._swaps)
+        # Before these, a text can be parted with no change to its tokens.
+        edges = any_of(
+            token.content
+            for token in (added.values() if tokenizer.is_fast else ())
+            if token.content in self._ids
+            and not (token.lstrip or token.single_word)
+            and not (token.normalized and tokenizer.backend_tokenizer.normalizer is not None)
+        )
+        self._edge = re.compile(f"(?={edges.pattern})")
+        self._known: dict[str, list[int]] = {}
 
     def as_text(self, chat: Chat) -> Chat:
         messages = [
@@ -57,10 +68,16 @@ class ControlTokens:
         return replace(chat, messages=messages, tools=tools, variables=variables)
 
     def encode(self, texts: list[str]) -> list[list[int]]:
-        if not any(map(_ANY_STAND_IN.search, texts)):
-            return self._encoded(texts)
+        """Each reply's prompt repeats the turns of the one before, which are tokenised once."""
+        parted, before = [self._edge.split(text) for text in texts], self._known
+        wanted = dict.fromkeys(itertools.chain(*parted))
+        self._known = known = {part: before[part] for part in wanted if part in before}
         encode = self._with_copy if self._tokenizer.is_fast else self._in_parts
-        return [list(encode(text)) for text in texts]
+        new = [part for part in wanted if part not in known]
+        known |= {part: list(encode(part)) for part in new if _ANY_STAND_IN.search(part)}
+        if plain := [part for part in new if part not in known]:
+            known |= zip(plain, self._encoded(plain), strict=True)
+        return [list(itertools.chain(*map(known.__getitem__, parts))) for parts in parted]
 
     def _content(self, message: Message) -> str:
         text: str = message["content"]
