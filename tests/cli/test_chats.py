@@ -1,7 +1,6 @@
 """The tokens that are learnt from a chat, under the real templates that TRL ships."""
 
 import datetime
-import importlib.util
 import json
 import re
 import sys
@@ -11,16 +10,22 @@ import pytest
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from optimum_gaudi_ext import GaudiError
-from optimum_gaudi_ext.cli.data.columns import Columns
-from optimum_gaudi_ext.cli.data.reading import Data
 from optimum_gaudi_ext.cli.data.rows import pack, pack_and_hold_out
-from optimum_gaudi_ext.cli.data.sequences import Sequences, TokenizationOptions
+from optimum_gaudi_ext.cli.data.sequences import TokenizationOptions
 from optimum_gaudi_ext.cli.main import main
+from tests.cli.chat_records import (
+    call,
+    needs_templates,
+    prompts_and_replies,
+    reply,
+    sequences,
+    template,
+    tokenizer_with,
+    user,
+)
 from tests.support import tiny
 
-TRL = importlib.util.find_spec("trl")
-pytestmark = pytest.mark.skipif(not TRL, reason="needs TRL's templates")
-SPECIAL = r"<\|\w+\|>|<\uff5c[^\uff5c]+\uff5c>|\[/?INST\]"
+pytestmark = needs_templates
 TOOL = {"name": "spin", "description": "Spins.", "parameters": {"type": "object", "properties": {}}}
 NO_THOUGHT = "<think>\n\n</think>\n\n"
 QWEN_CALL = '<tool_call>\n{"name": "spin", "arguments": {"turns": 3}}\n</tool_call><|im_end|>\n'
@@ -32,46 +37,6 @@ ANALYSIS = "<|channel|>analysis<|message|>{}<|end|><|start|>assistant"
 def _without_trl(request, monkeypatch):
     if "with_trl" not in request.node.name:
         monkeypatch.setitem(sys.modules, "trl.chat_template_utils", None)
-
-
-def user(text):
-    return {"role": "user", "content": text}
-
-
-def reply(text=None, **fields):
-    return {"role": "assistant", "content": text, **fields}
-
-
-def call(arguments='{"turns": 3}'):
-    return {"type": "function", "function": {"name": "spin", "arguments": arguments}}
-
-
-def template(name):
-    return Path(TRL.origin).with_name("chat_templates").joinpath(f"{name}.jinja").read_text()
-
-
-def tokenizer_with(text):
-    tokenizer = tiny.byte_tokenizer()
-    tokenizer.add_tokens(sorted(set(re.findall(SPECIAL, text))), special_tokens=True)
-    tokenizer.bos_token, tokenizer.chat_template = "<end>", text
-    return tokenizer
-
-
-def sequences(tokenizer, chats, length=4000, recipe=None, **columns):
-    lines = (json.dumps({"messages": chat, **columns}) for chat in chats)
-    Path("a.jsonl").write_text("\n".join(lines))
-    return Sequences(Data(["a.jsonl"], Columns()), tokenizer, length, recipe)
-
-
-def prompts_and_replies(tokenizer, chat, **options):
-    """Each run of learnt tokens, after all that comes before it in its sequence."""
-    found = []
-    for row in pack(sequences(tokenizer, [chat], **options), 4000).unpacked():
-        marks = "".join("_" if label == -100 else "x" for label in row["labels"].tolist())
-        for run in re.finditer("x+", marks):
-            parts = (row["input_ids"][: run.start()], row["labels"][run.start() : run.end()])
-            found.append(tuple(map(tokenizer.decode, parts)))
-    return found
 
 
 def learnt(name, chat, **columns):

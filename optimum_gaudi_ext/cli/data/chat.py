@@ -41,7 +41,7 @@ class ChatTokens:
     def sequences(self, chat: Chat, length: int, most: int) -> Iterator[tuple[list[int], Spans]]:
         """One, unless the template writes a reply differently once the chat has gone on.
 
-        Replies past `length` tokens are left out, and so is text past `most` characters that is.
+        Replies past `length` tokens are left out. As a rule, `most` characters reach that far.
         """
         given = replace(chat, messages=list(map(self._without_end_token, chat.messages)))
         chat = self._controls.as_text(given)
@@ -59,12 +59,12 @@ class ChatTokens:
             self._stats.count(outcome, chat.where)
         yield from map(joined, groups)
         if turns[-1].last != chat.replies[-1]:  # Only so that its length can be told.
-            yield self._reply(chat, _last_reply_within(chat, most), length, most)[0], []
+            yield self._reply(chat, _last_reply_within(chat, most), most)[0], []
 
     def _turns(self, chat: Chat, length: int, most: int) -> list[Turn]:
         turns: list[Turn] = []
         for index in chat.replies:
-            reply, start, end = self._reply(chat, index, length, most)
+            reply, start, end = self._reply(chat, index, most)
             turn = Turn(array("i", reply), [(start, len(reply))], index, index, end)
             if turns and (shared := in_common(turns[-1].tokens, turn.tokens)) >= turns[-1].end:
                 before = turns.pop()
@@ -99,7 +99,7 @@ class ChatTokens:
         (before,) = self._controls.encode([prompt[: len(prompt) - len(rest)]])
         return min(in_common(turn.tokens, array("i", before)), turn.spans[0][0])
 
-    def _reply(self, chat: Chat, index: int, length: int, most: int) -> tuple[list[int], int, int]:
+    def _reply(self, chat: Chat, index: int, most: int) -> tuple[list[int], int, int]:
         """The tokens up to a reply, where it starts, and where the token that ends it does."""
         prompt, written = self._template.reply(chat, index)
         ending, end = self._ending(chat.messages[index], written)
@@ -116,7 +116,7 @@ class ChatTokens:
             self.endings.add(ending)
         texts = [prompt + part for part in (written, "", written[:end])]
         tokens, *before = self._controls.encode([text[:most] for text in texts])
-        if len(tokens) <= length and len(texts[0]) > most:  # Its tokens are very long ones.
+        if was_cut_too_soon(tokens, len(texts[0]), most):
             tokens, *before = self._controls.encode(texts)
         # By what they share, since one token can span an edge.
         return tokens, in_common(tokens, before[0]), in_common(tokens, before[1])
@@ -175,6 +175,11 @@ class ChatTokens:
             if _AFTER_THE_END.search(text[-20:]):
                 return {**message, "content": text}
         return message
+
+
+def was_cut_too_soon(tokens: list[int], size: int, most: int) -> bool:
+    """A text whose tokens are very long, such as runs of spaces, may fit a row after all."""
+    return size > most and 16 * len(tokens) < most
 
 
 def _bookmarked(reply: Message) -> Message:

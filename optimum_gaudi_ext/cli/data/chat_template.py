@@ -105,7 +105,10 @@ class ChatTemplate:
         """Templates differ in where they take reasoning and arguments from."""
         for template in self._templates(templates.parts_of(messages, tools)):
             has_tags = "</think>" in str(template or self._tokenizer.chat_template)
-            for way in (_with_reasoning_apart, _with_reasoning_inline if has_tags else dict.copy):
+            ways = [_with_reasoning_apart, _with_reasoning_inline if has_tags else dict.copy]
+            if template is self._ours and "reasoning" in self._lacking:
+                del ways[0]  # Or it would drop from earlier replies what inference keeps.
+            for way in ways:
                 yield template, (respelt := [way(message) for message in messages])
                 if any("tool_calls" in message for message in messages):
                     yield template, [_with_arguments_as_json(message) for message in respelt]

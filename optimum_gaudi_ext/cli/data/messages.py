@@ -124,7 +124,7 @@ def _weight(
     where: str, role: str, given: dict[str, Any], parts: list[dict[str, Any]], size: int
 ) -> dict[str, int]:
     """A part with no mark of its own has its message's."""
-    whole, ranges = weights.weight_of(where, given), weights.weights_of_ranges(where, given, size)
+    ranges = weights.weights_of_ranges(where, given, size)
     if role != "assistant":  # Only Axolotl's marks have a meaning here.
         marks = ({key: one.get(key) for key in ("train", "training")} for one in (given, *parts))
         if 1 in ranges or any(weights.weight_of(where, one) for one in marks):
@@ -133,6 +133,7 @@ def _weight(
                 "command learns only the assistant's. Delete that mark."
             )
         return {}
+    whole = weights.weight_of(where, given)
     of_parts = [weights.weight_of(where, part) for part in parts] or [None]
     found = {whole if weight is None else weight for weight in of_parts}
     weight = weights.one_weight(where, ranges if ranges and whole != 0 else found)

@@ -12,7 +12,7 @@ import numpy as np
 import xxhash
 from numpy.typing import NDArray
 
-from optimum_gaudi_ext.cli.data.chat import ChatTokens
+from optimum_gaudi_ext.cli.data.chat import ChatTokens, was_cut_too_soon
 from optimum_gaudi_ext.cli.data.chat_template import ChatTemplate, in_common
 from optimum_gaudi_ext.cli.data.records import Chat, Pair, Record, Text
 from optimum_gaudi_ext.cli.data.stats import DataStats
@@ -130,8 +130,8 @@ class Sequences:
             self.stats.count("split at --max_length, with nothing lost", record.where)
 
     def _pair(self, pair: Pair, tokens: list[int], prompt: list[int]) -> tuple[list[int], Spans]:
-        if len(tokens) <= self._length and len(pair.prompt) + len(pair.completion) > self._most:
-            tokens, prompt = self._encoded(self._texts_of(pair))  # Its tokens are very long ones.
+        if was_cut_too_soon(tokens, len(pair.prompt) + len(pair.completion), self._most):
+            tokens, prompt = self._encoded(self._texts_of(pair))
         opening, _, closing = self._with_marks([tokens])
         whole = [*opening, *tokens, *closing]
         # By what they share, since one token can span the edge of a prompt.
