@@ -9,17 +9,14 @@ from typing import Any
 from tqdm.auto import tqdm
 
 from optimum_gaudi_ext.cli.data import length as lengths
-from optimum_gaudi_ext.cli.data.overlap import Overlap
-from optimum_gaudi_ext.cli.data.records import Record
 from optimum_gaudi_ext.cli.data.rows import pack, pack_and_hold_out
 from optimum_gaudi_ext.cli.data.sequences import (
     Records,
     Sequences,
     TokenizationOptions,
-    Tokens,
-    digest_of,
 )
 from optimum_gaudi_ext.cli.data.spool import Spool
+from optimum_gaudi_ext.cli.data.token_overlap import TokenOverlap
 from optimum_gaudi_ext.cli.data.token_preview import preview_tokens
 from optimum_gaudi_ext.cli.job import Job
 from optimum_gaudi_ext.cli.language_model import LanguageModel
@@ -100,9 +97,9 @@ class Tokenization:
     def _sources(self, length: int, tokenised: _Tokenised) -> list[Sequences]:
         sources = [tokenised(records, length) for records in self._records]
         if self._job.eval_data:
-            overlap = Overlap(self._job.data.stats)
-            for source, show in zip(sources, (overlap.evaluate_on, overlap.train_on), strict=True):
-                source.watchers.append(_as_digests(show, length))
+            overlap = TokenOverlap(self._job.data.stats, length)
+            sources[0].watchers.append(overlap.evaluate_on)
+            sources[1].watchers.append(overlap.train_on)
         return sources
 
     @contextmanager
@@ -115,18 +112,3 @@ class Tokenization:
         shown: dict[str, Any] = {"unit": " tokens", "unit_scale": True, "delay": 2, "leave": False}
         with tqdm(desc=title, disable=self._quiet or None, **shown) as progress:
             yield tokenised
-
-
-def _as_digests(
-    show: Callable[[Record, int], None], length: int
-) -> Callable[[Record, Tokens], None]:
-    """Not the last piece of a long text, which may be a full stop and the end token."""
-    last = None
-
-    def watcher(record: Record, tokens: Tokens) -> None:
-        nonlocal last
-        if record is not last or len(tokens) == length:
-            show(record, digest_of(tokens))
-        last = record
-
-    return watcher

@@ -184,6 +184,11 @@ def test_reasoning_in_the_text_stays_there_if_the_template_has_no_other_place():
     assert learnt("smollm2", THINKS) == [THINKS[1]["content"] + "<|im_end|>\n"]
 
 
+def test_reasoning_in_the_text_stays_in_the_prompt_of_a_later_reply():
+    chat = [*THINKS, user("2?"), reply("Two.")]
+    assert learnt("smollm2", chat) == [f"{m['content']}<|im_end|>\n" for m in chat[1::2]]
+
+
 @pytest.mark.parametrize(
     ("name", "chat", "columns", "cause"),
     [

@@ -5,6 +5,8 @@ import json
 import pytest
 
 from optimum_gaudi_ext import GaudiError
+from optimum_gaudi_ext.cli.data.columns import Columns
+from optimum_gaudi_ext.cli.data.reading import Data
 from tests.cli.chat_records import (
     call,
     needs_templates,
@@ -14,7 +16,7 @@ from tests.cli.chat_records import (
     tokenizer_with,
     user,
 )
-from tests.cli.test_formats import read
+from tests.cli.test_formats import read, write
 
 CALL = json.dumps(call({"turns": 3})["function"])
 
@@ -119,6 +121,8 @@ def test_a_record_that_is_marked_off_is_not_learnt(mark, values, name):
     records = ({"instruction": "?", "output": str(value), mark: value} for value in values)
     ((messages, _, _),) = read(*records, name=name)
     assert messages[1]["content"] == str(values[1])
+    texts = Data([write(*({"text": str(v), mark: v} for v in values), name=name)], Columns())
+    assert [text.parts for text in texts] == [[str(values[1])]]
 
 
 @pytest.mark.parametrize("name", ["a.jsonl", "a.csv", "a.parquet"])
@@ -126,6 +130,7 @@ def test_a_record_that_is_marked_off_is_not_learnt(mark, values, name):
     ("columns", "cause"),
     [
         ({"label": False}, "a bad one"),
+        ({"kto_tag": 0}, "a bad one"),
         ({"images": ["cat.png"]}, "learns text alone"),
         ({"history": [["Hi", "Hello"]]}, "holds earlier turns"),
         ({"loss_weight": 0.5}, "the record's loss_weight must be 1"),

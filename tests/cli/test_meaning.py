@@ -1,5 +1,6 @@
 """Data means what its author meant: its sides, its cost, its length, and all of that at once."""
 
+import json
 import os
 import random
 import re
@@ -27,7 +28,7 @@ from tests.cli.chat_records import (
     user,
 )
 from tests.cli.test_formats import write
-from tests.cli.train_jobs import interrupt
+from tests.cli.train_jobs import interrupt, losses
 from tests.support import tiny
 from tests.training.test_stored_files import SECOND_JOB, SECOND_RELEASE
 
@@ -106,6 +107,16 @@ def test_evaluation_data_that_repeats_the_training_data_is_reported(shared, caps
         assert (
             re.findall(r"(\d+) records? found in --eval_data too.*line (\d+)", report) == expected
         )
+
+
+@pytest.mark.parametrize("start", [1001, 5000], ids=["an excerpt", "only the same heading"])
+def test_an_excerpt_of_a_long_text_is_reported_too(start):
+    save_model()
+    heading, numbers = "The same opening words stand at the top of both files.", range(6000)
+    Path("a.txt").write_text(f"{heading} {list(numbers[:2000])}")
+    Path("b.txt").write_text(f"{heading} {list(numbers[start : start + 150])}")
+    summary = corpus_of("--eval_data", "b.txt", "--max_length", "256", data="a.txt").summary
+    assert ("1 record found in --eval_data too" in summary) == (start == 1001)
 
 
 def long_chat(thought=""):

@@ -66,10 +66,9 @@ class Columns:
         layout = self.choose(where, names)
         used = {name for kind in self.fit(names) for role in kind for name in kind[role]}
         used |= {*of_chat(names, layout).values()}
-        used |= {
-            *of_instruction(names),
-            *(() if "text" in layout else of_other_tasks(names).values()),
-        }
+        used |= {*of_instruction(names)}
+        others = of_other_tasks(names)
+        used |= {others[role] for role in others if role in weights.NAMES or "text" not in layout}
         return [name for name in names if name in used]
 
     def missing(self, where: str, names: Sequence[str]) -> GaudiError:

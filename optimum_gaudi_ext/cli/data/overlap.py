@@ -18,16 +18,16 @@ class Overlap:
         self._counted: Record | None = None
 
     def evaluate_on(self, record: Record, digest: int) -> None:
-        if not self._has(digest):
+        if not self.has(digest):
             bisect.insort(self._digests[digest % _BUCKETS], digest)
 
     def train_on(self, record: Record, digest: int) -> None:
-        if record is not self._counted and self._has(digest):
+        if record is not self._counted and self.has(digest):
             outcome = "found in --eval_data too, so the loss there is not a held-out one"
             self._stats.count(outcome, record.where)
             self._counted = record
 
-    def _has(self, digest: int) -> bool:
+    def has(self, digest: int) -> bool:
         bucket = self._digests[digest % _BUCKETS]
         place = bisect.bisect_left(bucket, digest)
         return place < len(bucket) and bucket[place] == digest

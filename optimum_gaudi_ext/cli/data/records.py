@@ -45,11 +45,11 @@ def make_record(
     where: str, row: Mapping[str, Any], layout: Layout, of_chat: Layout, other_tasks: Layout
 ) -> Record | None:
     """None if there is nothing to learn from it. `of_chat` has a chat's further columns."""
+    if _is_switched_off(where, row, other_tasks):
+        return None
     if "text" in layout:
         text = as_text(where, layout["text"], row[layout["text"]])
         return Text(where, [text]) if text.strip() else None
-    if _is_switched_off(where, row, other_tasks):
-        return None
     names = list(layout.values())
     if "prompt" in layout and not _hold_messages([row[name] for name in names]):
         prompt, completion = (as_text(where, name, row[name]) for name in names)
@@ -127,7 +127,8 @@ def _refuse_other_tasks(
     for role, name in columns.items():
         value = str(row[name])[:20].strip().lower()
         if role == "label":
-            fault = value == "false" and "marks the reply as a bad one. Delete such records"
+            is_bad = value == "false" or (value in ("0", "0.0") and "kto" in name.lower())
+            fault = is_bad and "marks the reply as a bad one. Delete such records"
         elif value in ("", "none", "nan", "[]") or role in weights.NAMES:
             continue
         elif role == "history":
