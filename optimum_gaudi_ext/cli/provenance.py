@@ -107,7 +107,7 @@ def _is_of_first_release(checkpoint: Path, state: dict[str, Any]) -> bool:
     """And not of another program. `train` has always evaluated before its first step."""
     if (run := _run_beside(checkpoint)) and "save_total_limit" not in run:
         return True
-    opening = next(iter(state.get("log_history") or ()), {})
+    opening = (state.get("log_history") or [{}])[0]
     evaluated = opening.get("step") == 0 and "eval_loss" in opening
     return evaluated and (checkpoint / manifest.NAME).exists()
 

@@ -58,6 +58,7 @@ def test_a_mark_that_parquet_leaves_empty_is_none():
 @pytest.mark.parametrize(
     ("messages", "cause"),
     [
+        ([reply(tool_calls=[call("[" * 600 + "]" * 600)])], "nested more than 200 levels"),
         ([reply("Two.", loss_scale=2.0)], "loss_scale must be 1"),
         ([reply([part("Two.", weight=0.5)])], "weight must be 1"),
         ([reply("Two.", train=True, weight=0)], "weight and train contradict"),

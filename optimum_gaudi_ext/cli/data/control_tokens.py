@@ -127,7 +127,7 @@ class ControlTokens:
                 yield originals.get(token, token)
 
     @functools.cached_property
-    def _copy(self) -> tuple[Tokenizer, dict[int, int]]:
+    def _copy(self) -> tuple[Tokenizer, dict[int | None, int]]:
         """And the ids that its added tokens have in the original."""
         settings, ids = json.loads(self._tokenizer.backend_tokenizer.to_str()), {}
         for token in settings["added_tokens"]:

@@ -13,6 +13,7 @@ from optimum_gaudi_ext.cli.data.decoding import MAX_RECORD, too_large
 from optimum_gaudi_ext.cli.data.messages import Message, is_learnt, read_messages, read_tools
 from optimum_gaudi_ext.planning.messages import GaudiError
 
+_MAX_DEPTH = 200
 _OPENS_LIKE_CHAT = re.compile(r"""\s*\[\s*\{\s*["'](role|content|from|value)["']""")
 
 
@@ -75,6 +76,7 @@ def make_record(
         raise too_large(where)
     replies = [at for at in range(max(first_learnt, 1), len(messages)) if is_learnt(messages[at])]
     variables = _variables(where, name, row[name]) if (name := of_chat.get("variables")) else {}
+    _refuse_deep_nesting(where, [*messages, *tools, variables])
     return Chat(where, messages, replies, tools, variables) if replies else None
 
 
@@ -98,6 +100,15 @@ def _turns_of_instruction(where: str, row: Mapping[str, Any], layout: Layout) ->
 
 def _is_a_pair(turn: Any) -> bool:
     return isinstance(turn, list) and len(turn) == 2
+
+
+def _refuse_deep_nesting(where: str, level: list[Any]) -> None:
+    """Templates and all else that walks through a chat do so by recursion."""
+    for _ in range(_MAX_DEPTH):
+        inner = (one.values() if isinstance(one, dict) else one for one in level)
+        if not (level := [one for items in inner for one in items if isinstance(one, dict | list)]):
+            return
+    raise GaudiError(f"{where}: a tool or a call is nested more than {_MAX_DEPTH} levels deep.")
 
 
 def _variables(where: str, column: str, value: Any) -> dict[str, Any]:
