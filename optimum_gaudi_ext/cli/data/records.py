@@ -121,14 +121,14 @@ def _variables(where: str, column: str, value: Any) -> dict[str, Any]:
 def _is_switched_off(where: str, row: Mapping[str, Any], columns: Layout) -> bool:
     """A message's marks, on a whole record. Most of those names may be any other column too."""
     marks = {role: row[name] for role, name in columns.items() if role in weights.NAMES}
-    meant = {
-        role: value
-        for role, value in marks.items()
-        if role.startswith("loss_")
-        or str(value).strip().lower() == "false"
-        or (role != "loss" and value in (0, "0", "0.0"))
-    }
+    meant = {role: value for role, value in marks.items() if _is_a_mark(role, value)}
     return bool(meant) and weights.weight_of(where, meant, "the record's") == 0
+
+
+def _is_a_mark(name: str, value: Any) -> bool:
+    if name == "loss":  # As a number, it is one that was measured.
+        return str(value).strip().lower() == "false"
+    return name.startswith("loss_") or weights.as_weight(value) == 0
 
 
 def _refuse_other_tasks(
@@ -138,7 +138,7 @@ def _refuse_other_tasks(
     for role, name in columns.items():
         value = str(row[name])[:20].strip().lower()
         if role == "label":
-            is_bad = value == "false" or (value in ("0", "0.0") and "kto" in name.lower())
+            is_bad = value == "false" or ("kto" in name.lower() and weights.as_weight(value) == 0)
             fault = is_bad and "marks the reply as a bad one. Delete such records"
         elif value in ("", "none", "nan", "[]") or role in weights.NAMES:
             continue

@@ -1,6 +1,7 @@
 """The marks with which other tools' files say whether a message, or a part of one, is learnt."""
 
 from collections.abc import Iterable, Mapping
+from contextlib import suppress
 from typing import Any
 
 from optimum_gaudi_ext.cli.data.cells import parsed
@@ -9,17 +10,27 @@ from optimum_gaudi_ext.planning.messages import GaudiError
 # OpenAI's, LLaMA-Factory's, Axolotl's two and ms-swift's two.
 NAMES = ("weight", "loss_weight", "train", "training", "loss", "loss_scale")
 DETAILS = ("train_detail", "training_detail")  # Axolotl's, for ranges of characters.
-_VALUES = {**dict.fromkeys(("0", "0.0", "false"), 0), **dict.fromkeys(("1", "1.0", "true"), 1)}
 _UNSET = ("", "none", "nan")
+
+
+def as_weight(value: Any) -> int | None:
+    """None if it is neither 0 nor 1. A table has only text."""
+    word = str(value)[:60].strip().lower()
+    with suppress(ValueError):
+        if (number := float({"false": "0", "true": "1"}.get(word, word))) in (0, 1):
+            return int(number)
+    return None
 
 
 def weight_of(where: str, fields: Mapping[str, Any], whose: str = "a message's") -> int | None:
     """None if it has no mark."""
     found = {}
     for name in NAMES:
-        if (value := str(fields.get(name))[:60].strip().lower()) in _VALUES:
-            found[name] = _VALUES[value]
-        elif value not in _UNSET:
+        if name not in fields or str(fields[name])[:60].strip().lower() in _UNSET:
+            continue
+        if (weight := as_weight(fields[name])) is not None:
+            found[name] = weight
+        else:
             raise GaudiError(
                 f"{where}: {whose} {name} must be 1 or true, or else 0 or false for what is not "
                 f"learnt, not {fields[name]!r:.60}."
