@@ -12,6 +12,7 @@ from pathlib import Path
 import pytest
 
 from optimum_gaudi_ext import GaudiError, GaudiWarning
+from optimum_gaudi_ext.cli.data.chat_template import ChatTemplate
 from optimum_gaudi_ext.cli.data.sequences import TokenizationOptions
 from optimum_gaudi_ext.cli.job import read_job
 from optimum_gaudi_ext.cli.language_model import LanguageModel
@@ -204,6 +205,16 @@ def test_a_record_past_the_models_limit_stops_the_run_unless_a_length_is_chosen(
         assert main(["train", "--model", "model", "--data", "a.jsonl", *preview]) == 2
         assert re.search("line 3: .* pass --max_length 512 to cut", capsys.readouterr().err)
     assert "--max_length must be" in corpus_of("--max_length", "512").summary
+
+
+def test_a_chat_of_very_many_turns_is_refused_without_going_through_them(monkeypatch):
+    save_model()
+    write({"messages": [user("a"), reply("b")] * 5000})
+    asked, usual = [], ChatTemplate.reply
+    monkeypatch.setattr(ChatTemplate, "reply", lambda *given: asked.append(1) or usual(*given))
+    with pytest.raises(GaudiError, match="longer than the 32,768 tokens"):
+        corpus_of()
+    assert len(asked) < 10
 
 
 def test_one_huge_record_does_not_set_the_length_of_every_row_unasked():

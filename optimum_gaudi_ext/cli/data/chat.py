@@ -52,55 +52,60 @@ class ChatTokens:
         if not is_cheap(turns):
             for before, turn in itertools.pairwise(turns):
                 if turn.spans[0][0] < length:
-                    turn.history = self._history(chat, before.last, turn)
+                    turn.history = self._history(chat, before, turn)
             groups = grouped(turns, length)
         if len(groups) < len(turns):
             outcome = "so long that a reply sees the ones just before it as they are learnt"
             self._stats.count(outcome, chat.where)
         yield from map(joined, groups)
         if turns[-1].last != chat.replies[-1]:  # Only so that its length can be told.
-            yield self._reply(chat, _last_reply_within(chat, most), most)[0], []
+            yield list(self._reply(chat, _last_reply_within(chat, most), most).tokens), []
 
     def _turns(self, chat: Chat, length: int, most: int) -> list[Turn]:
         turns: list[Turn] = []
         for index in chat.replies:
-            reply, start, end = self._reply(chat, index, most)
-            turn = Turn(array("i", reply), [(start, len(reply))], index, index, end)
+            turn = self._reply(chat, index, most)
+            ((start, _),) = turn.spans
             if turns and (shared := in_common(turns[-1].tokens, turn.tokens)) >= turns[-1].end:
                 before = turns.pop()
-                turn.first, (*spans, (opening, _)) = before.first, before.spans
+                turn.first, turn.prompt = before.first, before.prompt
+                *spans, (opening, _) = before.spans
                 turn.spans = [*spans, (opening, min(shared, start)), *turn.spans]
             turns.append(turn)
             if start >= length:
                 break
         return turns
 
-    def _history(self, chat: Chat, index: int, turn: Turn) -> int:
-        """How many of a later turn's tokens reach to the end of the reply at `index`."""
+    def _history(self, chat: Chat, before: Turn, turn: Turn) -> int:
+        """How many of a turn's tokens reach to the end of the turn before. 0 if that is unclear."""
+        for left_out in (before.first - chat.replies[0], 0):  # The first is quicker.
+            start = before.first - left_out
+            messages = chat.messages[:start] + chat.messages[before.first : turn.first + 1]
+            rest = self._after(replace(chat, messages=messages), before.last - left_out)
+            if rest and turn.prompt.endswith(rest):
+                (tokens,) = self._controls.encode([turn.prompt[: -len(rest)]])
+                return min(in_common(turn.tokens, array("i", tokens)), turn.spans[0][0])
+        return 0
+
+    def _after(self, chat: Chat, index: int) -> str:
+        """What the last message's prompt has after the reply at `index`."""
         messages = [*chat.messages]
         messages[index] = _bookmarked(messages[index])
+        marked = replace(chat, messages=messages)
         try:
-            marked = replace(chat, messages=messages)
             written = self._template.reply(marked, index)[1]
-            _, found, rest = self._template.reply(marked, turn.first)[0].partition(_BOOKMARK)
+            rest = self._template.reply(marked, len(messages) - 1)[0].partition(_BOOKMARK)[2]
         except GaudiError:
-            return 0
+            return ""
         ending, end = self._ending(messages[index], written)
         name = "" if ending is None else self._name(ending)
         tail = written[: end - len(name)].partition(_BOOKMARK)[2]
-        if not (found and rest.startswith(tail)):
-            return 0
+        if not rest.startswith(tail):
+            return ""
         rest = rest.removeprefix(tail).replace(_BOOKMARK, "")
-        if name:
-            rest = rest.removeprefix(name if rest.startswith(name) else self._earlier_ending)
-        prompt = self._template.reply(chat, turn.first)[0]
-        if not prompt.endswith(rest):
-            return 0
-        (before,) = self._controls.encode([prompt[: len(prompt) - len(rest)]])
-        return min(in_common(turn.tokens, array("i", before)), turn.spans[0][0])
+        return rest.removeprefix(name if rest.startswith(name) else self._earlier_ending)
 
-    def _reply(self, chat: Chat, index: int, most: int) -> tuple[list[int], int, int]:
-        """The tokens up to a reply, where it starts, and where the token that ends it does."""
+    def _reply(self, chat: Chat, index: int, most: int) -> Turn:
         prompt, written = self._template.reply(chat, index)
         ending, end = self._ending(chat.messages[index], written)
         if ending is None or (self._is_adapter and ending not in self._stops):
@@ -119,7 +124,8 @@ class ChatTokens:
         if was_cut_too_soon(tokens, len(texts[0]), most):
             tokens, *before = self._controls.encode(texts)
         # By what they share, since one token can span an edge.
-        return tokens, in_common(tokens, before[0]), in_common(tokens, before[1])
+        start, end = (in_common(tokens, part) for part in before)
+        return Turn(array("i", tokens), [(start, len(tokens))], prompt, index, index, end)
 
     def _ending(self, reply: Message, written: str) -> tuple[int | None, int]:
         """The token that closes the turn, and where it ends."""

@@ -1,5 +1,6 @@
 """Which of a record's columns are learnt from."""
 
+import functools
 import re
 from collections.abc import Mapping, Sequence
 
@@ -96,7 +97,7 @@ def of_other_tasks(names: Sequence[str]) -> Layout:
 
 def of_instruction(names: Sequence[str]) -> list[str]:
     """The columns that go with an instruction in Alpaca's and Dolly's records."""
-    if not _like("instruction", names):
+    if not _like("instruction", _by_plain_name(tuple(names))):
         return []
     return list(_first_of_each(_OF_INSTRUCTION, names).values())
 
@@ -107,14 +108,23 @@ def _first_of_each(known: Mapping[str, tuple[str, ...]], names: Sequence[str]) -
 
 def _find(known: Mapping[str, tuple[str, ...]], names: Sequence[str]) -> dict[str, list[str]]:
     """For each role, the columns that are like the first of its names that any is like."""
-    found = {role: [like for one in known[role] if (like := _like(one, names))] for role in known}
+    plain = _by_plain_name(tuple(names))
+    found = {role: [like for one in known[role] if (like := _like(one, plain))] for role in known}
     return {role: likes[0] for role, likes in found.items() if likes}
 
 
-def _like(wanted: str, names: Sequence[str]) -> list[str]:
-    exact = [name for name in names if name == wanted]
-    return exact or [name for name in names if _plain(name) == _plain(wanted)]
+def _like(wanted: str, names: Mapping[str, list[str]]) -> list[str]:
+    alike = names.get(_plain(wanted), [])
+    return [name for name in alike if name == wanted] or list(alike)
+
+
+@functools.lru_cache(maxsize=4)  # A record's names are asked for each role in turn.
+def _by_plain_name(names: tuple[str, ...]) -> dict[str, list[str]]:
+    found: dict[str, list[str]] = {}
+    for name in names:
+        found.setdefault(_plain(name), []).append(name)
+    return found
 
 
 def _plain(name: str) -> str:
-    return re.sub(r"[\s_-]+", "", name).casefold()
+    return re.sub(r"[\s_-]+", "", name[:1000]).casefold()

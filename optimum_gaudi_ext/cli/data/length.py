@@ -6,7 +6,7 @@ from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import replace
 
-from optimum_gaudi_ext.cli.data.records import Record, Text
+from optimum_gaudi_ext.cli.data.records import Chat, Record, Text
 from optimum_gaudi_ext.cli.data.sequences import Records, Sequences, apart
 from optimum_gaudi_ext.cli.data.stats import DataStats
 from optimum_gaudi_ext.planning.messages import GaudiError
@@ -15,6 +15,7 @@ _USUAL = 4096
 _LONGEST = 2**20  # For a model that names no limit, or a higher one.
 _STEP = 128
 _LEAST_ROWS = 100  # Of a long text, which loses no token by being split.
+_MANY_REPLIES = 50
 _OUTLIER = 4  # Times the usual length, and times what 99% of the records need.
 
 
@@ -46,15 +47,27 @@ class _Survey:
         self.stats = DataStats()  # The remarks are for the length that is chosen in the end.
         self.for_text = self.longest = 0
         self._where = ""
+        self._probe: Chat | None = None
         self._lengths: Counter[int] = Counter()  # Of those that can't be split.
 
     def __iter__(self) -> Iterator[Record]:
         for record in self._records:
             self.stats.records += 1
+            if isinstance(record, Chat):
+                yield from self._probes(record)
             if not isinstance(record, Text):
                 yield record
             elif self._wants_text():
                 yield replace(record, parts=itertools.takewhile(self._wants_text, record.parts))
+
+    def _probes(self, chat: Chat) -> Iterator[Chat]:
+        """Each reply costs a pass over the chat, and a few of them can show that it is too long."""
+        count = _MANY_REPLIES
+        while count < len(chat.replies):
+            index = chat.replies[count]
+            self._probe = replace(chat, messages=chat.messages[: index + 1], replies=[index])
+            yield self._probe
+            count = min(2 * count, max(len(chat.replies) - 1, count + 1))
 
     def _wants_text(self, _: str = "") -> bool:
         return self.for_text <= max(self._most_for_text - _STEP, 0)
@@ -66,7 +79,7 @@ class _Survey:
                 tokens += len(joined)
                 shares = (source.longest_text, tokens // _LEAST_ROWS, self._most_for_text)
                 self.for_text = min(shares)
-                if not isinstance(record, Text):
+                if not isinstance(record, Text) and record is not self._probe:
                     self._lengths[length := max(map(len, apart(joined)))] += 1
                     if length > self.longest:
                         self.longest, self._where = length, record.where

@@ -16,6 +16,7 @@ class Turn:
 
     tokens: Sequence[int]
     spans: Spans
+    prompt: str  # Of the first.
     first: int  # Which messages they are.
     last: int
     end: int  # Of the token that closes the last.
