@@ -34,6 +34,7 @@ from optimum_gaudi_ext.cli.train_checks import (
 from optimum_gaudi_ext.cli.train_defaults import fit_batches, frozen_dtype, loading_dtype
 from optimum_gaudi_ext.integrations.trial_reports import in_a_sweep
 from optimum_gaudi_ext.modeling.packing import keep_records_apart, obstacle_to_packing
+from optimum_gaudi_ext.modeling.usage import usage_of
 from optimum_gaudi_ext.modeling.versions import require_trainer_support
 from optimum_gaudi_ext.planning.messages import GaudiError, report
 from optimum_gaudi_ext.training.arguments import GaudiTrainingArguments
@@ -128,6 +129,8 @@ class Run:
         packed, sliced = shared and not obstacle, arguments.context_parallel_size > 1
         if job.lora:
             name_base(model, public=arguments.push_to_hub)
+            if usage_of(self.base.skeleton()).has_own_backward:
+                model.enable_input_require_grads()
             model = with_adapter(model, self._lora_config)
             self._adapter_files.bind(model)
         else:

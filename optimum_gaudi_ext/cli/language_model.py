@@ -12,14 +12,15 @@ import torch
 import transformers
 from huggingface_hub import is_offline_mode, snapshot_download
 from transformers import AutoConfig, AutoTokenizer, GenerationConfig
-from transformers.utils import find_adapter_config_file, is_peft_available
 from transformers.utils.hub import cached_file
+from transformers.utils.import_utils import is_peft_available
+from transformers.utils.peft_utils import find_adapter_config_file
 
 from optimum_gaudi_ext.cli import companions
 from optimum_gaudi_ext.cli.merging import merge_in_place
 from optimum_gaudi_ext.cli.stored_weights import loads_from
 from optimum_gaudi_ext.cli.train_checks import as_flag_errors
-from optimum_gaudi_ext.modeling.usage import freeze_towers, is_tied
+from optimum_gaudi_ext.modeling.usage import is_tied, tower_weights, without_weights
 from optimum_gaudi_ext.planning.messages import GaudiError
 
 DTYPES = {"bf16": torch.bfloat16, "fp32": torch.float32}
@@ -99,13 +100,13 @@ class LanguageModel:
         A language model trains without its towers, where Transformers can load it so.
         """
         config, kind = self.config, type(self.config)
-        causal = transformers.MODEL_FOR_CAUSAL_LM_MAPPING[kind]
+        causal: Any = transformers.MODEL_FOR_CAUSAL_LM_MAPPING[kind]
         if causal.config_class is not config.sub_configs.get("text_config"):
             return causal, config, None
         text = copy.deepcopy(config.get_text_config())
         if self.is_quantized:
             text.quantization_config = config.quantization_config
-        whole = transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING.get(kind, causal)
+        whole: Any = transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING.get(kind, causal)
         if whole is causal or whole.__name__ not in (config.architectures or ()):
             return causal, text, None
         published = self._built(whole, config)
@@ -123,12 +124,10 @@ class LanguageModel:
         return self._with_frozen_towers(self._built(*self._classes[:2], dtype))
 
     def _built(self, model_class: Any, config: Any, dtype: torch.dtype = torch.float32) -> Any:
-        """Not through `from_config`, which ZeRO-3 would shard."""
         usual = torch.get_default_dtype()
         torch.set_default_dtype(dtype)
         try:
-            with torch.device("meta"):
-                return model_class(copy.deepcopy(config))
+            return without_weights(model_class, copy.deepcopy(config))
         except Exception as error:
             raise GaudiError(
                 f"--model {self.name} can't be built from its config: {error}"
@@ -144,9 +143,11 @@ class LanguageModel:
                 load_in_4bit=True, bnb_4bit_quant_type="nf4", bnb_4bit_compute_dtype=dtype
             )
         model_class, options["config"], _ = self._classes
-        model, found = self._load(model_class, dtype=dtype, output_loading_info=True, **options)
-        if self.has_adapter:  # Which `from_pretrained` has put on it.
+        if self.has_adapter:  # Which `from_pretrained` puts on it.
+            model = self._load(model_class, dtype=dtype, **options)
             self._take_in_adapter(model)
+            return self._with_frozen_towers(model)
+        model, found = self._load(model_class, dtype=dtype, output_loading_info=True, **options)
         if missing := [n for n, _ in model.named_parameters() if n in found["missing_keys"]]:
             raise GaudiError(
                 f"--model {self.name} lacks {len(missing)} of the weights of a "
@@ -169,9 +170,15 @@ class LanguageModel:
             weight.requires_grad_(name not in fixed)
 
     def _with_frozen_towers(self, model: Any) -> Any:
-        if not self.trains_towers:
-            freeze_towers(model)
+        """DeepSpeed and FSDP would decay their weights, and hold moments for them."""
+        for name, weight in model.named_parameters():
+            if not self.trains_towers and name in self._towers:
+                weight.requires_grad_(False)
         return model
+
+    @functools.cached_property
+    def _towers(self) -> set[str]:
+        return tower_weights(self._built(*self._classes[:2]))
 
     def _load(self, auto_class: Any, **options: Any) -> Any:
         return load(auto_class, "--model", self.name, revision=self.revision or "main", **options)

@@ -7,10 +7,10 @@ from typing import Any
 import torch
 
 from optimum_gaudi_ext.modeling.usage import (
-    is_tied,
     linear_layers,
     name_of,
     routers,
+    sharing_weights,
     skeleton_of,
     usage_of,
 )
@@ -19,12 +19,12 @@ from optimum_gaudi_ext.planning.messages import GaudiError
 
 def default_targets(model: Any, rank: int, alpha: float) -> dict[str, Any]:
     """PEFT's `all-linear`, less routers and what would get no gradient."""
-    run, head = usage_of(model).layers, model.get_output_embeddings()
+    head = model.get_output_embeddings()
     of_routers = tuple(f"{name}." for name in routers(model))
     layers = [
         name
-        for name, layer in linear_layers(model).items()
-        if name in run and layer is not head and not f"{name}.".startswith(of_routers)
+        for name, layer in _adaptable(model).items()
+        if layer is not head and not f"{name}.".startswith(of_routers)
         # One output makes a gate, such as that of a shared expert.
         if getattr(layer, "out_features", None) != 1
     ]
@@ -42,12 +42,10 @@ def default_targets(model: Any, rank: int, alpha: float) -> dict[str, Any]:
 
 
 def named_targets(model: Any, targets: tuple[str, ...]) -> dict[str, Any]:
-    """PEFT skips a name that matches nothing, and would merge into both of two tied layers."""
-    embedding, head = model.get_input_embeddings(), model.get_output_embeddings()
-    run, experts = usage_of(model).layers, _experts(model)
-    layers = [*(name for name in linear_layers(model) if name in run), name_of(embedding, model)]
-    if is_tied(model):
-        layers = [name for name in layers if model.get_submodule(name) not in (embedding, head)]
+    """PEFT would skip a name that matches nothing."""
+    embedding, experts = model.get_input_embeddings(), _experts(model)
+    layers = list(_adaptable(model))
+    layers += [] if embedding in sharing_weights(model) else [name_of(embedding, model)]
     for target in targets:
         if not matching(target, [*layers, *experts]):
             known = " ".join(dict.fromkeys(map(_last, [*layers, *experts])))
@@ -73,6 +71,13 @@ def listed(targets: Iterable[str], allowed: Collection[str], model: Any) -> list
 
 def matching(target: str, names: Iterable[str]) -> list[str]:
     return [name for name in names if f".{name}".endswith(f".{target}")]
+
+
+def _adaptable(model: Any) -> dict[str, Any]:
+    """Two layers that share a weight would each get their own update, which no merge can hold."""
+    run, shared = usage_of(model).layers, sharing_weights(model)
+    layers = linear_layers(model).items()
+    return {name: layer for name, layer in layers if name in run and layer not in shared}
 
 
 def _last(name: str) -> str:
@@ -106,7 +111,8 @@ def _beyond_peft(model: Any, layers: list[str]) -> set[str]:
         except ValueError:
             return names if len(names) == 1 else [n for one in names for n in failing([one])]
         saved = get_peft_model_state_dict(adapted, save_embedding_layers=False)
-        missing = set_peft_model_state_dict(adapted, saved).missing_keys
+        loaded: Any = set_peft_model_state_dict(adapted, saved)
+        missing = loaded.missing_keys
         return [name for name in names if any(f".{name}.lora_" in key for key in missing)]
 
     def kind(name: str) -> str:

@@ -4,15 +4,20 @@ from typing import Any
 
 import torch
 
+from optimum_gaudi_ext.modeling.usage import sharing_weights
+
 
 def merge_in_place(model: Any) -> None:
     """Takes the Transformers model, and works through it one layer at a time."""
     from peft.tuners.lora import LoraLayer
 
     generator = torch.Generator().manual_seed(0)
-    _untie_adapted(model)
+    shared = sharing_weights(model)
     for layer in (module for module in model.modules() if isinstance(module, LoraLayer)):
-        weights = layer.get_base_layer().parameters()
+        base: Any = layer.get_base_layer()
+        if base in shared:  # As in another program's adapter, which changes only this one.
+            base.weight = torch.nn.Parameter(base.weight.detach().clone())
+        weights = base.parameters()
         narrow = {weight: weight.data for weight in weights if weight.dtype == torch.bfloat16}
         for weight in narrow:
             weight.data = weight.data.float()
@@ -20,14 +25,6 @@ def merge_in_place(model: Any) -> None:
         for weight, stored in narrow.items():  # In place, or the mapped file is a second copy.
             weight.data = stored.copy_(_stochastically_rounded(weight.data, generator))
     _unwrap(model)
-
-
-def _untie_adapted(model: Any) -> None:
-    """Another program's adapter may be on a tied embedding or head, and changes only that one."""
-    ends = (model.get_input_embeddings(), model.get_output_embeddings())
-    embedding, head = (end.get_base_layer() if hasattr(end, "base_layer") else end for end in ends)
-    if (embedding, head) != ends and head is not None and head.weight is embedding.weight:
-        head.weight = torch.nn.Parameter(head.weight.detach().clone())
 
 
 def _unwrap(module: Any) -> None:

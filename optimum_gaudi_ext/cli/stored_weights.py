@@ -40,6 +40,7 @@ class StoredWeights:
         self, model: Any, state: Mapping[str, torch.Tensor]
     ) -> dict[str, torch.Tensor]:
         """What to write for `state`, which has the model's own names. A skeleton's gives sizes."""
+        state = {name.replace("_orig_mod.", ""): tensor for name, tensor in state.items()}
         tensors, written = {}, set()
         for name, own in self._names.items():
             first = self._ties.get(own, own)

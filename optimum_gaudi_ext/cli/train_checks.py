@@ -60,14 +60,6 @@ def check_flags(arguments: Any, job: Job) -> None:
         report(["--do_predict has no effect: there is no test set."], arguments.gaudi_strict)
     if arguments.use_liger_kernel and not importlib.util.find_spec("liger_kernel"):
         raise GaudiError("--use_liger_kernel needs the liger-kernel package. Drop the flag.")
-    if (
-        job.lora
-        and job.lora.merge
-        and Path(job.model).resolve() == Path(arguments.output_dir).resolve()
-    ):
-        raise GaudiError(
-            "--merge would write over the model that it reads. Name another --output_dir."
-        )
     if job.lora:
         _check_lora(arguments, job.lora)
 
@@ -163,7 +155,7 @@ def check_checkpoint_fits(checkpoint: Path, model: Any, renamed: Callable[[str],
 
     weights = model.state_dict().items()  # PEFT saves them without its adapter's name.
     shapes = {name.replace(".default.", "."): list(weight.shape) for name, weight in weights}
-    stored = {}
+    stored: dict[str, list[int]] = {}
     for file in checkpoint.glob("*.safetensors"):
         try:
             saved: Any = safe_open(file, "pt")

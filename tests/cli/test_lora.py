@@ -15,6 +15,7 @@ from optimum_gaudi_ext.cli.job import Lora
 from optimum_gaudi_ext.cli.lora import with_lora
 from optimum_gaudi_ext.cli.main import main
 from optimum_gaudi_ext.cli.provenance import Provenance
+from optimum_gaudi_ext.modeling.usage import usage_of
 from tests.cli.test_saved_files import (
     CHECKPOINTS,
     TOKENS,
@@ -61,6 +62,16 @@ def test_the_layers_of_a_full_size_model_are_found_without_its_weights(kind):
         skeleton = AutoModelForCausalLM.from_config(config)
     found = with_lora(skeleton, Lora(2, targets=("q_proj",))).targeted_module_names
     assert len(found) == config.get_text_config().num_hidden_layers
+
+
+def test_no_large_result_is_computed_for_that():
+    """Mamba 2 multiplies small tensors into ones of gigabytes."""
+    config = transformers.Mamba2Config(num_hidden_layers=1)
+    with torch.device("meta"):
+        skeleton = AutoModelForCausalLM.from_config(config)
+    with torch.profiler.profile(profile_memory=True) as trace:
+        assert len(usage_of(skeleton).layers) == 3
+    assert 0 < max(event.cpu_memory_usage for event in trace.events()) < 2**26
 
 
 def assert_merge_of(adapter):

@@ -1,7 +1,9 @@
 """The tensors, configs and companion files that `gaudi-ext train` saves, beside the base's."""
 
 import json
+import os
 import shutil
+import time
 from pathlib import Path
 
 import pytest
@@ -248,3 +250,38 @@ def test_a_checkpoint_under_the_published_names_resumes(kind, flags):
     assert stored_tensors("out/checkpoint-1").keys() == stored_tensors("unbroken").keys()
     assert main(one_step("out", f"{flags} --resume_from_checkpoint out/checkpoint-1")) == 0
     tiny.assert_same(stored_tensors("out"), stored_tensors("unbroken"))
+
+
+def train_on_two_ranks(kind, *flags):
+    """Weight decay must not reach the tower, nor the engine's names the files."""
+    if os.environ["RANK"] == "0":
+        save_base(architectures.published(kind).bfloat16())
+        one_step("out")
+        Path("ready").touch()
+    while not Path("ready").exists():  # The ranks meet only in the command.
+        time.sleep(0.1)
+    job = "--model base --data data.jsonl --max_length 24 --max_steps 1 --learning_rate 1e-2"
+    job += " --weight_decay 1 --sample_length 0 --output_dir out --per_device_train_batch_size 1"
+    assert main(["train", *job.split(), *flags]) == 0
+    if os.environ["RANK"] == "0":
+        old, new = stored_tensors("base"), stored_tensors("out")
+        assert old.keys() == new.keys()
+        changed = {name for name in old if not torch.equal(old[name].float(), new[name].float())}
+        assert changed
+        assert all("language_model" in name or "lm_head" in name for name in changed)
+        assert read("out/config.json")["dtype"] == str(new[min(changed)].dtype)[6:]
+
+
+@pytest.mark.compat
+@pytest.mark.hpu(ranks=2)
+def test_fsdp_saves_the_whole_model_with_its_tower_unchanged():
+    train_on_two_ranks("gemma3", "--fsdp", "full_shard")
+
+
+@pytest.mark.long
+@pytest.mark.without_sdk(ranks=2, env={"DS_ACCELERATOR": "cpu"})
+def test_zero_3_saves_the_whole_model_with_its_tower_unchanged():
+    from tests.parallel.test_deepspeed import zero
+
+    config = json.dumps(zero(3) | {"bf16": {"enabled": "auto"}})
+    train_on_two_ranks("gemma3", "--deepspeed", config, "--dtype", "bf16")

@@ -62,7 +62,9 @@ def save_base(kind):
             assert model(input_ids=TOKENS, labels=TOKENS, use_cache=False).loss.isfinite()
             break
         except Exception as error:
-            if fill_unset and kind not in SOME:
+            if fill_unset and kind in SOME:
+                raise
+            if fill_unset:
                 pytest.skip(f"no tiny {kind} can be built: {error}")
     with torch.no_grad():
         for weight in model.parameters():  # Zeros would keep the gradient from other weights.
@@ -78,6 +80,7 @@ def save_base(kind):
     [
         kind if kind in SOME else pytest.param(kind, marks=pytest.mark.long)
         for kind in MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
+        if kind != "xlm"  # It sees the tokens to predict, and is refused.
     ],
 )
 def test_the_result_opens_as_the_base_does_and_gives_the_trained_logits(kind, monkeypatch):

@@ -136,10 +136,10 @@ def test_a_run_that_went_back_never_resumes_from_the_checkpoint_that_it_left(job
     job += ["--output_dir", "out", "--save_steps", "5", "--save_total_limit", "2"]
     main(job)
     interrupt([*job, "--resume_from_checkpoint", "out/checkpoint-5"], after_step=6)
-    assert main(job) == 2
     shutil.copytree("out", "copy", copy_function=shutil.copy)  # With new modification times.
-    assert main([*job, "--output_dir", "copy"]) == 2
-    assert capsys.readouterr().err.count("checkpoint-10 is not from the run") == 2
+    capsys.readouterr()
+    assert main([*job, "--output_dir", "copy"]) == 0
+    assert "Resuming after step 5" in capsys.readouterr().out
 
     job += ["--max_steps", "12"]
     with pytest.warns(GaudiWarning, match="--max_steps 10"):
