@@ -180,6 +180,24 @@ def test_recomputed_layers_go_through_a_function_that_takes_use_reentrant():
     assert calls == [False, True], "fp8 layers can't tell their two passes apart"
 
 
+def test_the_trainer_says_whether_it_leaves_first_labels_out_of_its_count():
+    labels = [{"labels": torch.ones(2, 3).long()}]
+    for kind in ("gpt2", "llama"):
+        trainer = Trainer(tiny.model(kind), TrainingArguments("out"))
+        shifts = getattr(trainer, "_loss_shifts_labels", False)
+        assert trainer._get_num_items_in_batch(labels, "cpu") == (4 if shifts else 6)
+
+
+def test_neftune_is_off_without_the_trainers_own_attribute():
+    class Look(TrainerCallback):
+        def on_step_end(self, *_, model, **__):
+            assert not model.get_input_embeddings()._forward_hooks, "the noise is added twice"
+
+    trainer = tiny.stock_trainer(options={"callbacks": [Look()]}, neftune_noise_alpha=5)
+    trainer.neftune_noise_alpha = None
+    assert trainer.train().global_step == 4
+
+
 def test_models_name_the_weights_that_must_stay_in_fp32():
     assert hasattr(type(tiny.model()), "_keep_in_fp32_modules_strict")
 

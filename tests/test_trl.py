@@ -31,7 +31,8 @@ def make(kind, model="tiny", ours=True, lora=False, **flags):
     lora_config = peft.LoraConfig(task_type="CAUSAL_LM", fan_in_fan_out=True) if lora else None
     data = datasets.Dataset.from_list(DATA[kind])
     trainer_class = getattr(module, f"{prefix}{kind}Trainer")
-    return trainer_class(model, args=args, train_dataset=data, peft_config=lora_config)
+    made = trainer_class(model, args=args, train_dataset=data, peft_config=lora_config)
+    return made if ours else tiny.counting_right(made)
 
 
 @pytest.mark.hpu

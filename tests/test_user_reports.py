@@ -85,4 +85,4 @@ def test_another_librarys_trainer_and_arguments_combine_with_ours():
     found = tiny.outcome(CombinedTrainer(tiny.model(), args, **options))
     assert read_counts().graph_cuts > 2 * flags["max_steps"]
     theirs = TheirTrainer(tiny.model(), TheirArguments(**flags, use_cpu=True), **options)
-    tiny.assert_same(found, tiny.outcome(theirs), tolerance=1e-5)
+    tiny.assert_same(found, tiny.outcome(tiny.counting_right(theirs)), tolerance=1e-5)

@@ -165,7 +165,7 @@ def _loss(
 @contextmanager
 def logits_unneeded(model: Any, cuts_graphs: bool) -> Iterator[None]:
     """Around a forward pass of which only the loss is used."""
-    inner = stock_model(getattr(model, "_fsdp_wrapped_module", model))
+    inner = stock_model(model)
     vocabulary = getattr(inner, "chunked_loss_vocabulary", None)
     if not (vocabulary and inner.loss_function is ForCausalLMLoss) or _is_watched(
         model, inner, inner.lm_head

@@ -1,7 +1,7 @@
 """Questions about a model, whatever wraps it."""
 
 import inspect
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any
 
@@ -17,9 +17,14 @@ def stock_models(model: torch.nn.Module) -> list[Any]:
     return [module for module in model.modules() if isinstance(module, PreTrainedModel)]
 
 
+def outermost_stock_model(model: torch.nn.Module) -> Any:
+    return next((part for part in model.modules() if isinstance(part, PreTrainedModel)), None)
+
+
 def stock_model(model: Any) -> Any:
     """The Transformers model that gets the batch as it is: `model` itself, or PEFT's base."""
     model = getattr(model, "_orig_mod", model)  # Below `torch.compile`.
+    model = getattr(model, "_fsdp_wrapped_module", model)
     base = model.get_base_model() if hasattr(model, "get_base_model") else model
     return base if isinstance(base, PreTrainedModel) else None
 
@@ -36,6 +41,33 @@ def is_causal_language_model(model: Any) -> bool:
 
 def is_encoder_decoder(model: Any) -> bool:
     return bool(getattr(getattr(model, "config", None), "is_encoder_decoder", False))
+
+
+def shifts_labels(model: Any) -> bool:
+    """Whether it is a Transformers decoder, whose loss is that of each next token."""
+    inner = stock_model(model)
+    return inner is not None and inner.can_generate() and not is_encoder_decoder(inner)
+
+
+def predicted_labels(batch: Any, shifts: bool) -> torch.Tensor | None:
+    """The labels that a loss is taken over, if the batch has a tensor of them."""
+    labels = batch.get("labels") if isinstance(batch, Mapping) else None
+    if not isinstance(labels, torch.Tensor):
+        return None
+    shifted: torch.Tensor | None = batch.get("shift_labels")
+    if shifted is not None:
+        return shifted
+    return labels[..., 1:] if shifts and labels.dim() > 1 else labels
+
+
+def next_token_vocabulary(model: Any) -> set[int]:
+    """How wide the logits are of a decoder that is, or is the outermost within, `model`."""
+    inner = outermost_stock_model(model)
+    if not shifts_labels(inner):
+        return set()
+    config, head = inner.config.get_text_config(), inner.get_output_embeddings()
+    sizes = [getattr(config, name, 0) for name in ("vocab_size", "unpadded_vocab_size")]
+    return set(filter(None, [*sizes, getattr(head, "out_features", 0)]))
 
 
 def takes_attention_mask(model: torch.nn.Module) -> bool:

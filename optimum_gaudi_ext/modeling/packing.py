@@ -1,23 +1,89 @@
-"""Keeps the records of a packed row from attending to each other, where a model allows that."""
+"""Whether and how records that share a row are kept apart, for every trainer.
+
+In a packed row, `position_ids` start again from 0 where a record does.
+"""
 
 import inspect
+from collections.abc import Mapping
+from contextlib import ExitStack
 from typing import Any
 
 import torch
+from torch.nn.utils.rnn import pad_sequence
 from torch.utils.hooks import RemovableHandle
 from transformers import MODEL_FOR_MASKED_LM_MAPPING
 
-from optimum_gaudi_ext.modeling.introspection import dry_run, rounding_tolerance
+from optimum_gaudi_ext.modeling.introspection import (
+    IGNORED_LABEL,
+    dry_run,
+    rounding_tolerance,
+    stock_model,
+)
 
 _ATTENTION_LAYERS = {"full_attention", "sliding_attention", "chunked_attention"}
 _WINDOWS = ("sliding_window", "attention_chunk_size")
+_OF_PACKED_ROWS = ("position_ids", "seq_idx", "cu_seq_lens_", "max_length_")
+_FOR_THE_ROUTER = "mask_is_for_the_router"
+
+
+def may_be_packed(batch: Any) -> bool:
+    """Transformers looks for records in `position_ids` only where there is no mask."""
+    if not isinstance(batch, Mapping) or batch.get("attention_mask") is not None:
+        return False
+    tokens, positions = batch.get("input_ids"), batch.get("position_ids")
+    return torch.is_tensor(tokens) and torch.is_tensor(positions) and positions.dim() == 2
+
+
+def obstacle_to_packing(model: Any, length: int, can_run: bool) -> str | None:
+    """Why rows of this `length` would mix their records up, even under `keep_records_apart`."""
+    return _obstacle(model, model if can_run else None, length)
+
+
+def obstacle_to_own_mask(model: Any, runner: Any) -> str | None:
+    """The same, where the model makes its mask. `runner` is None, or can run it on a test batch."""
+    return _obstacle(model, runner, None)
+
+
+def _obstacle(model: Any, runner: Any, masked_length: int | None) -> str | None:
+    model = stock_model(model) or model
+    config, name = model.config.get_text_config(), type(model).__name__
+    if "position_ids" not in inspect.signature(type(model).forward).parameters:
+        return f"{name} takes no position_ids"
+    if set(getattr(config, "layer_types", None) or ()) - _ATTENTION_LAYERS:
+        return f"{name} has recurrent or other layers that no mask holds back"
+    if masked_length and any(0 < (getattr(config, w, None) or 0) < masked_length for w in _WINDOWS):
+        return f"{name}'s attention window is shorter than --max_length"
+    if masked_length and getattr(config, "output_router_logits", False):
+        return f"{name}'s router loss needs the padding mask"
+    if type(config) in MODEL_FOR_MASKED_LM_MAPPING:  # RoBERTa's positions don't start at 0.
+        return f"{name} was built as an encoder"
+    if not model._can_set_attn_implementation():
+        return f"{name} makes its own attention mask"
+    if runner is not None and not _packed_equals_alone(runner, bool(masked_length)):
+        return f"on a test batch, {name} gave a packed record other results than it has alone"
+    return None
+
+
+def _packed_equals_alone(model: Any, masked: bool) -> bool:
+    """No list of rules is complete."""
+    device = next(model.parameters()).device
+    tokens = (torch.arange(8) * 7 % 13 + 3)[None].to(device)
+    positions = torch.tensor([[0, 1, 2, 0, 1, 2, 3, 4]]).to(device)
+    with dry_run(model), torch.compiler.set_stance("force_eager"), ExitStack() as stack:
+        try:
+            alone = model(input_ids=tokens[:, 3:], use_cache=False).logits
+            if masked:
+                stack.enter_context(keep_records_apart(model))
+            packed = model(input_ids=tokens, position_ids=positions, use_cache=False).logits
+        except Exception:  # Each model has its own way to refuse such a batch.
+            return False
+    error = (packed[:, -5:] - alone[:, -5:]).float().norm()
+    autocast = any(hasattr(part, "_original_forward") for part in model.modules())
+    return bool(error <= rounding_tolerance(model, autocast) * alone.float().norm())
 
 
 def keep_records_apart(model: Any) -> RemovableHandle:
-    """Has `model` take its attention mask from `position_ids`, on the device.
-
-    Transformers would do so itself for a batch with no mask, but reads from the device to decide.
-    """
+    """Has `model` take its attention mask from `position_ids`, whether or not it would itself."""
 
     def with_mask(_: Any, positional: Any, batch: dict[str, Any]) -> tuple[Any, dict[str, Any]]:
         positions = batch["position_ids"]
@@ -32,36 +98,55 @@ def keep_records_apart(model: Any) -> RemovableHandle:
     return handle
 
 
-def obstacle_to_packing(model: Any, length: int, can_run: bool) -> str | None:
-    """Why one mask and `position_ids` would not give each record the results that it has alone."""
-    config, name = model.config.get_text_config(), type(model).__name__
-    if "position_ids" not in inspect.signature(model.forward).parameters:
-        return f"{name} takes no position_ids"
-    if set(getattr(config, "layer_types", None) or ()) - _ATTENTION_LAYERS:
-        return f"{name} has recurrent or other layers that no mask holds back"
-    if any(0 < (getattr(config, window, None) or 0) < length for window in _WINDOWS):
-        return f"{name}'s attention window is shorter than --max_length"
-    if getattr(config, "output_router_logits", False):
-        return f"{name}'s router loss needs the padding mask"
-    if type(config) in MODEL_FOR_MASKED_LM_MAPPING:  # RoBERTa's positions don't start at 0.
-        return f"{name} was built as an encoder"
-    if not model._can_set_attn_implementation():
-        return f"{name} makes its own attention mask"
-    if can_run and not _packed_equals_alone(model):
-        return f"on a test batch, {name} gave a packed record other results than it has alone"
-    return None
+def for_own_mask(model: Any, batch: Mapping[str, Any], has_router_loss: bool) -> dict[str, Any]:
+    """A packed batch as a model must get it to find the records. With a cache it would not look."""
+    ready = {**batch, "use_cache": False}
+    if not has_router_loss or "labels" not in batch:
+        return ready
+    backbone = stock_model(model).base_model
+    if _without_the_routers_mask not in backbone._forward_pre_hooks.values():
+        backbone.register_forward_pre_hook(_without_the_routers_mask, with_kwargs=True)
+    # The router's loss would count the padding: all that follows the last record with a label.
+    records = (batch["position_ids"] == 0).cumsum(1)
+    last = (records * (batch["labels"] != IGNORED_LABEL)).amax(1, keepdim=True).clamp(min=1)
+    return {**ready, "attention_mask": (records <= last).long(), _FOR_THE_ROUTER: True}
 
 
-def _packed_equals_alone(model: Any) -> bool:
-    """No list of rules is complete."""
-    tokens = (torch.arange(8, device=model.device) * 7 % 13 + 3)[None]
-    positions = torch.tensor([[0, 1, 2, 0, 1, 2, 3, 4]], device=model.device)
-    with dry_run(model):
-        alone = model(input_ids=tokens[:, 3:], use_cache=False).logits
-        try:
-            with keep_records_apart(model):
-                packed = model(input_ids=tokens, position_ids=positions, use_cache=False).logits
-        except Exception:  # Each model has its own way to refuse such a mask.
-            return False
-    error = (packed[:, 3:] - alone).float().norm() / alone.float().norm()
-    return bool(error <= rounding_tolerance(model, autocast=False))
+def _without_the_routers_mask(_: Any, positional: Any, batch: dict[str, Any]) -> Any:
+    if batch.pop(_FOR_THE_ROUTER, False):
+        batch["attention_mask"] = None
+    return positional, batch
+
+
+def unpacked(batch: Mapping[str, Any]) -> dict[str, Any] | None:
+    """With a padded row for each record, or None if no row is shared. It reads from the device."""
+    tokens = batch["input_ids"]
+    starts = (batch["position_ids"].cpu() == 0).expand(tokens.shape).clone()
+    starts[:, 0] = True
+    places = starts.flatten().nonzero()[1:, 0]
+    if len(places) < len(tokens):
+        return None
+
+    def by_record(values: torch.Tensor, filler: int) -> torch.Tensor:
+        records = values.cpu().flatten(0, 1).tensor_split(places)
+        return pad_sequence(list(records), True, filler).to(values.device)
+
+    apart = {"attention_mask": by_record(torch.ones_like(tokens), 0)}
+    for key, value in batch.items():
+        if torch.is_tensor(value) and value.shape[:2] == tokens.shape:
+            value = by_record(value, IGNORED_LABEL if key.endswith("labels") else 0)
+        if not key.startswith(_OF_PACKED_ROWS) and value is not None:
+            apart[key] = value
+    return apart
+
+
+def record_lengths(batch: Mapping[str, Any]) -> torch.Tensor | None:
+    """For each token, how many its record has. None if each row is one record with no padding."""
+    mask, positions = batch.get("attention_mask"), batch.get("position_ids")
+    mask = mask if torch.is_tensor(mask) and mask.dim() == 2 else None
+    if not (torch.is_tensor(positions) and positions.dim() == 2):
+        return None if mask is None else (mask != 0).sum(1, keepdim=True).expand_as(mask).float()
+    real = (torch.ones_like(positions) if mask is None else mask != 0).float()
+    records = (positions[:, 1:] == 0).cumsum(1)
+    records = torch.nn.functional.pad(records, (1, 0)).expand_as(real)
+    return torch.zeros_like(real).scatter_add_(1, records, real).gather(1, records)

@@ -1,6 +1,5 @@
 """The dtype in which weights are held, and their ties."""
 
-import logging
 from collections import defaultdict
 from collections.abc import Iterable
 from typing import Any
@@ -9,37 +8,30 @@ import torch
 
 from optimum_gaudi_ext.planning.plan import Plan
 
-_HALF = (torch.bfloat16, torch.float16)
+HALF = (torch.bfloat16, torch.float16)
 
 
 def cast_weights(model: torch.nn.Module, plan: Plan) -> None:
     if plan.trained_weights == "bf16":
-        _hold_all_in_bf16(model)
-    widen_trainable(model.parameters(), plan)
+        hold_all_in_bf16(model)
+    widen_trainable(model, plan)
 
 
-def widen_trainable(weights: Iterable[Any], plan: Plan, optimizers: Iterable[Any] = ()) -> None:
+def widen_trainable(model: torch.nn.Module, plan: Plan, optimizers: Iterable[Any] = ()) -> None:
     """bf16 has 8 bits of precision, so a weight in it loses each update below about 0.3% of it."""
-    for weight in weights if plan.trained_weights == "fp32" else ():
-        if weight.requires_grad and weight.dtype in _HALF:
-            _cast(weight, torch.float32)
-            for optimizer in optimizers:  # A resume loads the moments in their weight's dtype.
-                state = getattr(optimizer, "state", {}).get(weight, {})
-                state |= {k: v.float() for k, v in state.items() if getattr(v, "dtype", 0) in _HALF}
+    if plan.trained_weights != "fp32":
+        return
+    narrow = [w for w in model.parameters() if w.requires_grad and w.dtype in HALF]
+    if narrow and plan.mixed_precision == "no":  # Without autocast, all layers must agree.
+        narrow = [w for w in (*model.parameters(), *model.buffers()) if w.dtype in HALF]  # type: ignore[misc]
+    for weight in narrow:
+        cast(weight, torch.float32)
+        for optimizer in optimizers:  # A resume loads the moments in their weight's dtype.
+            state = getattr(optimizer, "state", {}).get(weight, {})
+            state |= {k: v.float() for k, v in state.items() if getattr(v, "dtype", 0) in HALF}
 
 
-def warn_of_half_precision(model: torch.nn.Module, plan: Plan) -> None:
-    """No GaudiWarning: nothing that was asked for is missing."""
-    narrow = (w.dtype for w in model.parameters() if w.requires_grad and w.dtype in _HALF)
-    if plan.device == "hpu" and plan.mixed_precision == "no" and (dtype := next(narrow, None)):
-        logging.getLogger(__name__).warning(
-            f"The model trains with weights in {dtype}, which loses small updates. Transformers 5 "
-            "loads a checkpoint in the dtype that it was saved in. Pass --bf16 to train it with "
-            "fp32 weights, or --pure_bf16 if this is meant."
-        )
-
-
-def _hold_all_in_bf16(model: torch.nn.Module) -> None:
+def hold_all_in_bf16(model: torch.nn.Module) -> None:
     """All but those that the model says must stay in fp32."""
     kept = {
         name
@@ -48,10 +40,10 @@ def _hold_all_in_bf16(model: torch.nn.Module) -> None:
     }
     for name, weight in model.named_parameters():
         if weight.dtype in (torch.float32, torch.float16) and not any(k in name for k in kept):
-            _cast(weight, torch.bfloat16)
+            cast(weight, torch.bfloat16)
 
 
-def _cast(weight: torch.nn.Parameter, dtype: torch.dtype) -> None:
+def cast(weight: torch.Tensor, dtype: torch.dtype) -> None:
     """The same object, so that ties and the user's own optimizer still hold."""
     gradient, weight.grad = weight.grad, None
     weight.data = weight.data.to(dtype)

@@ -50,14 +50,17 @@ def decide_weights(options: Options, precision: str, device: str) -> Decision[st
     """The dtype of the weights that train: "fp32", "bf16" or "as loaded"."""
     if options.pure_bf16 and precision == "fp16":
         raise GaudiError("--pure_bf16 and --fp16 exclude each other. Drop one of the two.")
+    notice = None
     if options.deepspeed or options.fsdp:
-        notice = "--pure_bf16 has no effect: DeepSpeed and FSDP keep weights in fp32. Drop it."
-        return Decision("as loaded", "the engine casts them", notice if options.pure_bf16 else None)
-    if options.pure_bf16:
+        if options.pure_bf16:
+            notice = "--pure_bf16 has no effect: DeepSpeed and FSDP keep weights in fp32. Drop it."
+        if options.deepspeed or precision != "no":
+            return Decision("as loaded", "the engine casts them", notice)
+    elif options.pure_bf16:
         return Decision("bf16", "--pure_bf16")
-    if device == "hpu" and precision != "no":
-        return Decision("fp32", "16 bits would lose most updates")
-    return Decision("as loaded", "mixed precision is off" if device == "hpu" else "not on the HPU")
+    if device == "hpu":
+        return Decision("fp32", "16 bits would lose most updates", notice)
+    return Decision("as loaded", "not on the HPU", notice)
 
 
 def decide_autocast_ops(

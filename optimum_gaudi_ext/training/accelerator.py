@@ -1,6 +1,7 @@
 """`GaudiAccelerator`: Accelerate's class, on the same plan as the trainer."""
 
 import inspect
+import itertools
 import os
 from collections.abc import Iterable, Sequence
 from dataclasses import fields
@@ -14,9 +15,10 @@ from torch.utils.weak import WeakIdKeyDictionary
 
 from optimum_gaudi_ext.checkpoints.accelerator_states import SafeStates
 from optimum_gaudi_ext.checkpoints.generators import sampler_of
+from optimum_gaudi_ext.modeling import twins
 from optimum_gaudi_ext.modeling.fp8 import Recipe
 from optimum_gaudi_ext.modeling.prepare import check_replacement_names, prepare_model
-from optimum_gaudi_ext.modeling.weights import TiedWeights, cast_weights, widen_trainable
+from optimum_gaudi_ext.modeling.weights import TiedWeights, widen_trainable
 from optimum_gaudi_ext.parallel.cpu_group import CpuGroup
 from optimum_gaudi_ext.planning.config import GaudiConfig
 from optimum_gaudi_ext.planning.messages import GaudiError, report
@@ -86,6 +88,8 @@ class GaudiAccelerator(SafeStates, Accelerator):  # type: ignore[misc]
         networks = [model for model in objects if isinstance(model, torch.nn.Module)]
         for model in networks:
             self._ready_model(model)
+            if self.distributed_type in _SHARDING:
+                engines.cast_weights(model, self.gaudi_plan, self)
         prepared = super().prepare(*objects, device_placement=device_placement)
         for model in networks if self._on_hpu else ():
             engines.reduce_by_sum(model)
@@ -96,7 +100,10 @@ class GaudiAccelerator(SafeStates, Accelerator):  # type: ignore[misc]
     ) -> Any:
         self._ready_model(model)
         if not evaluation_mode:
-            cast_weights(model, self.gaudi_plan)
+            engines.cast_weights(model, self.gaudi_plan, self)
+        for one, other in itertools.product([*self._models, model], repeat=2):
+            if one is other or twins.is_twin(one, other):  # Whichever was prepared first.
+                twins.cast_like(one, other, self.gaudi_plan, may_narrow=False)
         places = self.device_placement if device_placement is None else device_placement
         if self.gaudi_plan.mode == "lazy" and places and self.distributed_type not in _SHARDING:
             self._move(model)
@@ -139,8 +146,10 @@ class GaudiAccelerator(SafeStates, Accelerator):  # type: ignore[misc]
         super().backward(loss, **keywords)
         if self.distributed_type not in _SHARDING:  # The loop may have unfrozen some.
             groups = (group for optimizer in self._optimizers for group in optimizer.param_groups)
-            weights = (weight for group in groups for weight in group["params"])
-            widen_trainable(weights, self.gaudi_plan, self._optimizers)
+            trained = {id(weight) for group in groups for weight in group["params"]}
+            for model in self._models:
+                if any(id(weight) in trained for weight in model.parameters()):
+                    widen_trainable(model, self.gaudi_plan, self._optimizers)
         if self.gaudi_plan.mode == "lazy":
             card.mark_step()
 

@@ -7,7 +7,6 @@ Its own members start with two underscores, so that no subclass's can collide wi
 import copy
 import functools
 import inspect
-import itertools
 import math
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
@@ -17,6 +16,7 @@ from typing import TYPE_CHECKING, Any, ClassVar
 import torch
 from torch.utils.data import DataLoader, IterableDataset
 from transformers.trainer import Trainer
+from transformers.trainer_pt_utils import LabelSmoother
 from transformers.trainer_seq2seq import Seq2SeqTrainer
 from transformers.trainer_utils import HPSearchBackend, PredictionOutput, TrainOutput
 
@@ -25,9 +25,10 @@ from optimum_gaudi_ext.checkpoints.hub import private_files_left_out
 from optimum_gaudi_ext.checkpoints.manager import CheckpointManager
 from optimum_gaudi_ext.checkpoints.progress import LossSums, SavedLossSums
 from optimum_gaudi_ext.integrations.trial_reports import in_a_sweep, require_a_real_trial
-from optimum_gaudi_ext.modeling import fp8, weights
+from optimum_gaudi_ext.modeling import fp8, routers, twins, weights
 from optimum_gaudi_ext.modeling.generation import static_cache_settings
-from optimum_gaudi_ext.modeling.introspection import is_encoder_decoder, stock_model
+from optimum_gaudi_ext.modeling.generation_config import any_generation_config_saved
+from optimum_gaudi_ext.modeling.introspection import is_encoder_decoder, shifts_labels, stock_model
 from optimum_gaudi_ext.modeling.versions import require_trainer_support
 from optimum_gaudi_ext.planning.config import GaudiConfig
 from optimum_gaudi_ext.planning.messages import report
@@ -39,6 +40,7 @@ from optimum_gaudi_ext.training.arguments import (
     GaudiTrainingArguments,
 )
 from optimum_gaudi_ext.training.batches.buckets import NO_EFFECT, ShapeBuckets
+from optimum_gaudi_ext.training.batches.packed import PackedBatches
 from optimum_gaudi_ext.training.constructor import bind_arguments, load_models_on_the_cpu
 from optimum_gaudi_ext.training.distributed import engines
 from optimum_gaudi_ext.training.distributed.balance import Loss, RankBalance, Scaling
@@ -46,8 +48,12 @@ from optimum_gaudi_ext.training.distributed.epoch_ends import EpochEnds
 from optimum_gaudi_ext.training.flags.isolation import engine_variables_held
 from optimum_gaudi_ext.training.flags.planner import TrainerPlanner, accelerator_args
 from optimum_gaudi_ext.training.guard.guard import Guard, NotFiniteError
+from optimum_gaudi_ext.training.loss.labels import without_first_labels, zero_if_unlabelled
+from optimum_gaudi_ext.training.loss.share import LossShare
+from optimum_gaudi_ext.training.loss.smoothing import Smoother
 from optimum_gaudi_ext.training.metrics.collector import Metrics
 from optimum_gaudi_ext.training.step.evaluation_results import joined_at_the_end
+from optimum_gaudi_ext.training.step.neftune import Neftune
 from optimum_gaudi_ext.training.step.runner import StepRunner
 from optimum_gaudi_ext.training.traits import TrainerTraits, overridden_names
 
@@ -96,6 +102,7 @@ class GaudiTrainerMixin(_Trainer):
         self.__checkpoints = CheckpointManager(self.args, self.__planner.report)
         self.__guard = Guard(self.args, self.__checkpoints)
         self.__epoch_ends = EpochEnds()
+        self.__share, self.__neftune = LossShare(), Neftune()
         self.__loading: str | None = None  # The checkpoint whose weights were loaded last.
         self.__ddp_is_new = self.__summary_is_next = False
         for name in self.gaudi_traits.extra_models:  # A subclass may have set them already.
@@ -104,6 +111,8 @@ class GaudiTrainerMixin(_Trainer):
         with engine_variables_held(self.args):
             super().__init__(*call.positional, **call.keywords)
         self.__restore_ties()
+        if type(self.label_smoother) is LabelSmoother:
+            self.label_smoother = Smoother(self.label_smoother, self.__share, self.model)
         loss = self.__loss(self.model)
         self.__ranks.sequences.check_settings(
             loss.has_function or not loss.is_stock, loss.takes_count
@@ -121,9 +130,22 @@ class GaudiTrainerMixin(_Trainer):
         super().__setattr__(name, value)
 
     def __prepare_extra(self, models: Any) -> None:
-        for model in models if isinstance(models, list | tuple) else [models]:
-            if isinstance(model, torch.nn.Module):
-                self.__planner.prepare(model, self.args, self.gaudi_plan)
+        for other in twins.models_in([models]):
+            self.__planner.prepare(other, self.args, self.gaudi_plan)
+            if getattr(self, "model", None) is not None and twins.is_twin(other, self.model):
+                twins.cast_like(other, self.model, self.gaudi_plan, may_narrow=True)
+
+    def __match_twins(self) -> None:
+        """A model that is built like ours must give the logits that ours would, declared or not."""
+        if self.model is None or self.gaudi_plan.trained_weights == "as loaded":
+            return
+        names = self.gaudi_traits.extra_models
+        declared = set(twins.models_in(getattr(self, name, None) for name in names))
+        for other in dict.fromkeys(twins.models_in(vars(self).values())):
+            if twins.is_twin(other, self.model):
+                self.__planner.prepare(other, self.args, self.gaudi_plan)
+                twins.cast_like(other, self.model, self.gaudi_plan, other in declared)
+                twins.use_autocast(other, self.accelerator)
 
     def _build_accelerator_args(self, **kwargs: Any) -> dict[str, Any]:
         built = super()._build_accelerator_args(**kwargs)
@@ -155,7 +177,12 @@ class GaudiTrainerMixin(_Trainer):
         self.__ranks.sequences.prepare(model, self.__flags)
         # Before the move, so that the card holds one copy. Evaluation needs no fp32 weights.
         if self.__will_train or args.pure_bf16:
-            weights.cast_weights(model, self.gaudi_plan)
+            self.__cast_weights(model)
+        self.__packed = PackedBatches(self.__planner.report)
+
+    def __cast_weights(self, model: torch.nn.Module) -> None:
+        engines.cast_weights(model, self.gaudi_plan, self.accelerator)
+        twins.cast_like(model, model, self.gaudi_plan, may_narrow=False)
 
     def __speed_flags(self, asked: SpeedFlags, model: torch.nn.Module) -> SpeedFlags:
         return self.__planner.speed_flags(
@@ -191,15 +218,18 @@ class GaudiTrainerMixin(_Trainer):
         require_a_real_trial(self.args)
         self.__start_run(resumes=bool(resume_from_checkpoint))
         handler, sums = self.callback_handler, self.__loss_sums
+        others = twins.models_in(vars(self).values())
         self.__checkpoints.register(SavedLossSums(sums, self.__set_loss_sums), self.__guard)
         try:
             with (
                 self.__guard.termination.held_back(),
                 self.__output_folder_claimed(trial),
                 self.__metrics.training(),
-                self.__checkpoints.run(resume_from_checkpoint, handler) as checkpoint,
+                self.__checkpoints.run(resume_from_checkpoint, handler, *others) as checkpoint,
                 self.__guard.running(handler, sums, bool(self.accelerator.scaler)),
                 self.__epoch_ends_agreed(),
+                self.__neftune.running(self.neftune_noise_alpha, handler),
+                swapped(self, "neftune_noise_alpha", None),
             ):
                 output = super().train(checkpoint, trial, *positional, **keywords)
         except (NotFiniteError, search.PrunedOnFirstRank) as ending:
@@ -224,9 +254,8 @@ class GaudiTrainerMixin(_Trainer):
         self.__ranks.adapt_to(self.__loss(model))
         self.__will_train = True
         if model is not None:  # A search drops it after each trial.
-            weights.cast_weights(model, self.gaudi_plan)
-            if not self.is_deepspeed_enabled:
-                weights.warn_of_half_precision(model, self.gaudi_plan)
+            self.__cast_weights(model)
+            self.__match_twins()
             if self.__flags.use_hpu_graphs_for_training:  # Recomputation may be on by now.
                 self.__flags = self.__speed_flags(self.__flags, model)
         self.__steps.start(self.__flags, self.gaudi_config)
@@ -356,15 +385,23 @@ class GaudiTrainerMixin(_Trainer):
     ) -> Any:
         batches = self.__epoch_ends.watched(self.__checkpoints.progress.batches(epoch_iterator))
         batches = self.__ranks.rows.real_batches(batches, num_batches, self._train_batch_size)
-        taken = list(itertools.islice(batches, num_batches))
+        taken = list(batches)
         self.__ranks.step_is_even = self.__epoch_ends.is_even(len(taken))
-        samples, count = super().get_batch_samples(iter(taken), num_batches, device)
+        with self.__count_taken():
+            samples, count = super().get_batch_samples(iter(taken), num_batches, device)
         self.__steps.masks.loaded(samples)
         return samples, count
 
     def _get_num_items_in_batch(self, batch_samples: list[Any], device: torch.device) -> Any:
         stock = functools.partial(super()._get_num_items_in_batch, device=device)
-        count = functools.partial(self.__ranks.count_labels, count=stock)
+        if self.__loss(self.model).ignores_count:
+            return None
+        misses_shift = shifts_labels(self.model) and not getattr(self, "_loss_shifts_labels", False)
+
+        def of_predicted(batches: list[Any]) -> Any:
+            return stock(list(map(without_first_labels, batches)) if misses_shift else batches)
+
+        count = functools.partial(self.__ranks.count_labels, count=of_predicted)
         if not self.__ranks.step_is_even:
             return count(batch_samples)
         return self.__steps.count_labels(batch_samples, count)
@@ -376,25 +413,83 @@ class GaudiTrainerMixin(_Trainer):
         accumulation = getattr(self, "current_gradient_accumulation_steps", 1)
         ranks, fast_ddp = self.__ranks, self.__flags.distribution_strategy == "fast_ddp"
         if not self.__is_sharded:  # A callback may have unfrozen some.
-            weights.widen_trainable(self.model.parameters(), self.gaudi_plan, [self.optimizer])
-        with self.__steps.training(
-            self.model, model, inputs, self.state.global_step, updates
-        ) as batch:
+            weights.widen_trainable(self.model, self.gaudi_plan, [self.optimizer])
+        if self.__has_router_loss:
+            zero3 = getattr(self.args.deepspeed_plugin, "zero_stage", None) == 3
+            routers.keep_gradient(self.model, self.gaudi_plan.uses_fp8, zero3)
+        takes_count, place = self.model_accepts_loss_kwargs, self.__steps.micro_batch
+        inputs = self.__records_kept_apart(model, inputs)
+        with (
+            self.__count_taken(),
+            self.__steps.training(
+                self.model, model, inputs, self.state.global_step, updates
+            ) as batch,
+        ):
+            kind, whole = self.__loss(model), copy.copy(batch)  # A step may pop the labels.
+            share = ranks.rows.batch_share(accumulation, updates)
             with (
                 ranks.one_all_reduce(model, fast_ddp, updates),
                 ranks.scaling(
-                    self.__loss(model), batch, num_items_in_batch, accumulation, updates
+                    kind, batch, num_items_in_batch, accumulation, updates, place
                 ) as scaling,
+                self.__loss_shared(kind, takes_count, share),
                 self.__mean_loss_divided(scaling),
-                self.__steps.loss_alone(self.__loss(model).reads_no_logits),
+                self.__steps.loss_alone(kind.reads_no_logits),
+                self.__neftune.measuring(model),
                 ranks.sequences.sliced(model, batch) as local,
             ):
-                if self.__ddp_is_new:  # It takes a copy, since a step pops the labels.
+                if self.__ddp_is_new:
                     self.__ddp_is_new = False
                     loading.warm_up_ddp(model, lambda: step(model, copy.copy(local), scaling.count))
                 loss = scaling.result(step(model, local, scaling.count))
+            loss = zero_if_unlabelled(loss, whole, shifts_labels(self.model))
             self.__metrics.count(inputs, self.model, self.processing_class, self.state)
         return loss
+
+    def __records_kept_apart(self, wrapped: Any, batch: Any) -> Any:
+        if self.__loss(wrapped).is_split:  # Each of those has its own way to part records.
+            return batch
+        return self.__packed.ready(batch, self.model, wrapped, self.__has_router_loss)
+
+    @property
+    def __has_router_loss(self) -> bool:
+        """TRL's trainers turn it on, and weight it, themselves."""
+        is_on: bool | None = getattr(self, "aux_loss_enabled", None)
+        return routers.is_balanced(self.model) if is_on is None else is_on
+
+    @property
+    def __step_is_cut(self) -> bool:
+        return bool(self.args.gradient_accumulation_steps * self.args.world_size > 1)
+
+    @contextmanager
+    def __count_taken(self) -> Iterator[None]:
+        """The stock loss then counts labels for any model. `LossShare` applies the count."""
+        loss = self.__loss(self.model)
+        with ExitStack() as stack:
+            if loss.is_stock and loss.is_rescaled and self.__step_is_cut and not loss.takes_count:
+                stack.enter_context(swapped(self, "model_accepts_loss_kwargs", True))
+            yield
+
+    @contextmanager
+    def __loss_shared(self, loss: Loss, takes_count: bool, share: float) -> Iterator[None]:
+        """A loss that is divided by all ranks' labels is multiplied by their number afterwards."""
+        args = self.args
+        ranks = args.world_size if args.average_tokens_across_devices else 1
+        own = getattr(self, "router_aux_loss_coef", None)
+        coefficients = routers.coefficients(self.model) if own is None else {"aux_loss": own}
+        with ExitStack() as stack:
+            stack.enter_context(self.__share.micro_batch(coefficients, share / ranks))
+            if self.__step_is_cut and not loss.is_split and loss.declared_sum is not False:
+                shifts = shifts_labels(self.model) or getattr(self, "_loss_shifts_labels", False)
+                stack.enter_context(
+                    self.__share.taken_by(
+                        loss.wrapped,
+                        shifts=shifts,
+                        takes_count=takes_count,
+                        rescales=loss.is_rescaled,
+                    )
+                )
+            yield
 
     def compute_loss_context_manager(self) -> ExitStack:
         """The stock steps enter this around the forward pass, a subclass's `compute_loss` too."""
@@ -415,6 +510,7 @@ class GaudiTrainerMixin(_Trainer):
             takes_count=bool(self.model_accepts_loss_kwargs),
             has_function=self.compute_loss_func is not None,
             declared_sum=getattr(self, "loss_is_scaled_for_ga", None),
+            is_split=self.__ranks.splits_rows,
         )
 
     @contextmanager
@@ -537,6 +633,8 @@ class GaudiTrainerMixin(_Trainer):
         if in_a_sweep():
             self.pop_callback(search.ReportToSweep)
             self.add_callback(search.ReportToSweep)
+        if not self.is_in_train:
+            self.__match_twins()
         self.__checkpoints.before_evaluation(dataloader, prefix, self.state)
         self.__ranks.adapt_to(self.__loss(self.model))
         gather = self.__ranks.gather_function(self.gather_function, self.__generates)
@@ -555,9 +653,13 @@ class GaudiTrainerMixin(_Trainer):
         stock, generates, loss = super().prediction_step, self.__generates, self.__loss(model)
 
         def step(batch: Any, loss_only: bool) -> Any:
-            with self.__steps.loss_alone(loss_only and loss.reads_no_logits):
+            with (
+                self.__loss_shared(loss, loss.takes_count, 1.0),
+                self.__steps.loss_alone(loss_only and loss.reads_no_logits),
+            ):
                 return stock(model, batch, loss_only, *positional, **keywords)
 
+        inputs = inputs if generates else self.__records_kept_apart(model, inputs)
         with ExitStack() as stack:
             if generates and self.gaudi_plan.trained_weights == "fp32":
                 # generate() calls the encoder itself, whose frozen weights may have 16 bits.
@@ -626,6 +728,7 @@ class GaudiTrainerMixin(_Trainer):
         with ExitStack() as stack:
             folder = stack.enter_context(self.__checkpoints.saving_model(target, in_place))
             stack.enter_context(self.__uncompiled())
+            stack.enter_context(any_generation_config_saved(stock_model(self.model)))
             if args.should_save and not self.__planner.config_left_on_hub:
                 self.gaudi_config.save_pretrained(str(folder))
             # Transformers 5.27 writes weights on rank 0 alone, even with --save_on_each_node.

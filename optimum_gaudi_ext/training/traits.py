@@ -15,8 +15,8 @@ class TrainerTraits:
 
     # What `args` must be, and is by default.
     arguments_class: type[Any] = GaudiTrainingArguments
-    # The attributes that hold other models, or lists of them, to prepare for the device.
-    extra_models: tuple[str, ...] = ("ref_model",)
+    # The attributes that hold other models, or lists or dicts of them, to prepare for the device.
+    extra_models: tuple[str, ...] = ("ref_model", "teacher_model", "teacher_models")
     # Whether --predict_with_generate makes its evaluation call `generate()`.
     generates: bool = False
     # Whether its own `compute_loss` scales a sum for the ranks, as `Trainer.compute_loss` does.

@@ -10,6 +10,7 @@ from optimum_gaudi_ext.training.trainer import GaudiTrainerMixin
 from optimum_gaudi_ext.training.traits import TrainerTraits
 from optimum_gaudi_ext.trl.losses import StaticDPOLoss, StaticKTOLoss, StaticSFTLoss
 from optimum_gaudi_ext.trl.online import OnlineTrainer
+from optimum_gaudi_ext.trl.packing import unpack_if_wrong
 
 try:
     with sdk_held_back():
@@ -108,6 +109,10 @@ class GaudiSFTTrainer(GaudiTrainerMixin, StaticSFTLoss, SFTTrainer):
     gaudi_traits = TrainerTraits(
         GaudiSFTConfig, scales_loss_for_ranks=True, stock_saving=(SFTTrainer,)
     )
+
+    def __init__(self, *positional: Any, **keywords: Any) -> None:
+        super().__init__(*positional, **keywords)
+        unpack_if_wrong(self)
 
 
 class GaudiDPOTrainer(GaudiTrainerMixin, StaticDPOLoss, DPOTrainer):

@@ -1,5 +1,6 @@
 """Damaged checkpoints, and those that others wrote."""
 
+import functools
 import json
 import os
 import shutil
@@ -189,7 +190,10 @@ def stored_run(**flags):
     config = tiny.GPT2Config(vocab_size=64, n_embd=4, n_layer=1, n_head=1, n_positions=12)
     model = AutoModelForCausalLM.from_config(config)
     flags = {"max_steps": 8, "logging_steps": 2, "optim": "adamw_torch", "use_cpu": True, **flags}
-    return tiny.trainer(model, options={"train_dataset": runs.Noisy()}, **flags)
+    made = tiny.trainer(model, options={"train_dataset": runs.Noisy()}, **flags)
+    # Its losses were divided by stock's count, which for GPT-2 has each row's first label too.
+    made._get_num_items_in_batch = functools.partial(tiny.Trainer._get_num_items_in_batch, made)
+    return made
 
 
 def test_format_1_opens():

@@ -12,8 +12,8 @@ from optimum_gaudi_ext.cli.data.columns import Columns
 from optimum_gaudi_ext.cli.data.reading import Data
 from optimum_gaudi_ext.cli.fine_tune import Run
 from optimum_gaudi_ext.cli.job import Job, Lora
-from optimum_gaudi_ext.cli.packed_attention import obstacle_to_packing
 from optimum_gaudi_ext.cli.provenance import weights_digest
+from optimum_gaudi_ext.modeling.packing import obstacle_to_packing
 from optimum_gaudi_ext.simulator import read_counts
 from tests.support import tiny
 

@@ -11,6 +11,7 @@ from optimum_gaudi_ext import GaudiTrainer
 from tests.support import tiny
 
 GLOBAL_BATCH = 4
+_IGNORE_THE_COUNT = ("classes", "decoder classes", "regression", "token labels", "encoder-decoder")
 BERT = {"vocab_size": 300, "hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1}
 BERT |= {"num_attention_heads": 2, "hidden_dropout_prob": 0, "attention_probs_dropout_prob": 0}
 
@@ -159,6 +160,9 @@ def results(made, **options):
 
 def store_one_process(name, **flags):
     """Run the oracle, the stock Trainer, and leave its results for the ranks."""
+    if name in _IGNORE_THE_COUNT and not flags.get("loss"):  # Stock accumulates those wrongly.
+        steps = flags.pop("gradient_accumulation_steps", 1)
+        flags["per_device_train_batch_size"] = GLOBAL_BATCH * steps
     expected = results(trainer(name, tiny.stock_trainer, use_cpu=True, output_dir="one", **flags))
     Path("expected.pickle").write_bytes(pickle.dumps(expected))
 

@@ -79,7 +79,24 @@ def trainer(network=None, trainer_class=GaudiTrainer, options=None, **flags):
 def stock_trainer(network=None, trainer_class=Trainer, options=None, **flags):
     args = TrainingArguments(**{**FLAGS, **flags})
     options = {"train_dataset": rows(), "eval_dataset": rows(8), **(options or {})}
-    return trainer_class(model=network or model(), args=args, **options)
+    return counting_right(trainer_class(model=network or model(), args=args, **options))
+
+
+def counting_right(stock):
+    """Of GPT-2, and on Transformers 5.3 of any decoder, stock counts each row's first label."""
+
+    def without_the_first(batch):
+        labels = batch["labels"] if hasattr(batch, "keys") and "labels" in batch else None
+        if not torch.is_tensor(labels) or labels.dim() < 2:
+            return batch
+        return {**batch, "labels": labels.index_fill(-1, labels.new_zeros(1), -100)}
+
+    count, network = getattr(stock, "_get_num_items_in_batch", None), stock.model
+    if getattr(network, "can_generate", bool)() and not network.config.is_encoder_decoder:
+        stock._get_num_items_in_batch = lambda batches, device: count(
+            list(map(without_the_first, batches)), device
+        )
+    return stock
 
 
 def outcome(made_trainer, **options):

@@ -17,6 +17,7 @@ from optimum_gaudi_ext import (
     GaudiError,
     GaudiSeq2SeqTrainer,
     GaudiSeq2SeqTrainingArguments,
+    GaudiTrainer,
     GaudiWarning,
 )
 from optimum_gaudi_ext.runtime import card
@@ -237,13 +238,64 @@ def test_pure_bf16_holds_the_weights_and_the_moments_in_bf16():
         tiny.arguments(pure_bf16=True, deepspeed={"zero_optimization": {"stage": 1}})
 
 
+def partly_frozen(dtype):
+    model = tiny.model("llama").bfloat16().to(dtype)
+    model.model.layers[0].requires_grad_(False)
+    return model
+
+
 @pytest.mark.hpu
-def test_bf16_weights_with_no_mixed_precision_are_left_alone_and_named():
-    trainer = tiny.trainer(tiny.model("llama").bfloat16())
-    with mock.patch("logging.Logger.warning") as logged:
-        trainer.train()
-    assert trainer.model.dtype == torch.bfloat16
-    assert "Pass --bf16" in str(logged.mock_calls)
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)
+@pytest.mark.parametrize("mode", [{"use_lazy_mode": True}, {}], ids=str)
+def test_with_no_precision_flag_a_16_bit_checkpoint_trains_in_fp32(dtype, mode):
+    flags = {**tiny.SGD, "learning_rate": 1e-3}
+    found = tiny.outcome(tiny.trainer(partly_frozen(dtype), **flags, **mode))
+    tiny.assert_same(found, tiny.on_cpu(partly_frozen(dtype).float(), **flags), tolerance=1e-6)
+
+
+@pytest.mark.hpu(ranks=2)
+def test_with_no_precision_flag_fsdp_trains_in_fp32_too():
+    trainer = tiny.trainer(tiny.model("llama").bfloat16(), fsdp="full_shard", max_steps=1)
+    trainer.train()
+    assert {weight.dtype for weight in trainer.model.parameters()} == {torch.float32}
+
+
+@pytest.mark.hpu
+def test_with_no_precision_flag_a_loop_trains_in_fp32_and_an_adapter_keeps_its_base():
+    accelerator = GaudiAccelerator()
+    whole = accelerator.prepare(partly_frozen(torch.bfloat16))
+    assert {weight.dtype for weight in whole.parameters()} == {torch.float32}
+    lora = LoraConfig(target_modules=["c_attn"], task_type="CAUSAL_LM", fan_in_fan_out=True)
+    adapted = accelerator.prepare(get_peft_model(tiny.model().bfloat16(), lora))
+    dtypes = {(weight.requires_grad, weight.dtype) for weight in adapted.parameters()}
+    assert dtypes == {(True, torch.float32), (False, torch.bfloat16)}
+
+
+class Distilling(GaudiTrainer):
+    """It declares no teacher."""
+
+    def compute_loss(self, model, inputs, **_):
+        with torch.no_grad():
+            target = self.teacher(**inputs).logits
+        return (model(**inputs).logits - target).abs().max()
+
+
+@pytest.mark.hpu
+@pytest.mark.parametrize("flags", [{"bf16": True, "use_lazy_mode": True}, {}], ids=str)
+def test_a_teacher_with_the_students_weights_gives_its_logits(flags):
+    trainer = tiny.trainer(rotary_model().bfloat16(), Distilling, learning_rate=0, **flags)
+    trainer.teacher = rotary_model().bfloat16().requires_grad_(False).to("hpu")
+    trainer.larger = tiny.model("llama", vocabulary=99).bfloat16()
+    assert tiny.outcome(trainer)["losses"].tolist() == [0] * 4
+    assert trainer.larger.dtype == torch.bfloat16  # Another model keeps its memory.
+
+
+@pytest.mark.hpu
+@pytest.mark.parametrize("order", [1, -1])
+def test_in_a_loop_too(order):
+    models = [rotary_model().bfloat16(), rotary_model().bfloat16().requires_grad_(False)]
+    one, other = GaudiAccelerator(mixed_precision="bf16").prepare(*models[::order])
+    assert torch.equal(*(model(TOKENS[:, :32].to("hpu")).logits for model in (one, other)))
 
 
 @pytest.mark.hpu

@@ -23,7 +23,8 @@ def searcher(trainer_class=GaudiTrainer, **flags):
     flags = {**tiny.FLAGS, **EVALUATED, **flags}
     args = tiny.arguments(**flags) if trainer_class is GaudiTrainer else TrainingArguments(**flags)
     data = {"train_dataset": tiny.rows(), "eval_dataset": tiny.rows(8)}
-    return trainer_class(model_init=lambda: tiny.model(), args=args, **data)
+    made = trainer_class(model_init=lambda: tiny.model(), args=args, **data)
+    return made if trainer_class is GaudiTrainer else tiny.counting_right(made)
 
 
 def search(trainer, space, trials=3):

@@ -22,6 +22,13 @@ def test_with_no_gaudi_flag_it_equals_stock_bit_for_bit(kind, flags):
     tiny.assert_same(tiny.outcome(tiny.trainer(tiny.model(kind, dropout=0.1), **flags)), expected)
 
 
+def test_a_generation_config_that_transformers_would_not_write_is_saved():
+    model = tiny.model()
+    model.generation_config.temperature = 0.6  # With no `do_sample`.
+    tiny.trainer(model, save_strategy="steps", max_steps=1).train()
+    assert '"temperature": 0.6' in Path("out/checkpoint-1/generation_config.json").read_text()
+
+
 def test_an_old_command_trains_on_the_cpu_with_one_warning():
     name = config_file(use_fused_adam=True, use_torch_autocast=True)
     with warnings.catch_warnings(record=True) as heard:

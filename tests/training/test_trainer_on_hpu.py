@@ -161,6 +161,8 @@ def test_no_clipping_leaves_the_gradients_alone():
 @pytest.mark.hpu
 def test_mixed_dtypes_get_a_group_each_and_stock_clipping():
     class Mixed(torch.nn.Module):
+        _keep_in_fp32_modules_strict = ("wide",)
+
         def __init__(self):
             super().__init__()
             self.wide = torch.nn.Parameter(torch.ones(2))
@@ -169,7 +171,7 @@ def test_mixed_dtypes_get_a_group_each_and_stock_clipping():
         def forward(self, input_ids):
             return {"loss": (self.wide * self.narrow).sum()}
 
-    trainer = tiny.trainer(Mixed())
+    trainer = tiny.trainer(Mixed(), pure_bf16=True)
     dtypes = []
     trainer.create_optimizer().register_step_pre_hook(
         lambda fused, *_: dtypes.append(

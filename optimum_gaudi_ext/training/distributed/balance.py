@@ -9,7 +9,12 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from optimum_gaudi_ext.modeling.introspection import IGNORED_LABEL, dry_run, stock_model
+from optimum_gaudi_ext.modeling.introspection import (
+    IGNORED_LABEL,
+    dry_run,
+    shifts_labels,
+    stock_model,
+)
 from optimum_gaudi_ext.parallel.fast_ddp import average_gradients
 from optimum_gaudi_ext.runtime.attributes import swapped
 from optimum_gaudi_ext.training.distributed.context_parallel import ContextParallel
@@ -28,6 +33,32 @@ class Loss:
     takes_count: bool  # Whether the model is handed `num_items_in_batch`.
     has_function: bool  # Whether there is a `compute_loss_func`.
     declared_sum: bool | None  # The Trainer's `loss_is_scaled_for_ga`.
+    is_split: bool = False  # Whether ranks or devices share a batch in some other way than by rows.
+
+    @property
+    def is_rescaled(self) -> bool:
+        """Whether we make the model honour the label count: its loss is a mean, used as it is."""
+        is_known = self.is_stock or self.scales_for_ranks or self.declared_sum
+        uses_count = self.declared_sum is not False and not self.has_function
+        inner = stock_model(self.model)
+        is_mean = inner is not None and not hasattr(inner.config, "ctc_loss_reduction")
+        return bool(is_known and uses_count and is_mean and not self.is_split)
+
+    @property
+    def is_mean_of_rows(self) -> bool:
+        """As far as we know, where no label count comes with it."""
+        inner = stock_model(self.model)
+        is_mean = inner is not None and getattr(inner.config, "ctc_loss_reduction", "") != "sum"
+        return self.declared_sum is False or (self.reads_no_logits and is_mean)
+
+    @property
+    def ignores_count(self) -> bool:
+        """CTC's mean is over rows."""
+        return (
+            self.declared_sum is None
+            and self.is_mean_of_rows
+            and not (self.is_rescaled or self.is_split)
+        )
 
     @property
     def reads_no_logits(self) -> bool:
@@ -54,6 +85,8 @@ class RankBalance:
         self._args, self._accelerator = args, accelerator
         self.rows = RowSharing(args, accelerator, tensor_parallel)
         self.sequences = ContextParallel(args, accelerator.mixed_precision != "no")
+        others = args.parallelism_config or tensor_parallel or args.n_gpu > 1
+        self.splits_rows = bool(others or args.context_parallel_size > 1)
         self._ignores_count: bool | None = None  # Whether the loss takes the count to no effect.
         self._counts_per_rank = self._gathers_loss = False
         # If not, the ranks have unequal numbers of micro-batches, and can't meet in each of them.
@@ -93,11 +126,14 @@ class RankBalance:
 
     @contextmanager
     def scaling(
-        self, loss: Loss, batch: Any, count: Any, accumulation: int, updates: bool
+        self, loss: Loss, batch: Any, count: Any, accumulation: int, updates: bool, place: int
     ) -> Iterator[Scaling]:
-        """Around a micro-batch's forward and backward pass."""
+        """Around the forward and backward pass of the micro-batch at this `place` in its step."""
+        count = count.clamp(min=1) if torch.is_tensor(count) and not loss.is_split else count
+        is_mean = loss.is_mean_of_rows and (count is None or loss.declared_sum is False)
+        by_size = self.rows.size_weight(place) if is_mean and not loss.declared_sum else 1.0
         if not self.rows.is_on:
-            yield Scaling(count)
+            yield Scaling(count, None if by_size == 1 else accumulation / by_size)
             return
         self._measure(loss, batch)
         by_rows = self.rows.last_batch_weight if updates else 1.0
@@ -110,7 +146,7 @@ class RankBalance:
                 weight = self._weight(loss.model, batch if self.step_is_even else None, by_rows)
                 # One process does not divide by the steps, where it believes the count was used.
                 count, steps = (None, 1) if self._ignores_count else (count, accumulation)
-                yield Scaling(count, steps / weight, weight)
+                yield Scaling(count, steps / by_size / weight, weight)
 
     def evaluate(
         self,
@@ -175,12 +211,12 @@ class RankBalance:
     def _measure(self, loss: Loss, batch: Any) -> None:
         """Stock takes any `**kwargs` to mean that the loss is divided by `num_items_in_batch`.
 
-        Of many models that is untrue, and their mean loss needs a weight instead.
+        Of a user's own module or function that may be untrue, and its mean needs a weight instead.
         """
         if self._ignores_count is not None or _labels_of(batch) is None:
             return
         self._ignores_count = False
-        declared = loss.declared_sum is not None or not loss.is_stock
+        declared = loss.declared_sum is not None or not loss.is_stock or loss.is_rescaled
         if declared or self._args.context_parallel_size > 1 or not self._is_a_sum(loss, True):
             return
         with dry_run(loss.wrapped):
@@ -201,7 +237,7 @@ class RankBalance:
         countable = torch.is_tensor(labels) and not labels.is_floating_point()
         if model is None or not countable or hasattr(model.config, "ctc_loss_reduction"):
             return torch.tensor(by_rows).to(self._args.device)
-        shifted = labels.dim() > 1 and model.can_generate() and not model.config.is_encoder_decoder
+        shifted = labels.dim() > 1 and shifts_labels(model)
         mine = ((labels[..., 1:] if shifted else labels) != IGNORED_LABEL).sum().float()
         dist.all_reduce(total := mine.to(self._args.device, copy=True))
         weight: torch.Tensor = mine * self._args.world_size / total.clamp(min=1)

@@ -1,5 +1,6 @@
 """What DeepSpeed and FSDP need from the trainer."""
 
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -7,7 +8,9 @@ from torch.distributed.fsdp import FSDPModule
 from transformers.trainer_callback import TrainerCallback
 
 from optimum_gaudi_ext.integrations.deepspeed import promote_to_leaves
+from optimum_gaudi_ext.modeling import weights
 from optimum_gaudi_ext.planning.messages import GaudiError
+from optimum_gaudi_ext.planning.plan import Plan
 from optimum_gaudi_ext.planning.speed import SpeedFlags
 
 
@@ -27,6 +30,17 @@ def set_up(args: Any, handler: Any, uses_fsdp: bool) -> list[str]:
     if args.fsdp and not uses_fsdp:
         return ["--fsdp shards nothing on the CPU: this is DDP. Drop the flag."]
     return []
+
+
+def cast_weights(model: torch.nn.Module, plan: Plan, accelerator: Any) -> None:
+    """DeepSpeed casts them only if its config, which the plan does not read, names a precision."""
+    if (
+        plan.device == "hpu"
+        and accelerator.deepspeed_plugin
+        and accelerator.mixed_precision == "no"
+    ):
+        plan = replace(plan, trained_weights="fp32")
+    weights.cast_weights(model, plan)
 
 
 def saves_zero_shards(engine: Any) -> bool:

@@ -1,6 +1,7 @@
 """Gives each row of a global batch to one rank. Stock repeats rows to fill the last one."""
 
 import itertools
+import math
 from collections.abc import Iterator, Mapping
 from typing import Any
 
@@ -26,6 +27,8 @@ class RowSharing:
         self.data_rank = DataRank(args.process_index // size, args.world_size // size)
         self._rows_per_epoch: int | None = None  # Known where we share the rows out ourselves.
         self.last_batch_weight = 1.0
+        self._sizes: list[int | None] = []  # The rows of the step's micro-batches, on all ranks.
+        self._idle_ranks = 0  # Those with no row of its last one.
 
     def for_training(self, loader: Any) -> Any:
         self._rows_per_epoch = None
@@ -53,9 +56,25 @@ class RowSharing:
 
     def real_batches(self, batches: Iterator[Any], count: int, batch_size: int) -> Iterator[Any]:
         """The next `count` training batches, without the rows that were repeated."""
-        if not self.is_on:
-            return batches
-        return (self._real_part(batch, batch_size) for batch in itertools.islice(batches, count))
+        self._sizes, self._idle_ranks = [], 0
+        for batch in itertools.islice(batches, count):
+            if self.is_on:
+                yield self._real_part(batch, batch_size)
+            else:
+                self._sizes.append(_rows_in(batch) if self._args.world_size == 1 else None)
+                yield batch
+
+    def size_weight(self, place: int) -> float:
+        """A micro-batch's rows, against the mean of its step's."""
+        sizes = list(filter(None, self._sizes))
+        is_known = place < len(sizes) == len(self._sizes)
+        return sizes[place] * len(sizes) / sum(sizes) if is_known else 1.0
+
+    def batch_share(self, accumulation: int, is_last: bool) -> float:
+        """What makes the ranks' average a mean over the step's micro-batches that have rows."""
+        if is_last and not self.last_batch_weight:
+            return 0.0
+        return 1 / (accumulation - self._idle_ranks / self.data_rank.size)
 
     def _real_part(self, batch: Any, size: int) -> Any:
         if self._rows_per_epoch is None:  # A stream, which Accelerate has filled.
@@ -66,6 +85,9 @@ class RowSharing:
             left = self._rows_per_epoch % (size * self.data_rank.size) if is_last else 0
             mine = self.data_rank.real_rows(left, size)
         self.last_batch_weight = mine * self.data_rank.size / left if left else 1.0
+        ranks = self.data_rank.size
+        self._sizes.append(left or size * ranks)
+        self._idle_ranks = max(ranks - math.ceil(left / size), 0) if left else 0
         return batch if mine or not left else _without_labels(batch)
 
     def real_evaluation_batch(self, batch: Any) -> tuple[Any, float] | None:
@@ -113,6 +135,14 @@ class RowSharing:
         if len(sizes) != 1 or (size := sizes.pop()) > most or left >= size * self.data_rank.size:
             return 0, 0
         return self.data_rank.real_rows(left, size), left
+
+
+def _rows_in(batch: Any) -> int | None:
+    """By its tokens, if it has any: images may come as a list of all their patches."""
+    rows: int | None = find_batch_size(
+        batch.get("input_ids", batch) if isinstance(batch, Mapping) else None
+    )
+    return rows
 
 
 def _first_rows(batch: Mapping[str, Any], rows: int) -> dict[str, Any]:

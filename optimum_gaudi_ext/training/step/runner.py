@@ -34,7 +34,7 @@ class StepRunner(TrainerCallback):
 
     def start(self, flags: SpeedFlags, config: GaudiConfig) -> None:
         """Call this before each run."""
-        self._flags, self._config, self._micro_batch = flags, config, 0
+        self._flags, self._config, self.micro_batch = flags, config, 0
         self._attention = attention.KernelSettings.of(self._args.flash_attention_recompute, flags)
         self._training_graphs = self._graphs("use_hpu_graphs_for_training")
 
@@ -81,12 +81,12 @@ class StepRunner(TrainerCallback):
             elif self._flags.use_compiled_autograd:
                 backend, dynamic = self._plan.compile_backend, self._flags.compile_dynamic
                 stack.enter_context(switches.compiled_autograd(backend, dynamic))
-            if self._fp8 and not self._micro_batch:
+            if self._fp8 and not self.micro_batch:
                 fp8.mark_recomputed_layers(model)
             batch = self._with_mask(model, inputs)
             yield stack.enter_context(self._running(model, wrapped, batch, training=True))
         self.has_stepped = True
-        self._micro_batch = 0 if updates else self._micro_batch + 1
+        self.micro_batch = 0 if updates else self.micro_batch + 1
         self.cut_graph()
 
     @contextmanager
@@ -116,7 +116,7 @@ class StepRunner(TrainerCallback):
                 stack.callback(card.mark_step)
             if training and self._training_graphs:
                 accumulates = self._args.gradient_accumulation_steps > 1
-                graphs = self._training_graphs.for_training(model, accumulates, self._micro_batch)
+                graphs = self._training_graphs.for_training(model, accumulates, self.micro_batch)
                 stack.enter_context(graphs)
             elif not torch.is_grad_enabled() and self._inference_graphs:
                 stack.enter_context(self._inference_graphs.for_inference(model))

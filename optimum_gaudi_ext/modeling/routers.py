@@ -1,0 +1,52 @@
+"""The loss by which a mixture of experts balances its routers."""
+
+import functools
+from typing import Any
+
+import torch
+
+from optimum_gaudi_ext.modeling.introspection import outermost_stock_model
+from optimum_gaudi_ext.planning.messages import GaudiError
+
+_RECOMPUTE = "_gradient_checkpointing_func"
+# A part of a model's output -> the names that its weight in the loss goes by.
+_PARTS = {
+    "aux_loss": ("router_aux_loss_coef", "aux_loss_coef"),
+    **{f"{half}_aux_loss": ("router_aux_loss_coef",) for half in ("encoder", "decoder")},
+    **{f"{half}_z_loss": ("router_z_loss_coef",) for half in ("encoder", "decoder")},
+}
+
+
+def coefficients(model: Any) -> dict[str, float]:
+    """The parts of the model's output that its loss includes, and their weights there."""
+    inner = outermost_stock_model(model)
+    owners = [] if inner is None else [vars(inner.config.get_text_config()), vars(inner)]
+    return {
+        part: owner[name]
+        for part, names in _PARTS.items()
+        for owner in owners
+        for name in names
+        if owner.get(name) is not None
+    }
+
+
+def is_balanced(model: Any) -> bool:
+    """Whether its config turns that loss on."""
+    inner = outermost_stock_model(model)
+    config = None if inner is None else inner.config.get_text_config()
+    return bool(getattr(config, "output_router_logits", None) and any(coefficients(model).values()))
+
+
+def keep_gradient(model: torch.nn.Module, fp8: bool, zero3: bool) -> None:
+    """A reentrant checkpoint's first pass has no gradients, and the loss is taken from that."""
+    for layer in (vars(module) for module in model.modules()):
+        if not (layer.get("gradient_checkpointing") and (recompute := layer.get(_RECOMPUTE))):
+            continue
+        if not fp8 and getattr(recompute, "keywords", {}).get("use_reentrant") is False:
+            return
+        if fp8 or zero3:  # Both may need that kind.
+            raise GaudiError(
+                f"With {'--fp8' if fp8 else 'ZeRO-3'}, this gradient checkpointing is reentrant, "
+                "which gives a router's loss no gradient. Drop it, or set router_aux_loss_coef=0."
+            )
+        layer[_RECOMPUTE] = functools.partial(recompute, use_reentrant=False)

@@ -1,0 +1,69 @@
+"""Has a reference model or a teacher compute as the model that trains, if it is built the same."""
+
+import re
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+import torch
+
+from optimum_gaudi_ext.modeling.introspection import stock_model
+from optimum_gaudi_ext.modeling.weights import HALF, cast, hold_all_in_bf16
+from optimum_gaudi_ext.planning.plan import Plan
+
+# What compiling and PEFT put into the name of a weight that is the model's own.
+_WRAPPING = re.compile(r"\b(_orig_mod|base_layer|original_module|modules_to_save\.\w+)\.")
+
+
+def models_in(values: Iterable[Any]) -> Iterator[torch.nn.Module]:
+    """Also those in a list or a dict."""
+    for value in values:
+        held = value.values() if isinstance(value, dict) else value
+        for one in held if isinstance(value, dict | list | tuple) else [value]:
+            if isinstance(one, torch.nn.Module):
+                yield one
+
+
+def is_twin(other: Any, model: Any) -> bool:
+    """Whether it has each of its weights in `model` too, by name and shape, and is not that."""
+    mine, theirs = _weights(model), _weights(other)
+    own = {id(weight) for _, weight in mine}
+    shapes = {name: weight.shape for name, weight in mine}
+    return (
+        type(_inner(other)) is type(_inner(model))
+        and all(shapes.get(name) == weight.shape for name, weight in theirs)
+        and any(id(weight) not in own for _, weight in theirs)
+    )
+
+
+def cast_like(other: Any, model: Any, plan: Plan, may_narrow: bool) -> None:
+    """One fp32 embedding is enough to change the dtype, and the rounding, of all that follows.
+
+    `other` may be `model` itself, whose reference has PEFT's frozen copies of trained layers.
+    """
+    if plan.trained_weights == "bf16" and may_narrow:
+        hold_all_in_bf16(other)
+    if plan.trained_weights != "fp32":
+        return
+    wide = {name for name, weight in _tensors(model) if weight.dtype == torch.float32}
+    for name, weight in _tensors(other):
+        if name in wide and weight.dtype in HALF:
+            cast(weight, torch.float32)
+
+
+def use_autocast(other: Any, accelerator: Any) -> None:
+    """Accelerate has given it to each model that it prepared, and to no teacher of a subclass."""
+    if accelerator.native_amp and not any("_original_forward" in vars(m) for m in other.modules()):
+        accelerator.prepare_model(other, device_placement=False, evaluation_mode=True)
+
+
+def _inner(model: Any) -> Any:
+    return stock_model(model) or getattr(model, "_orig_mod", model)
+
+
+def _weights(model: Any) -> list[tuple[str, Any]]:
+    return [(_WRAPPING.sub("", name), weight) for name, weight in _inner(model).named_parameters()]
+
+
+def _tensors(model: Any) -> list[tuple[str, Any]]:
+    buffers = _inner(model).named_buffers()
+    return _weights(model) + [(_WRAPPING.sub("", name), buffer) for name, buffer in buffers]

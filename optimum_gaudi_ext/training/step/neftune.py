@@ -1,0 +1,59 @@
+"""NEFTune with each record's own length. Stock takes the row's, padding and neighbours included."""
+
+from collections.abc import Iterator, Mapping
+from contextlib import ExitStack, contextmanager
+from typing import Any
+
+import torch
+from transformers.trainer_callback import TrainerCallback
+
+from optimum_gaudi_ext.modeling.packing import record_lengths
+
+
+class Neftune(TrainerCallback):
+    writes_no_files = True
+
+    def __init__(self) -> None:
+        self._alpha: float | None = None
+        self._hooks = ExitStack()
+        self._scale: torch.Tensor | None = None
+        # One tensor for each shape, since an HPU graph replays from the address that it saw.
+        self._scales: dict[torch.Size, torch.Tensor] = {}
+
+    @contextmanager
+    def running(self, alpha: float | None, handler: Any) -> Iterator[None]:
+        self._alpha = alpha
+        with self._hooks:
+            if alpha is not None:
+                handler.add_callback(self)
+                self._hooks.callback(handler.remove_callback, self)
+            yield
+
+    def on_train_begin(self, *_: Any, model: Any = None, **__: Any) -> None:
+        self._hooks.enter_context(model.get_input_embeddings().register_forward_hook(self._noisy))
+
+    @contextmanager
+    def measuring(self, wrapped: Any) -> Iterator[None]:
+        """Around a step. It looks at each call of the model, as a loss may make rows of its own."""
+        with ExitStack() as stack:
+            if self._alpha is not None:
+                hook = wrapped.register_forward_pre_hook(self._measure, with_kwargs=True)
+                stack.enter_context(hook)
+                stack.callback(setattr, self, "_scale", None)
+            yield
+
+    def _measure(self, _: Any, positional: Any, batch: Mapping[str, Any]) -> None:
+        if (lengths := record_lengths(batch)) is None:
+            self._scale = None
+            return
+        scale = (lengths.shape[1] / lengths.clamp(min=1)).sqrt()
+        self._scale = self._scales.setdefault(scale.shape, scale).copy_(scale)
+
+    def _noisy(self, embedding: Any, _: Any, output: torch.Tensor) -> torch.Tensor:
+        if not embedding.training:
+            return output
+        size = self._alpha / (output.shape[1] * output.shape[2]) ** 0.5
+        noise = torch.zeros_like(output).uniform_(-size, size)
+        if self._scale is not None and self._scale.shape == output.shape[:2]:
+            noise = noise * self._scale[..., None].to(noise.dtype)
+        return output + noise
