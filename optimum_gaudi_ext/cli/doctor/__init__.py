@@ -8,12 +8,12 @@ from dataclasses import asdict
 from typing import Any
 
 from optimum_gaudi_ext.cli.doctor import checks
-from optimum_gaudi_ext.cli.doctor.import_check import ImportCheck, check_imports
+from optimum_gaudi_ext.cli.doctor.import_check import ImportCheck, check_imports, hidden
 from optimum_gaudi_ext.cli.doctor.machine import Machine, read_machine
 from optimum_gaudi_ext.cli.utils import Parser
 from optimum_gaudi_ext.planning.messages import GaudiError
 from optimum_gaudi_ext.planning.plan import plan_from_data
-from optimum_gaudi_ext.planning.secrets import hide, without_secrets
+from optimum_gaudi_ext.planning.secrets import without_secrets
 
 
 def main(argv: list[str]) -> None:
@@ -43,22 +43,14 @@ def main(argv: list[str]) -> None:
     check = check_imports(flags, options.timeout, options.kernels)
     if check.bad_flag:
         raise GaudiError(f"{check.bad_flag}.")
-    report = _hidden(without_secrets(_report(read_machine(options.timeout), check)), flags)
-    plan = _hidden(check.plan, flags)
+    report = hidden(without_secrets(_report(read_machine(options.timeout), check)), flags)
+    plan = hidden(check.plan, flags)
     text = json.dumps(report, indent=2) if options.json else _as_text(report, plan)
     # A variable may hold bytes that are no text.
     encoding = sys.stdout.encoding or "utf-8"
     print(text.encode(encoding, "backslashreplace").decode(encoding))
     if report["problems"]:
         sys.exit(1)
-
-
-def _hidden(value: Any, flags: list[str]) -> Any:
-    if isinstance(value, dict):
-        return {name: _hidden(item, flags) for name, item in value.items()}
-    if isinstance(value, list):
-        return [_hidden(item, flags) for item in value]
-    return hide(value, flags) if isinstance(value, str) else value
 
 
 def _report(machine: Machine, check: ImportCheck) -> dict[str, Any]:

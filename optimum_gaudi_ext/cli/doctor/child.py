@@ -7,6 +7,7 @@ import subprocess
 import tempfile
 from collections.abc import Mapping
 from dataclasses import dataclass
+from typing import IO
 
 
 @dataclass(frozen=True)
@@ -25,9 +26,16 @@ class Outcome:
         return "".join(f"\n{line}" for line in self.output.strip().splitlines()[-6:])
 
 
+def _file_in_memory() -> IO[bytes]:
+    """What a library prints may quote a secret."""
+    if hasattr(os, "memfd_create"):
+        return open(os.memfd_create("gaudi-doctor"), "w+b")
+    return tempfile.TemporaryFile()
+
+
 def run(command: list[str], timeout: float, env: Mapping[str, str] | None = None) -> Outcome:
     # A file, since a pipe stays open for as long as any grandchild lives.
-    with tempfile.TemporaryFile() as output:
+    with _file_in_memory() as output:
         try:
             process = subprocess.Popen(
                 command,

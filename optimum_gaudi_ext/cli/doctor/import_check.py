@@ -4,17 +4,21 @@ import json
 import os
 import sys
 import tempfile
+from collections.abc import Sequence
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any
 
 from optimum_gaudi_ext.cli.doctor import child
 from optimum_gaudi_ext.cli.utils import write_atomically
+from optimum_gaudi_ext.planning.secrets import hide
 from optimum_gaudi_ext.runtime import recipe_cache
 
+_REQUEST = "GAUDI_DOCTOR_REQUEST"
 _START = (
-    "import json, sys; request = json.load(open(sys.argv[1])); sys.path[:] = request['path']; "
-    f"from {__package__}.probe import main; main(request['flags'], sys.argv[2], request['kernels'])"
+    f"import json, os, sys; request = json.loads(os.environ.pop('{_REQUEST}')); "
+    f"sys.path[:] = request['path']; from {__package__}.probe import main; "
+    "main(request['flags'], sys.argv[1], request['kernels'])"
 )
 
 
@@ -30,19 +34,28 @@ class ImportCheck:
     other_flags: list[str] = field(default_factory=list)
     misspelt_flags: dict[str, str] = field(default_factory=dict)
 
-    def save(self, file: Path) -> None:
-        write_atomically(file, json.dumps(asdict(self)).encode())
+    def save(self, file: Path, flags: Sequence[str] = ()) -> None:
+        write_atomically(file, json.dumps(hidden(asdict(self), flags)).encode())
+
+
+def hidden(value: Any, flags: Sequence[str]) -> Any:
+    if isinstance(value, dict):
+        return {name: hidden(item, flags) for name, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [hidden(item, flags) for item in value]
+    return hide(value, flags) if isinstance(value, str) else value
 
 
 def check_imports(flags: list[str], timeout: float, kernels: bool = False) -> ImportCheck:
     with tempfile.TemporaryDirectory(prefix="gaudi-doctor-", ignore_cleanup_errors=True) as name:
-        # In a private folder: other users can read a command line, and flags may hold a token.
-        request, answer = Path(name, "request"), Path(name, "answer")
+        # Flags may hold a token, so they go neither on a command line nor to the disk.
+        answer = Path(name, "answer")
         asked = {"flags": flags, "kernels": kernels, "path": list(map(str, sys.path))}
-        request.write_text(json.dumps(asked))
         ImportCheck().save(answer)
-        command = [sys.executable, "-u", "-c", _START, str(request), str(answer)]
-        outcome = child.run(command, timeout, _harmless_environment(name))
+        command = [sys.executable, "-u", "-c", _START, str(answer)]
+        outcome = child.run(
+            command, timeout, {**_harmless_environment(name), _REQUEST: json.dumps(asked)}
+        )
         check = ImportCheck(**json.loads(answer.read_text()))
     if check.stage:
         check.failures[check.stage] = f"the process {outcome.ending()}.{outcome.last_lines()}"

@@ -20,7 +20,7 @@ def main(flags: list[str], answer: str, kernels: bool = False) -> None:
     @contextmanager
     def stage(name: str) -> Iterator[None]:
         check.stage = name
-        check.save(Path(answer))
+        check.save(Path(answer), flags)
         try:
             yield
         except GaudiError as error:
@@ -55,7 +55,7 @@ def main(flags: list[str], answer: str, kernels: bool = False) -> None:
 
                 check.kernels = check_kernels(plan)
     check.stage = None
-    check.save(Path(answer))
+    check.save(Path(answer), flags)
 
 
 def _default_mode(host: Host) -> SdkMode:

@@ -1,6 +1,7 @@
 """`gaudi-ext rehearse [--steps N] [--cards N] [--report FILE] (script.py | train) [flags]`."""
 
 import argparse
+import contextlib
 import json
 import os
 import pickle
@@ -82,7 +83,15 @@ def _checked_report(name: str, job: str) -> Path:
         raise GaudiError(f"--report {name} is no file that can be written. Does its folder exist?")
     if file.suffix == ".py" or file.resolve() == Path(job).resolve():
         raise GaudiError(f"--report {name} would overwrite a script. Name a .json file.")
+    if file.is_file() and not _is_a_report(file):  # It may be the job's data or flags.
+        raise GaudiError(f"--report {name} would overwrite a file that is no report. Name another.")
     return file
+
+
+def _is_a_report(file: Path) -> bool:
+    with contextlib.suppress(OSError), file.open("rb") as stream:
+        return stream.read(12) in (b"", b'{\n  "ranks":')
+    return False
 
 
 def _publish(records: list[Record], file: Path | None) -> None:

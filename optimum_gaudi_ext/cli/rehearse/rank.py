@@ -8,6 +8,7 @@ from optimum_gaudi_ext.cli.rehearse.job import run_job
 from optimum_gaudi_ext.cli.rehearse.record import Record
 from optimum_gaudi_ext.cli.utils import write_atomically
 from optimum_gaudi_ext.planning.messages import GaudiError
+from optimum_gaudi_ext.planning.secrets import hide
 
 
 def main(folder: str, most_steps: str, job: str, *flags: str) -> None:
@@ -15,8 +16,10 @@ def main(folder: str, most_steps: str, job: str, *flags: str) -> None:
     try:
         run_job(job, list(flags), int(most_steps) or None, record, folder)
     except GaudiError as error:
-        print(f"gaudi-ext: error: {error}", file=sys.stderr)
+        print(f"gaudi-ext: error: {hide(str(error), flags)}", file=sys.stderr)
         record.status = 2
+    if isinstance(record.status, str):  # The script's own message.
+        record.status = hide(record.status, flags)
     # A rank is ended as soon as another fails.
     write_atomically(Path(folder, f"{record.rank}.record"), pickle.dumps(record))
     sys.exit(record.status)
