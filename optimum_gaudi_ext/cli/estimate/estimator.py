@@ -17,9 +17,9 @@ from optimum_gaudi_ext.cli.estimate.engines import Engine, Memory, memory_of
 from optimum_gaudi_ext.cli.estimate.recurrences import ShortRows
 from optimum_gaudi_ext.cli.estimate.trace import Step, TraceArguments, trace
 from optimum_gaudi_ext.cli.estimate.weights import Weights
-from optimum_gaudi_ext.cli.job import Job, read_job
+from optimum_gaudi_ext.cli.job import Job, Lora, read_job
 from optimum_gaudi_ext.cli.language_model import DTYPES, LanguageModel
-from optimum_gaudi_ext.cli.lora import with_lora
+from optimum_gaudi_ext.cli.lora import lora_config, with_adapter
 from optimum_gaudi_ext.cli.tokenization import Tokenization
 from optimum_gaudi_ext.cli.train_checks import (
     as_flag_errors,
@@ -98,6 +98,7 @@ class Estimator:
     def __init__(self, words: Sequence[str], card: Card) -> None:
         self._words, self._card = list(words), card
         self._short_rows: ShortRows = {}
+        self._adapters: dict[Lora, Any] = {}
         flags, given = parse(self._words)
         if flags.preview or flags.use_cpu or flags.no_cuda or flags.use_habana is False:
             raise GaudiError(
@@ -139,7 +140,9 @@ class Estimator:
                 ("input_ids", "labels", "attention_mask", "position_ids"),
                 torch.ones(-(-length // split), dtype=torch.long),
             )
-            skeleton = with_lora(skeleton, job.lora)
+            if job.lora and job.lora not in self._adapters:  # It runs the model, for seconds.
+                self._adapters[job.lora] = lora_config(skeleton, job.lora)
+            skeleton = with_adapter(skeleton, job.lora and self._adapters[job.lora])
             check_skeleton(skeleton, self._model, job, arguments)
             if unpacked or flags.flash_attention_causal_mask:
                 del row["position_ids"]

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import Any
 
-from optimum_gaudi_ext.cli.lora import linear_layers
+from optimum_gaudi_ext.modeling.usage import linear_layers
 
 NF4_BYTES = 0.5 + 4 / 64  # Each block of 64 weights has one fp32 scale.
 
