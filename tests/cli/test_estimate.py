@@ -74,6 +74,7 @@ def test_the_peak_is_within_a_tenth_of_the_allocators(flags):
         ("opt", {"ffn_dim": 384, "word_embed_proj_dim": 128}),
         ("gemma3_text", {"head_dim": 32, "num_hidden_layers": 12}),
         ("qwen3_5_text", {"head_dim": 32, "num_hidden_layers": 8, **LINEAR_HEADS}),
+        ("mamba", {"num_hidden_layers": 2}),  # Its rows are folded.
         ("qwen3_moe", {"num_experts": 8, "num_experts_per_tok": 2, "moe_intermediate_size": 64}),
     ],
     ids=str,
