@@ -11,7 +11,6 @@ from transformers.pytorch_utils import Conv1D
 from optimum_gaudi_ext.cli.job import Job, Lora
 from optimum_gaudi_ext.cli.lora_targets import default_targets, named_targets
 from optimum_gaudi_ext.cli.train_checks import as_flag_errors
-from optimum_gaudi_ext.modeling.usage import linear_layers as linear_layers
 from optimum_gaudi_ext.modeling.usage import skeleton_of
 
 

@@ -18,7 +18,7 @@ from optimum_gaudi_ext.cli.train_checks import as_flag_errors, check_room
 from optimum_gaudi_ext.modeling.generation_config import any_generation_config_saved
 from optimum_gaudi_ext.modeling.usage import is_tied
 
-_NO_LONGER_TRUE = ("_name_or_path", "quantization_config", "transformers_weights")
+_NO_LONGER_TRUE = ("_name_or_path", "transformers_weights")
 
 
 class Saving:
@@ -49,17 +49,19 @@ class Saving:
         """For a model that is saved whole."""
         weights = self._weights(model)
         was_untied = is_tied(self._base.skeleton()) and not is_tied(model)
+        # Most are widened as they load. One that trains as it is, such as BitNet, saves itself.
+        quantized = bool(getattr(model.config, "quantization_config", None))
         name = type(self._base.published() or model).__name__
 
         def save_pretrained(folder: str | Path, state_dict: Any = None, **options: Any) -> None:
             state = model.state_dict() if state_dict is None else state_dict
-            tensors = weights.with_values_of(model, state) if state else {}
+            tensors = weights.with_values_of(model, state) if state and not quantized else state
             dtype = main_dtype(tensors) if tensors else model.dtype
             with any_generation_config_saved(model):
                 type(model).save_pretrained(
-                    model, folder, state_dict=tensors, save_original_format=False, **options
+                    model, folder, state_dict=tensors, save_original_format=quantized, **options
                 )
-            companions.write(self._configs(name, dtype, was_untied), Path(folder))
+            companions.write(self._configs(name, dtype, was_untied, quantized), Path(folder))
 
         model.save_pretrained = save_pretrained
 
@@ -73,7 +75,7 @@ class Saving:
             self.tokenizer(whole).save_pretrained(folder)
             if whole:
                 model.config.save_pretrained(folder)
-                self._configs(type(model).__name__, model.dtype, was_untied=False)
+                self._configs(type(model).__name__, model.dtype)
                 weights = self._weights(model)
                 state = self._base.skeleton(model.dtype).state_dict()
                 size = sum(
@@ -96,11 +98,17 @@ class Saving:
     def _weights(self, model: Any) -> StoredWeights:
         return StoredWeights(self._base.folder, model, self._base.is_quantized)
 
-    def _configs(self, architecture: str, dtype: torch.dtype, was_untied: bool) -> companions.Files:
+    def _configs(
+        self,
+        architecture: str,
+        dtype: torch.dtype,
+        was_untied: bool = False,
+        quantized: bool = False,
+    ) -> companions.Files:
         name, end = str(dtype).removeprefix("torch."), self._trained.eos_token_id
 
         def of_part(settings: dict[str, Any], config: Any) -> None:
-            for key in _NO_LONGER_TRUE:
+            for key in _NO_LONGER_TRUE + ("quantization_config",) * (not quantized):
                 if settings.get(key):
                     del settings[key]
             settings |= {key: name for key in ("dtype", "torch_dtype") if settings.get(key)}

@@ -22,19 +22,19 @@ class StoredWeights:
     """Of the files in `folder`, from which `model` has just been loaded."""
 
     def __init__(self, folder: Path, model: Any, is_quantized: bool) -> None:
-        self._ties = _ties(model)
-        self._names: dict[str, str] = {}  # The model's own, for each that is stored as it is.
-        self._unloaded: dict[str, torch.Tensor] = {}  # Such as a vision tower, or a draft head.
-        self._dtype: torch.dtype | None = None
-        if is_quantized:  # What is saved is not, so the scales and packed weights would be false.
-            return
         stored = _read(folder, getattr(model.config, "transformers_weights", None))
         places = places_in(model, stored)
-        self._names = {
-            name: own for name, (own, is_converted) in places.items() if not is_converted
+        self._ties, self._dtype = _ties(model), main_dtype(stored)
+        self._names = {name: own for name, (own, converted) in places.items() if not converted}
+        # What is saved is not quantized, so packed weights and their scales would be false.
+        packed = {
+            _owner(name) for name, one in stored.items() if is_quantized and not _is_plain(one)
         }
-        self._unloaded = {name: stored[name] for name in sorted(stored.keys() - places.keys())}
-        self._dtype = main_dtype(stored)
+        self._unloaded = {  # Such as a vision tower, or a draft head.
+            name: stored[name]
+            for name in sorted(stored.keys() - places.keys())
+            if _owner(name) not in packed
+        }
 
     def with_values_of(
         self, model: Any, state: Mapping[str, torch.Tensor]
@@ -82,7 +82,15 @@ def loads_from(part: Any, whole: Any) -> bool:
 
 def main_dtype(tensors: Mapping[str, torch.Tensor]) -> torch.dtype:
     """Some models keep a few small weights wider than the rest."""
-    return max((t for t in tensors.values() if t.is_floating_point()), key=torch.numel).dtype
+    return max(filter(_is_plain, tensors.values()), key=torch.numel).dtype
+
+
+def _is_plain(tensor: torch.Tensor) -> bool:
+    return tensor.is_floating_point() and tensor.itemsize > 1
+
+
+def _owner(name: str) -> str:
+    return name.rpartition(".")[0]
 
 
 def _ties(model: Any) -> dict[str, str]:

@@ -285,3 +285,48 @@ def test_zero_3_saves_the_whole_model_with_its_tower_unchanged():
 
     config = json.dumps(zero(3) | {"bf16": {"enabled": "auto"}})
     train_on_two_ranks("gemma3", "--deepspeed", config, "--dtype", "bf16")
+
+
+def test_a_base_in_fp8_is_saved_without_its_scales():
+    def quantized(tensors):
+        for name in [name for name in tensors if name.endswith("q_proj.weight")]:
+            tensors[name] = (tensors[name] * 4).to(torch.float8_e4m3fn)
+            tensors[f"{name}_scale_inv"] = torch.full((1, 1), 0.25)
+        return tensors | {"visual.weight": torch.ones(2)}
+
+    names = {*save_base().state_dict(), "visual.weight"}
+    rewrite(quantized)
+    settings = {"quant_method": "fp8", "weight_block_size": [32, 32], "dequantize": True}
+    update("base/config.json", quantization_config=settings)
+    model = trained(one_step("out")).model
+    assert "quantization_config" not in read("out/config.json")
+    assert stored_tensors("out").keys() == names
+    tiny.assert_same(logits("out"), model(TOKENS).logits, 1e-5)
+
+
+def test_a_base_that_trains_quantized_stays_so():
+    save_base(architectures.build("bitnet"))
+    settings = {"quant_method": "bitnet", "linear_class": "autobitlinear"}
+    update("base/config.json", quantization_config=settings | {"quantization_mode": "online"})
+    with torch.compiler.set_stance("force_eager"):
+        model = trained(one_step("out")).model
+        tiny.assert_same(logits("out"), model(TOKENS).logits, 1e-5)
+    assert read("out/config.json") == read("base/config.json")
+
+
+@pytest.mark.hpu
+@pytest.mark.parametrize(
+    "flags",
+    [
+        f"--use_lazy_mode {MERGE}",
+        pytest.param("--torch_compile --use_regional_compilation", marks=pytest.mark.long),
+    ],
+)
+def test_a_card_saves_the_whole_model(flags):
+    tiny.arguments(use_lazy_mode="lazy" in flags)  # Before the model's module loads the SDK.
+    save_base(architectures.published("llama4"))
+    assert main(one_step("out", flags)) == 0
+    old, new = stored_tensors("base"), stored_tensors("out")
+    assert old.keys() == new.keys()
+    changed = {name for name in old if not torch.equal(old[name].to(new[name].dtype), new[name])}
+    assert {name.partition(".")[0] for name in changed} == {"language_model"}
