@@ -11,6 +11,7 @@ from transformers.integrations.deepspeed import (
     is_deepspeed_zero3_enabled,
     unset_hf_deepspeed_config,
 )
+from transformers.loss.loss_utils import ForCausalLMLoss
 
 from optimum_gaudi_ext.cli import result, row_store
 from optimum_gaudi_ext.cli.adapter_files import AdapterFiles
@@ -33,6 +34,7 @@ from optimum_gaudi_ext.cli.train_checks import (
 )
 from optimum_gaudi_ext.cli.train_defaults import fit_batches, frozen_dtype, loading_dtype
 from optimum_gaudi_ext.integrations.trial_reports import in_a_sweep
+from optimum_gaudi_ext.modeling.introspection import takes_shifted_labels
 from optimum_gaudi_ext.modeling.packing import keep_records_apart, obstacle_to_packing
 from optimum_gaudi_ext.modeling.usage import usage_of
 from optimum_gaudi_ext.modeling.versions import require_trainer_support
@@ -127,6 +129,10 @@ class Run:
                 arguments.shape_buckets = _BUCKETS
             say(f"Records are not packed, as {obstacle}. Each has a row of its own.")
         packed, sliced = shared and not obstacle, arguments.context_parallel_size > 1
+        # Its own loss would teach it to copy. Label smoothing shifts the labels itself.
+        copies = (
+            not arguments.label_smoothing_factor and self._can_run and takes_shifted_labels(model)
+        )
         if job.lora:
             name_base(model, public=arguments.push_to_hub)
             if usage_of(self.base.skeleton()).has_own_backward:
@@ -155,6 +161,7 @@ class Run:
                 eval_dataset=held_out,
                 processing_class=self.saving.tokenizer(beside_config=not job.lora),
                 callbacks=[self._provenance],
+                compute_loss_func=_next_token_loss if copies else None,
             )
         if arguments.push_to_hub:
             log_no_paths(trainer)
@@ -170,9 +177,17 @@ class Run:
     def _obstacle(self, model: Any) -> str | None:
         if self._arguments.flash_attention_causal_mask:
             return "--flash_attention_causal_mask allows no other mask"
-        # Such a model's weights are not whole on each rank.
-        sharded = is_deepspeed_zero3_enabled() or self._arguments.fsdp
-        return obstacle_to_packing(model, self.corpus.length, can_run=not sharded)
+        return obstacle_to_packing(model, self.corpus.length, self._can_run)
+
+    @property
+    def _can_run(self) -> bool:
+        """Not if the model's weights are sharded as they load."""
+        return not (is_deepspeed_zero3_enabled() or self._arguments.fsdp)
+
+
+def _next_token_loss(outputs: Any, labels: Any, num_items_in_batch: Any = None) -> Any:
+    logits = outputs.logits.contiguous()
+    return ForCausalLMLoss(logits, labels, logits.shape[-1], num_items_in_batch)
 
 
 def fine_tune(job: Job, arguments: GaudiTrainingArguments, folder: OutputFolder) -> None:

@@ -163,7 +163,11 @@ def _add_our_flags(parser: argparse.ArgumentParser) -> None:
     )
     add("lora_rank", "Train LoRA adapters of this rank. 0 trains all weights.", type=int, default=0)
     add("lora_alpha", "LoRA's alpha. Unset, twice the rank.", type=float)
-    add("lora_targets", "The layers to adapt. Unset, each linear one but the head.", **several)
+    add(
+        "lora_targets",
+        "The layers to adapt. Unset, each linear one that text trains, but the head and routers.",
+        **several,
+    )
     add("load_in_4bit", "Hold the frozen weights of a LoRA run in NF4.", **switch)
     add("merge", "Save whole weights from a LoRA run.", **switch)
     add(

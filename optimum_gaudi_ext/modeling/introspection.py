@@ -97,6 +97,17 @@ def dry_run(model: torch.nn.Module) -> Iterator[None]:
         model.train(was_training)
 
 
+def takes_shifted_labels(model: Any) -> bool:
+    """As BART's decoder does. Any other ignores a row's first label, and this measures that."""
+    tokens = torch.tensor([[3, 4, 5]], device=model.device)
+    with dry_run(model):
+        losses = [
+            model(input_ids=tokens, labels=labels, use_cache=False).loss
+            for labels in (tokens, tokens.masked_fill(tokens == 3, IGNORED_LABEL))
+        ]
+    return not torch.allclose(*losses, rtol=1e-6, equal_nan=True)
+
+
 def rounding_tolerance(model: torch.nn.Module, autocast: bool) -> float:
     """The relative error up to which two forward passes count as the same."""
     full_width = all(weight.element_size() >= 4 for weight in model.parameters())

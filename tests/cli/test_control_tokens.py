@@ -153,7 +153,12 @@ def test_reasoning_calls_and_results_in_the_models_own_form_keep_their_tags():
 
 @needs_templates
 @pytest.mark.parametrize(
-    "said", ["Put it in <think>...</think> tags.", "Use <tool_call> and </tool_call>, then wait."]
+    "said",
+    [
+        "Put it in <think>...</think> tags.",
+        "Use <tool_call> and </tool_call>, then wait.",
+        "To close, write </think>\nand answer.",
+    ],
 )
 def test_a_reply_that_only_speaks_of_those_tags_has_them_as_text(said):
     tokenizer = qwen3()

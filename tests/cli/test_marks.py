@@ -38,7 +38,9 @@ def chat_with(*messages):
 def test_each_tools_mark_says_whether_a_reply_is_learnt(is_learnt, name):
     replies = [reply("Two.", **{key: is_learnt}) for key in ("train", "training", "loss")]
     replies += [reply("Two.", **{key: 1.0 * is_learnt}) for key in ("weight", "loss_weight")]
+    replies += [reply("Two.", **{key: is_learnt}) for key in ("trainable", "loss_mask")]
     replies += [
+        reply("Two.", masked=not is_learnt),
         reply("Two.", loss=True, loss_scale=int(is_learnt)),
         {"from": "gpt", "value": "Two.", "train": str(is_learnt), "weight": None},
         reply("Two.", train_detail=ranges((0, 1, is_learnt), (2, 3, is_learnt))),
@@ -58,6 +60,7 @@ def test_a_mark_that_parquet_leaves_empty_is_none():
 @pytest.mark.parametrize(
     ("messages", "cause"),
     [
+        ([reply("Two.", mask=True)], "mask may mean that it is learnt, or that it is not"),
         ([reply(tool_calls=[call("[" * 600 + "]" * 600)])], "nested more than 200 levels"),
         ([reply("Two.", loss_scale=2.0)], "loss_scale must be 1"),
         ([reply([part("Two.", weight=0.5)])], "weight must be 1"),

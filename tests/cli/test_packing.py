@@ -29,6 +29,8 @@ OTHERS = {
     "bloom": {"n_head": 4},
     "mistral": {**HEADS, "sliding_window": 4},
     "lfm2": {**HEADS, "layer_types": ["conv", "full_attention"]},
+    # Its own loss takes labels that are shifted already.
+    "trocr": {"decoder_attention_heads": 4, "decoder_ffn_dim": 48, "dropout": 0.0},
 }
 LAZY = {"use_lazy_mode": True}
 

@@ -23,7 +23,7 @@ _ANY_STAND_IN = re.compile(_STAND_IN.format(r"\d+"))
 _TAG = re.compile(r"[<\[].+[>\]]")
 # Where data that is written in a model's own form means these tags as the template does.
 _THOUGHT = re.compile(
-    r"\A(\s*<think>)(.*?)(</think>)|\A()((?:(?!<think>).)*?)(</think>\r?\n)", re.S
+    r"\A(\s*<think>)(.*?)(</think>)|\A()((?:(?!<think>).)*?)(?<![ `])(</think>\r?\n)", re.S
 )
 _CALL = re.compile(r"(<tool_call>)(?=\s*[{\[<]|\n|[\w.-]+\s*[\n<])(.*?)(</tool_call>|\Z)", re.S)
 _RESULT = re.compile(

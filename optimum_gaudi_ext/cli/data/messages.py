@@ -84,7 +84,7 @@ def _fields(where: str, column: str, given: Any) -> dict[str, Any]:
 
 
 def _message(where: str, column: str, given: dict[str, Any]) -> Message:
-    fields = {key: given[key] for key in given if key not in (*weights.NAMES, *weights.DETAILS)}
+    fields = {key: given[key] for key in given if key not in weights.MARKS}
     role, content = fields.pop("role"), fields.pop("content", None)
     content = fields.pop("value", None) if content is None else content
     if role in _CALLS and content:

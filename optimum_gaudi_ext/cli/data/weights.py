@@ -9,7 +9,9 @@ from optimum_gaudi_ext.planning.messages import GaudiError
 
 # OpenAI's, LLaMA-Factory's, Axolotl's two and ms-swift's two.
 NAMES = ("weight", "loss_weight", "train", "training", "loss", "loss_scale")
+_ON_MESSAGES = ("trainable", "loss_mask", "step_loss_mask")  # A column of such a name is data.
 DETAILS = ("train_detail", "training_detail")  # Axolotl's, for ranges of characters.
+MARKS = (*NAMES, *_ON_MESSAGES, *DETAILS, "mask", "masked")
 _UNSET = ("", "none", "nan")
 
 
@@ -25,7 +27,14 @@ def as_weight(value: Any) -> int | None:
 def weight_of(where: str, fields: Mapping[str, Any], whose: str = "a message's") -> int | None:
     """None if it has no mark."""
     found = {}
-    for name in NAMES:
+    if as_weight(fields.get("mask")) is not None:
+        raise GaudiError(
+            f"{where}: {whose} mask may mean that it is learnt, or that it is not. Write "
+            '"train": true or false instead.'
+        )
+    if as_weight(fields.get("masked")):  # torchtune's, in which false is no mark.
+        found["masked"] = 0
+    for name in (*NAMES, *_ON_MESSAGES):
         if name not in fields or str(fields[name])[:60].strip().lower() in _UNSET:
             continue
         if (weight := as_weight(fields[name])) is not None:
