@@ -180,12 +180,11 @@ def test_recomputed_layers_go_through_a_function_that_takes_use_reentrant():
     assert calls == [False, True], "fp8 layers can't tell their two passes apart"
 
 
-def test_the_trainer_says_whether_it_leaves_first_labels_out_of_its_count():
-    labels = [{"labels": torch.ones(2, 3).long()}]
+def test_labels_that_are_shifted_already_are_all_counted():
+    labels = dict.fromkeys(("labels", "shift_labels"), torch.ones(2, 3).long())
     for kind in ("gpt2", "llama"):
         trainer = Trainer(tiny.model(kind), TrainingArguments("out"))
-        shifts = getattr(trainer, "_loss_shifts_labels", False)
-        assert trainer._get_num_items_in_batch(labels, "cpu") == (4 if shifts else 6)
+        assert trainer._get_num_items_in_batch([labels], "cpu") == 6
 
 
 def test_neftune_is_off_without_the_trainers_own_attribute():

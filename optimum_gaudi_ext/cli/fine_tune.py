@@ -34,7 +34,7 @@ from optimum_gaudi_ext.cli.train_checks import (
 )
 from optimum_gaudi_ext.cli.train_defaults import fit_batches, frozen_dtype, loading_dtype
 from optimum_gaudi_ext.integrations.trial_reports import in_a_sweep
-from optimum_gaudi_ext.modeling.introspection import takes_shifted_labels
+from optimum_gaudi_ext.modeling.loss_form import measured_loss_form
 from optimum_gaudi_ext.modeling.packing import keep_records_apart, obstacle_to_packing
 from optimum_gaudi_ext.modeling.usage import usage_of
 from optimum_gaudi_ext.modeling.versions import require_trainer_support
@@ -129,10 +129,9 @@ class Run:
                 arguments.shape_buckets = _BUCKETS
             say(f"Records are not packed, as {obstacle}. Each has a row of its own.")
         packed, sliced = shared and not obstacle, arguments.context_parallel_size > 1
-        # Its own loss would teach it to copy. Label smoothing shifts the labels itself.
-        copies = (
-            not arguments.label_smoothing_factor and self._can_run and takes_shifted_labels(model)
-        )
+        # BART's decoder takes labels that are shifted already. Label smoothing shifts them itself.
+        form = measured_loss_form(model) if self._can_run else None
+        copies = form and not (form.shifts or arguments.label_smoothing_factor)
         if job.lora:
             name_base(model, public=arguments.push_to_hub)
             if usage_of(self.base.skeleton()).has_own_backward:

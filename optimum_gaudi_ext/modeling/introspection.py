@@ -1,7 +1,7 @@
 """Questions about a model, whatever wraps it."""
 
 import inspect
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
@@ -34,6 +34,13 @@ def is_stock_class(model: Any) -> bool:
     return getattr(transformers, type(model).__name__, None) is type(model)
 
 
+def has_stock_forward(model: Any) -> bool:
+    """Whether the batch goes straight to a `forward` that Transformers wrote."""
+    classes = type(stock_model(model)).__mro__
+    owner = next((one for one in classes if "forward" in vars(one)), None)
+    return owner is not None and getattr(transformers, owner.__name__, None) is owner
+
+
 def is_causal_language_model(model: Any) -> bool:
     name = type(model).__name__
     return name.endswith(("CausalLM", "LMHeadModel")) and not name.startswith(("XLNet", "XLM"))
@@ -47,17 +54,6 @@ def shifts_labels(model: Any) -> bool:
     """Whether it is a Transformers decoder, whose loss is that of each next token."""
     inner = stock_model(model)
     return inner is not None and inner.can_generate() and not is_encoder_decoder(inner)
-
-
-def predicted_labels(batch: Any, shifts: bool) -> torch.Tensor | None:
-    """The labels that a loss is taken over, if the batch has a tensor of them."""
-    labels = batch.get("labels") if isinstance(batch, Mapping) else None
-    if not isinstance(labels, torch.Tensor):
-        return None
-    shifted: torch.Tensor | None = batch.get("shift_labels")
-    if shifted is not None:
-        return shifted
-    return labels[..., 1:] if shifts and labels.dim() > 1 else labels
 
 
 def next_token_vocabulary(model: Any) -> set[int]:
@@ -95,17 +91,6 @@ def dry_run(model: torch.nn.Module) -> Iterator[None]:
             yield
     finally:
         model.train(was_training)
-
-
-def takes_shifted_labels(model: Any) -> bool:
-    """As BART's decoder does. Any other ignores a row's first label, and this measures that."""
-    tokens = torch.tensor([[3, 4, 5]], device=model.device)
-    with dry_run(model):
-        losses = [
-            model(input_ids=tokens, labels=labels, use_cache=False).loss
-            for labels in (tokens, tokens.masked_fill(tokens == 3, IGNORED_LABEL))
-        ]
-    return not torch.allclose(*losses, rtol=1e-6, equal_nan=True)
 
 
 def rounding_tolerance(model: torch.nn.Module, autocast: bool) -> float:

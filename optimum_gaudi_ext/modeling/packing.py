@@ -3,9 +3,10 @@
 In a packed row, `position_ids` start again from 0 where a record does.
 """
 
+import functools
 import inspect
-from collections.abc import Mapping
-from contextlib import ExitStack
+from collections.abc import Iterator, Mapping
+from contextlib import ExitStack, contextmanager
 from typing import Any
 
 import torch
@@ -16,13 +17,16 @@ from transformers import MODEL_FOR_MASKED_LM_MAPPING
 from optimum_gaudi_ext.modeling.introspection import (
     IGNORED_LABEL,
     dry_run,
+    has_stock_forward,
+    outermost_stock_model,
     rounding_tolerance,
     stock_model,
 )
+from optimum_gaudi_ext.runtime.attributes import swapped
 
 _ATTENTION_LAYERS = {"full_attention", "sliding_attention", "chunked_attention"}
 _WINDOWS = ("sliding_window", "attention_chunk_size")
-_OF_PACKED_ROWS = ("position_ids", "seq_idx", "cu_seq_lens_", "max_length_")
+_OF_PACKED_ROWS = ("seq_idx", "cu_seq_lens_", "max_length_")
 _FOR_THE_ROUTER = "mask_is_for_the_router"
 
 
@@ -47,7 +51,8 @@ def obstacle_to_own_mask(model: Any, runner: Any) -> str | None:
 def _obstacle(model: Any, runner: Any, masked_length: int | None) -> str | None:
     model = stock_model(model) or model
     config, name = model.config.get_text_config(), type(model).__name__
-    if "position_ids" not in inspect.signature(type(model).forward).parameters:
+    forwards = (vars(kind)["forward"] for kind in type(model).__mro__ if "forward" in vars(kind))
+    if not any("position_ids" in inspect.signature(one).parameters for one in forwards):
         return f"{name} takes no position_ids"
     if set(getattr(config, "layer_types", None) or ()) - _ATTENTION_LAYERS:
         return f"{name} has recurrent or other layers that no mask holds back"
@@ -98,18 +103,37 @@ def keep_records_apart(model: Any) -> RemovableHandle:
     return handle
 
 
-def for_own_mask(model: Any, batch: Mapping[str, Any], has_router_loss: bool) -> dict[str, Any]:
-    """A packed batch as a model must get it to find the records. With a cache it would not look."""
-    ready = {**batch, "use_cache": False}
-    if not has_router_loss or "labels" not in batch:
-        return ready
-    backbone = stock_model(model).base_model
-    if _without_the_routers_mask not in backbone._forward_pre_hooks.values():
-        backbone.register_forward_pre_hook(_without_the_routers_mask, with_kwargs=True)
-    # The router's loss would count the padding: all that follows the last record with a label.
+@contextmanager
+def own_mask(model: Any, wrapped: Any, routed: Mapping[str, Any] | None) -> Iterator[None]:
+    """Around a step in which the model finds the records itself, as it does only with no cache.
+
+    `routed` is the batch, if there is a router's loss. That would count the padding.
+    """
+
+    def with_mask(mask: torch.Tensor, _: Any, positional: Any, call: dict[str, Any]) -> Any:
+        if may_be_packed(call) and call["input_ids"].shape == mask.shape:
+            mask = mask.to(call["input_ids"].device)
+            call = {**call, "attention_mask": mask, _FOR_THE_ROUTER: True}
+        return positional, call
+
+    inner = outermost_stock_model(model)
+    with ExitStack() as stack:
+        stack.enter_context(swapped(inner.config.get_text_config(), "use_cache", False))
+        if routed and "labels" in routed and has_stock_forward(model):
+            backbone = inner.base_model
+            if _without_the_routers_mask not in backbone._forward_pre_hooks.values():
+                backbone.register_forward_pre_hook(_without_the_routers_mask, with_kwargs=True)
+            hook = functools.partial(with_mask, _before_the_padding(routed))
+            stack.enter_context(wrapped.register_forward_pre_hook(hook, with_kwargs=True))
+        yield
+
+
+def _before_the_padding(batch: Mapping[str, Any]) -> torch.Tensor:
+    """Padding is all that follows the last record with a label."""
     records = (batch["position_ids"] == 0).cumsum(1)
     last = (records * (batch["labels"] != IGNORED_LABEL)).amax(1, keepdim=True).clamp(min=1)
-    return {**ready, "attention_mask": (records <= last).long(), _FOR_THE_ROUTER: True}
+    real: torch.Tensor = records <= last
+    return real.long()
 
 
 def _without_the_routers_mask(_: Any, positional: Any, batch: dict[str, Any]) -> Any:
@@ -118,8 +142,11 @@ def _without_the_routers_mask(_: Any, positional: Any, batch: dict[str, Any]) ->
     return positional, batch
 
 
-def unpacked(batch: Mapping[str, Any]) -> dict[str, Any] | None:
-    """With a padded row for each record, or None if no row is shared. It reads from the device."""
+def unpacked(batch: Mapping[str, Any], with_mask: bool) -> dict[str, Any] | None:
+    """With a padded row for each record, or None if no row is shared. It reads from the device.
+
+    Without a mask it keeps its `position_ids`. No token sees the padding, which is on the right.
+    """
     tokens = batch["input_ids"]
     starts = (batch["position_ids"].cpu() == 0).expand(tokens.shape).clone()
     starts[:, 0] = True
@@ -131,11 +158,12 @@ def unpacked(batch: Mapping[str, Any]) -> dict[str, Any] | None:
         records = values.cpu().flatten(0, 1).tensor_split(places)
         return pad_sequence(list(records), True, filler).to(values.device)
 
-    apart = {"attention_mask": by_record(torch.ones_like(tokens), 0)}
+    apart = {"attention_mask": by_record(torch.ones_like(tokens), 0)} if with_mask else {}
+    dropped = (*_OF_PACKED_ROWS, "position_ids") if with_mask else _OF_PACKED_ROWS
     for key, value in batch.items():
         if torch.is_tensor(value) and value.shape[:2] == tokens.shape:
             value = by_record(value, IGNORED_LABEL if key.endswith("labels") else 0)
-        if not key.startswith(_OF_PACKED_ROWS) and value is not None:
+        if not key.startswith(dropped) and value is not None:
             apart[key] = value
     return apart
 

@@ -1,12 +1,13 @@
 """Has a reference model or a teacher compute as the model that trains, if it is built the same."""
 
+import itertools
 import re
 from collections.abc import Iterable, Iterator
 from typing import Any
 
 import torch
 
-from optimum_gaudi_ext.modeling.introspection import stock_model
+from optimum_gaudi_ext.modeling.introspection import stock_model, stock_models
 from optimum_gaudi_ext.modeling.weights import HALF, cast, hold_all_in_bf16
 from optimum_gaudi_ext.planning.plan import Plan
 
@@ -25,14 +26,13 @@ def models_in(values: Iterable[Any]) -> Iterator[torch.nn.Module]:
 
 def is_twin(other: Any, model: Any) -> bool:
     """Whether it has each of its weights in `model` too, by name and shape, and is not that."""
+    if other is model or type(_inner(other)) is not type(_inner(model)):
+        return False
     mine, theirs = _weights(model), _weights(other)
     own = {id(weight) for _, weight in mine}
     shapes = {name: weight.shape for name, weight in mine}
-    return (
-        type(_inner(other)) is type(_inner(model))
-        and all(shapes.get(name) == weight.shape for name, weight in theirs)
-        and any(id(weight) not in own for _, weight in theirs)
-    )
+    is_alike = all(shapes.get(name) == weight.shape for name, weight in theirs)
+    return is_alike and any(id(weight) not in own for _, weight in theirs)
 
 
 def cast_like(other: Any, model: Any, plan: Plan, may_narrow: bool) -> None:
@@ -48,6 +48,14 @@ def cast_like(other: Any, model: Any, plan: Plan, may_narrow: bool) -> None:
     for name, weight in _tensors(other):
         if name in wide and weight.dtype in HALF:
             cast(weight, torch.float32)
+
+
+def cast_alike(models: Iterable[Any], plan: Plan) -> None:
+    """These models, and those within them: one module may hold both a student and its teacher."""
+    parts = dict.fromkeys(part for one in models for part in (one, *stock_models(one)))
+    for one, other in itertools.product(parts, repeat=2) if plan.trained_weights == "fp32" else ():
+        if one is other or is_twin(one, other):
+            cast_like(one, other, plan, may_narrow=False)
 
 
 def use_autocast(other: Any, accelerator: Any) -> None:

@@ -1,7 +1,6 @@
 """`GaudiAccelerator`: Accelerate's class, on the same plan as the trainer."""
 
 import inspect
-import itertools
 import os
 from collections.abc import Iterable, Sequence
 from dataclasses import fields
@@ -101,9 +100,7 @@ class GaudiAccelerator(SafeStates, Accelerator):  # type: ignore[misc]
         self._ready_model(model)
         if not evaluation_mode:
             engines.cast_weights(model, self.gaudi_plan, self)
-        for one, other in itertools.product([*self._models, model], repeat=2):
-            if one is other or twins.is_twin(one, other):  # Whichever was prepared first.
-                twins.cast_like(one, other, self.gaudi_plan, may_narrow=False)
+        twins.cast_alike([*self._models, model], self.gaudi_plan)
         places = self.device_placement if device_placement is None else device_placement
         if self.gaudi_plan.mode == "lazy" and places and self.distributed_type not in _SHARDING:
             self._move(model)

@@ -9,7 +9,7 @@ import functools
 import inspect
 import math
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, nullcontext
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, ClassVar
 
@@ -28,7 +28,8 @@ from optimum_gaudi_ext.integrations.trial_reports import in_a_sweep, require_a_r
 from optimum_gaudi_ext.modeling import fp8, routers, twins, weights
 from optimum_gaudi_ext.modeling.generation import static_cache_settings
 from optimum_gaudi_ext.modeling.generation_config import any_generation_config_saved
-from optimum_gaudi_ext.modeling.introspection import is_encoder_decoder, shifts_labels, stock_model
+from optimum_gaudi_ext.modeling.introspection import is_encoder_decoder, stock_model
+from optimum_gaudi_ext.modeling.loss_form import LossForm, loss_form
 from optimum_gaudi_ext.modeling.versions import require_trainer_support
 from optimum_gaudi_ext.planning.config import GaudiConfig
 from optimum_gaudi_ext.planning.messages import report
@@ -48,7 +49,11 @@ from optimum_gaudi_ext.training.distributed.epoch_ends import EpochEnds
 from optimum_gaudi_ext.training.flags.isolation import engine_variables_held
 from optimum_gaudi_ext.training.flags.planner import TrainerPlanner, accelerator_args
 from optimum_gaudi_ext.training.guard.guard import Guard, NotFiniteError
-from optimum_gaudi_ext.training.loss.labels import without_first_labels, zero_if_unlabelled
+from optimum_gaudi_ext.training.loss.labels import (
+    EvaluationLosses,
+    for_counting,
+    zero_if_unlabelled,
+)
 from optimum_gaudi_ext.training.loss.share import LossShare
 from optimum_gaudi_ext.training.loss.smoothing import Smoother
 from optimum_gaudi_ext.training.metrics.collector import Metrics
@@ -103,6 +108,7 @@ class GaudiTrainerMixin(_Trainer):
         self.__guard = Guard(self.args, self.__checkpoints)
         self.__epoch_ends = EpochEnds()
         self.__share, self.__neftune = LossShare(), Neftune()
+        self.__form, self.__evaluation_losses = LossForm(), EvaluationLosses()
         self.__loading: str | None = None  # The checkpoint whose weights were loaded last.
         self.__ddp_is_new = self.__summary_is_next = False
         for name in self.gaudi_traits.extra_models:  # A subclass may have set them already.
@@ -112,7 +118,8 @@ class GaudiTrainerMixin(_Trainer):
             super().__init__(*call.positional, **call.keywords)
         self.__restore_ties()
         if type(self.label_smoother) is LabelSmoother:
-            self.label_smoother = Smoother(self.label_smoother, self.__share, self.model)
+            stock, shifts = self.label_smoother, self.__form.shifts
+            self.label_smoother = Smoother(stock, self.__share, self.model, shifts)
         loss = self.__loss(self.model)
         self.__ranks.sequences.check_settings(
             loss.has_function or not loss.is_stock, loss.takes_count
@@ -166,7 +173,7 @@ class GaudiTrainerMixin(_Trainer):
         return model
 
     def __prepare_trained(self, model: torch.nn.Module) -> None:
-        args = self.args
+        args, self.__form = self.args, loss_form(model)
         self.gaudi_plan = self.__planner.prepare(model, args, self.gaudi_plan)
         self.__flags = self.__speed_flags(SpeedFlags.of(args), model)
         if self.gaudi_plan.uses_fp8:
@@ -178,11 +185,11 @@ class GaudiTrainerMixin(_Trainer):
         # Before the move, so that the card holds one copy. Evaluation needs no fp32 weights.
         if self.__will_train or args.pure_bf16:
             self.__cast_weights(model)
-        self.__packed = PackedBatches(self.__planner.report)
+        self.__packed = PackedBatches(self.__planner.report, bool(args.deepspeed or args.fsdp))
 
     def __cast_weights(self, model: torch.nn.Module) -> None:
         engines.cast_weights(model, self.gaudi_plan, self.accelerator)
-        twins.cast_like(model, model, self.gaudi_plan, may_narrow=False)
+        twins.cast_alike([model], self.gaudi_plan)
 
     def __speed_flags(self, asked: SpeedFlags, model: torch.nn.Module) -> SpeedFlags:
         return self.__planner.speed_flags(
@@ -396,10 +403,10 @@ class GaudiTrainerMixin(_Trainer):
         stock = functools.partial(super()._get_num_items_in_batch, device=device)
         if self.__loss(self.model).ignores_count:
             return None
-        misses_shift = shifts_labels(self.model) and not getattr(self, "_loss_shifts_labels", False)
+        is_known, shifts = self.__form != LossForm(), self.__form.shifts
 
         def of_predicted(batches: list[Any]) -> Any:
-            return stock(list(map(without_first_labels, batches)) if misses_shift else batches)
+            return stock([for_counting(one, shifts) for one in batches] if is_known else batches)
 
         count = functools.partial(self.__ranks.count_labels, count=of_predicted)
         if not self.__ranks.step_is_even:
@@ -418,8 +425,8 @@ class GaudiTrainerMixin(_Trainer):
             zero3 = getattr(self.args.deepspeed_plugin, "zero_stage", None) == 3
             routers.keep_gradient(self.model, self.gaudi_plan.uses_fp8, zero3)
         takes_count, place = self.model_accepts_loss_kwargs, self.__steps.micro_batch
-        inputs = self.__records_kept_apart(model, inputs)
         with (
+            self.__records_kept_apart(model, inputs) as inputs,
             self.__count_taken(),
             self.__steps.training(
                 self.model, model, inputs, self.state.global_step, updates
@@ -442,14 +449,14 @@ class GaudiTrainerMixin(_Trainer):
                     self.__ddp_is_new = False
                     loading.warm_up_ddp(model, lambda: step(model, copy.copy(local), scaling.count))
                 loss = scaling.result(step(model, local, scaling.count))
-            loss = zero_if_unlabelled(loss, whole, shifts_labels(self.model))
+            loss = zero_if_unlabelled(loss, whole, self.__form.shifts)
             self.__metrics.count(inputs, self.model, self.processing_class, self.state)
         return loss
 
     def __records_kept_apart(self, wrapped: Any, batch: Any) -> Any:
         if self.__loss(wrapped).is_split:  # Each of those has its own way to part records.
-            return batch
-        return self.__packed.ready(batch, self.model, wrapped, self.__has_router_loss)
+            return nullcontext(batch)
+        return self.__packed.kept_apart(batch, self.model, wrapped, self.__has_router_loss)
 
     @property
     def __has_router_loss(self) -> bool:
@@ -480,11 +487,10 @@ class GaudiTrainerMixin(_Trainer):
         with ExitStack() as stack:
             stack.enter_context(self.__share.micro_batch(coefficients, share / ranks))
             if self.__step_is_cut and not loss.is_split and loss.declared_sum is not False:
-                shifts = shifts_labels(self.model) or getattr(self, "_loss_shifts_labels", False)
                 stack.enter_context(
                     self.__share.taken_by(
                         loss.wrapped,
-                        shifts=shifts,
+                        shifts=self.__form.shifts,
                         takes_count=takes_count,
                         rescales=loss.is_rescaled,
                     )
@@ -510,6 +516,7 @@ class GaudiTrainerMixin(_Trainer):
             takes_count=bool(self.model_accepts_loss_kwargs),
             has_function=self.compute_loss_func is not None,
             declared_sum=getattr(self, "loss_is_scaled_for_ga", None),
+            is_mean_of_labels=self.__form.is_mean_of_labels,
             is_split=self.__ranks.splits_rows,
         )
 
@@ -645,7 +652,11 @@ class GaudiTrainerMixin(_Trainer):
             self.gather_function = gather
             stack.callback(setattr, self, "gather_function", self.accelerator.gather_for_metrics)
             loop = functools.partial(super().evaluation_loop, dataloader, *positional, **keywords)
-            return self.__metrics.evaluate(loop, prefix)
+            self.__evaluation_losses = losses = EvaluationLosses()
+            output = self.__metrics.evaluate(loop, prefix)
+        if self.args.world_size == 1:  # On several ranks, such a batch's loss is 0.
+            losses.mend(output.metrics, f"{prefix}_loss")
+        return output
 
     def prediction_step(
         self, model: Any, inputs: Any, prediction_loss_only: bool, *positional: Any, **keywords: Any
@@ -659,15 +670,19 @@ class GaudiTrainerMixin(_Trainer):
             ):
                 return stock(model, batch, loss_only, *positional, **keywords)
 
-        inputs = inputs if generates else self.__records_kept_apart(model, inputs)
         with ExitStack() as stack:
+            if not generates:
+                inputs = stack.enter_context(self.__records_kept_apart(model, inputs))
             if generates and self.gaudi_plan.trained_weights == "fp32":
                 # generate() calls the encoder itself, whose frozen weights may have 16 bits.
                 stack.enter_context(self.accelerator.autocast())
             batch = stack.enter_context(
                 self.__steps.evaluating(self.model, model, inputs, generates)
             )
-            return self.__ranks.evaluate(step, loss, batch, prediction_loss_only, generates)
+            whole = copy.copy(batch)  # A step may pop the labels.
+            results = self.__ranks.evaluate(step, loss, batch, prediction_loss_only, generates)
+            self.__evaluation_losses.note(results[0], whole, self.__form.shifts)
+            return results
 
     # Saving
 

@@ -291,11 +291,16 @@ def test_a_teacher_with_the_students_weights_gives_its_logits(flags):
 
 
 @pytest.mark.hpu
-@pytest.mark.parametrize("order", [1, -1])
+@pytest.mark.parametrize("order", [1, -1, None])
 def test_in_a_loop_too(order):
     models = [rotary_model().bfloat16(), rotary_model().bfloat16().requires_grad_(False)]
-    one, other = GaudiAccelerator(mixed_precision="bf16").prepare(*models[::order])
-    assert torch.equal(*(model(TOKENS[:, :32].to("hpu")).logits for model in (one, other)))
+    accelerator = GaudiAccelerator(mixed_precision="bf16")
+    if order:
+        one, other = accelerator.prepare(*models[::order])
+    else:  # One module holds both.
+        one, other = accelerator.prepare(torch.nn.ModuleList(models))
+    with accelerator.autocast():
+        assert torch.equal(*(model(TOKENS[:, :32].to("hpu")).logits for model in (one, other)))
 
 
 @pytest.mark.hpu

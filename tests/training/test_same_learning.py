@@ -100,6 +100,88 @@ class Holder(torch.nn.Module):
         return self.inner(input_ids, attention_mask, labels=labels, **keywords)
 
 
+class Narrow(torch.nn.Module):
+    """It takes no label count, and nothing turns its cache off."""
+
+    def __init__(self, inner):
+        super().__init__()
+        self.inner = inner
+
+    def forward(self, input_ids, position_ids=None, labels=None, attention_mask=None):
+        return [self.inner(input_ids, attention_mask, position_ids, labels=labels).loss]
+
+
+@pytest.mark.filterwarnings("ignore:Packed batches are taken apart")
+@pytest.mark.parametrize(
+    ("kind", "packed"), [("dense", False), ("dense", True), ("recurrent", True)]
+)
+def test_a_module_of_the_users_own_around_a_decoder(kind, packed):
+    records, model = oracle.records(9), Narrow(oracle.build(kind))
+    expected = oracle.after_steps(oracle.build(kind), steps_of(records, 3))
+    expected["weights"] = {f"inner.{name}": value for name, value in expected["weights"].items()}
+    oracle.assert_learnt(
+        trainer_for(model, records, packed, gradient_accumulation_steps=3), expected
+    )
+
+
+class Scoring(LlamaForCausalLM):
+    def forward(self, input_ids, labels, **_):
+        score = super().forward(input_ids).logits[:, -1, :1]
+        return {"loss": torch.nn.functional.mse_loss(score, labels)}
+
+
+class Aligned(LlamaForCausalLM):
+    """Its labels are shifted already."""
+
+    def forward(self, input_ids, attention_mask=None, labels=None):
+        output = super().forward(input_ids, attention_mask)
+        if labels is None:
+            return output
+        loss = torch.nn.functional.cross_entropy(output.logits.mT, labels)
+        return type(output)(loss=loss, logits=output.logits)
+
+
+@pytest.mark.parametrize(("kind", "smoothing"), [(Scoring, 0), (Aligned, 0), (Aligned, 1e-7)])
+def test_a_decoder_whose_own_forward_shifts_no_labels(kind, smoothing):
+    def made():
+        model = oracle.build("dense")
+        model.__class__ = kind
+        return model
+
+    def loss(model, micro_batches, _):
+        return model(**transformers.default_data_collator(records))["loss"]
+
+    records = [
+        {"input_ids": row["input_ids"], "labels": [0.5 * n] if kind is Scoring else row["labels"]}
+        for n, row in enumerate(tiny.rows(6))
+    ]
+    flags = {**IN_ORDER, "gradient_accumulation_steps": 3, "per_device_train_batch_size": 2}
+    flags |= {"options": {"train_dataset": records}, "label_smoothing_factor": smoothing}
+    expected = oracle.after_steps(made(), [None], loss_of=loss)
+    oracle.assert_learnt(tiny.trainer(made(), **flags), expected)
+
+
+class PicksItsInputs(GaudiTrainer):
+    def compute_loss(self, model, inputs, **_):
+        picked = {name: inputs.get(name) for name in ("input_ids", "position_ids", "labels")}
+        return model(**picked, attention_mask=inputs.get("attention_mask"), use_cache=False).loss
+
+
+def test_a_loss_of_the_users_own_gets_packed_batches_as_they_were():
+    records = oracle.records(4)
+    expected = oracle.after_steps(oracle.build("experts"), steps_of(records, 1))
+    trainer = trainer_for(oracle.build("experts"), records, True, trainer_class=PicksItsInputs)
+    oracle.assert_learnt(trainer, expected)
+
+
+def test_an_evaluation_leaves_out_a_batch_with_no_labels():
+    records, model = oracle.records(4), oracle.build("dense")
+    for record in records[:2]:
+        record["labels"] = [-100] * len(record["labels"])
+    found = trainer_for(model, records, per_device_eval_batch_size=2).evaluate(records)
+    assert found["eval_loss"] == pytest.approx(oracle.loss(model, [records]).item(), 1e-5)
+
+
 def subclassed():
     model = oracle.build("dense")
     model.__class__ = Subclassed
@@ -130,8 +212,6 @@ FORMS = {
 @pytest.mark.parametrize("form", FORMS)
 def test_whatever_form_the_model_has(form, smoothing):
     records = oracle.records(9)
-    if form == "holder":  # We can't know that a module of the user's own shifts its labels.
-        records = [{**one, "labels": [-100, *one["labels"][1:]]} for one in records]
     expected = oracle.after_steps(FORMS[form](), steps_of(records, 3), smoothing)
     flags = {"gradient_accumulation_steps": 3, "label_smoothing_factor": smoothing}
     oracle.assert_learnt(trainer_for(FORMS[form](), records, **flags), expected)

@@ -33,16 +33,15 @@ class Loss:
     takes_count: bool  # Whether the model is handed `num_items_in_batch`.
     has_function: bool  # Whether there is a `compute_loss_func`.
     declared_sum: bool | None  # The Trainer's `loss_is_scaled_for_ga`.
-    is_split: bool = False  # Whether ranks or devices share a batch in some other way than by rows.
+    is_mean_of_labels: bool  # Whether the model's own loss is.
+    is_split: bool  # Whether ranks or devices share a batch in some other way than by rows.
 
     @property
     def is_rescaled(self) -> bool:
         """Whether we make the model honour the label count: its loss is a mean, used as it is."""
         is_known = self.is_stock or self.scales_for_ranks or self.declared_sum
         uses_count = self.declared_sum is not False and not self.has_function
-        inner = stock_model(self.model)
-        is_mean = inner is not None and not hasattr(inner.config, "ctc_loss_reduction")
-        return bool(is_known and uses_count and is_mean and not self.is_split)
+        return bool(is_known and uses_count and self.is_mean_of_labels and not self.is_split)
 
     @property
     def is_mean_of_rows(self) -> bool:
@@ -57,7 +56,7 @@ class Loss:
         return (
             self.declared_sum is None
             and self.is_mean_of_rows
-            and not (self.is_rescaled or self.is_split)
+            and hasattr(stock_model(self.model).config, "ctc_loss_reduction")
         )
 
     @property

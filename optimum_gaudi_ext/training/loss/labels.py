@@ -1,24 +1,58 @@
-"""Which labels of a batch count towards a model's loss."""
+"""Which labels of a batch count towards a model's loss, and batches that have none."""
 
+import math
 from collections.abc import Mapping
 from typing import Any
 
 import torch
 
-from optimum_gaudi_ext.modeling.introspection import IGNORED_LABEL, predicted_labels
+from optimum_gaudi_ext.modeling.introspection import IGNORED_LABEL
 
 
-def without_first_labels(batch: Any) -> Any:
-    """For a count. Nothing predicts a row's first token, yet stock counts it for GPT-2's kin."""
-    if not isinstance(batch, Mapping) or not torch.is_tensor(batch.get("labels")):
-        return batch
-    return {**batch, "labels": predicted_labels(batch, shifts=True)}
+def predicted_labels(batch: Any, shifts: bool) -> torch.Tensor | None:
+    """The labels that a loss is taken over, if the batch has a tensor of them."""
+    labels = batch.get("labels") if isinstance(batch, Mapping) else None
+    if not isinstance(labels, torch.Tensor):
+        return None
+    shifted: torch.Tensor | None = batch.get("shift_labels")
+    if shifted is not None:
+        return shifted
+    are_tokens = labels.dim() > 1 and labels.shape[-1] > 1 and not labels.is_floating_point()
+    return labels[..., 1:] if shifts and are_tokens else labels
+
+
+def for_counting(batch: Any, shifts: bool) -> Any:
+    """Stock tells by the name of a model's class whether a row's first label counts."""
+    labels = predicted_labels(batch, shifts)
+    return batch if labels is None else {**batch, "labels": labels, "shift_labels": labels}
+
+
+def has_labels(batch: Any, shifts: bool) -> torch.Tensor | None:
+    """None if it has none of the kind that can be ignored."""
+    labels = predicted_labels(batch, shifts)
+    return None if labels is None or labels.is_floating_point() else (labels != IGNORED_LABEL).any()
 
 
 def zero_if_unlabelled(loss: torch.Tensor, batch: Any, shifts: bool) -> torch.Tensor:
     """The mean of no labels is NaN, though its gradient is zero."""
-    labels = predicted_labels(batch, shifts)
-    if labels is None or labels.is_floating_point():
+    if (labelled := has_labels(batch, shifts)) is None:
         return loss
-    has_labels = (labels != IGNORED_LABEL).any().to(loss.device)
-    return torch.where(has_labels, loss, loss.nan_to_num())
+    return torch.where(labelled.to(loss.device), loss, loss.nan_to_num())
+
+
+class EvaluationLosses:
+    """One batch with no labels would make the whole evaluation's loss NaN."""
+
+    def __init__(self) -> None:
+        self._batches: list[tuple[Any, torch.Tensor, int]] = []
+
+    def note(self, loss: Any, batch: Any, shifts: bool) -> None:
+        if loss is not None and (labelled := has_labels(batch, shifts)) is not None:
+            self._batches.append((loss, labelled, len(batch["labels"])))
+
+    def mend(self, metrics: dict[str, float] | None, name: str) -> None:
+        """It reads from the device only after a NaN."""
+        if metrics and math.isnan(metrics.get(name, 0)):
+            kept = [(float(loss), rows) for loss, labelled, rows in self._batches if labelled]
+            if total := sum(rows for _, rows in kept):
+                metrics[name] = sum(loss * rows for loss, rows in kept) / total

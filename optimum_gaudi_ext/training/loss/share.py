@@ -10,7 +10,8 @@ from typing import Any
 
 import torch
 
-from optimum_gaudi_ext.modeling.introspection import IGNORED_LABEL, predicted_labels
+from optimum_gaudi_ext.modeling.introspection import IGNORED_LABEL
+from optimum_gaudi_ext.training.loss.labels import predicted_labels
 
 
 class LossShare:
@@ -50,8 +51,9 @@ class LossShare:
             return positional, keywords
 
         def after(_: Any, positional: Any, output: Any) -> Any:
-            if isinstance(output, tuple) and own is not None:
-                return self.of_mean(output[0], own, self.count), *output[1:]
+            if own is not None and not isinstance(output, dict):  # The loss comes first.
+                parts = [self.of_mean(output[0], own, self.count), *output[1:]]
+                return getattr(type(output), "_make", type(output))(parts)
             if self.count is None or not isinstance(output, dict) or output.get("loss") is None:
                 return None
             router = self.router_loss(output)

@@ -15,9 +15,9 @@ class Smoother(LabelSmoother):
     It also drops a router's loss, and on Transformers 5.3 ignores the step's label count.
     """
 
-    def __init__(self, stock: LabelSmoother, share: LossShare, model: Any) -> None:
+    def __init__(self, stock: LabelSmoother, share: LossShare, model: Any, shifts: bool) -> None:
         super().__init__(stock.epsilon, stock.ignore_index)
-        self._share, self._vocabulary = share, next_token_vocabulary(model)
+        self._share, self._vocabulary = share, next_token_vocabulary(model) if shifts else set()
 
     def __call__(
         self,
