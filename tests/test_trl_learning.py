@@ -77,6 +77,20 @@ def test_a_stream_and_the_evaluation_data_are_unpacked_too():
     oracle.assert_learnt(trainer, expected, tolerance=1e-4)
 
 
+@pytest.mark.hpu
+@pytest.mark.parametrize("flags", [LAZY, {"use_cpu": True}], ids=str)
+def test_sft_accumulates_a_model_that_takes_no_label_count(flags):
+    def model():
+        made = oracle.build("dense")
+        made.accepts_loss_kwargs = False  # As the published Qwen3.5 and Gemma 4 declare.
+        return made
+
+    records = oracle.records(6)
+    sizes = {"per_device_train_batch_size": 2, "gradient_accumulation_steps": 3}
+    trainer = make("SFT", model, records, max_steps=1, **sizes, **flags)
+    oracle.assert_learnt(trainer, oracle.after_steps(model(), [[records]]), tolerance=1e-4)
+
+
 @pytest.fixture
 def checkpoint():
     oracle.build("dense", vocabulary=257).bfloat16().save_pretrained("saved")

@@ -60,7 +60,7 @@ from optimum_gaudi_ext.training.metrics.collector import Metrics
 from optimum_gaudi_ext.training.step.evaluation_results import joined_at_the_end
 from optimum_gaudi_ext.training.step.neftune import Neftune
 from optimum_gaudi_ext.training.step.runner import StepRunner
-from optimum_gaudi_ext.training.traits import TrainerTraits, overridden_names
+from optimum_gaudi_ext.training.traits import TrainerTraits, has_declared_loss, overridden_names
 
 if TYPE_CHECKING:
     _Trainer = Trainer
@@ -472,8 +472,9 @@ class GaudiTrainerMixin(_Trainer):
     def __count_taken(self) -> Iterator[None]:
         """The stock loss then counts labels for any model. `LossShare` applies the count."""
         loss = self.__loss(self.model)
+        uses_count = loss.is_stock or (loss.scales_for_ranks and has_declared_loss(self))
         with ExitStack() as stack:
-            if loss.is_stock and loss.is_rescaled and self.__step_is_cut and not loss.takes_count:
+            if uses_count and loss.is_rescaled and self.__step_is_cut and not loss.takes_count:
                 stack.enter_context(swapped(self, "model_accepts_loss_kwargs", True))
             yield
 

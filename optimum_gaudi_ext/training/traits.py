@@ -31,6 +31,12 @@ class TrainerTraits:
             raise GaudiError(f"extra_models takes a tuple of names: ({self.extra_models!r},).")
 
 
+def has_declared_loss(trainer: Any) -> bool:
+    """Whether its `compute_loss` is that of the class that set its traits, and no subclass's."""
+    declaring: Any = next(one for one in type(trainer).__mro__ if "gaudi_traits" in vars(one))
+    return getattr(trainer.compute_loss, "__func__", None) is declaring.compute_loss
+
+
 def overridden_names(trainer: Any, mixin: type) -> tuple[set[str], set[str]]:
     """What the user's classes define: those that run around `mixin`, and those that run within."""
     known = {mixin, Trainer, object, *trainer.gaudi_traits.stock_saving}

@@ -72,7 +72,7 @@ def combinations():
 def test_any_combination_learns_what_plain_torch_does(case):
     """The second step is short: it has a record and no more on the last of its micro-batches."""
     kind, accumulation, ranks = case["kind"], case["accumulation"], case["ranks"]
-    on_the_cpu = {"use_cpu": True, "torch_compile_backend": "aot_eager"}
+    on_the_cpu = {"use_cpu": True, "torch_compile_backend": "eager"}
     tiny.arguments(**(mode := on_the_cpu if is_on_the_cpu(case) else MODES[case["mode"]]))
     records = oracle.records(2 * ranks * (accumulation + (accumulation > 1)) + 1)
     expected = oracle.after_steps(
