@@ -91,7 +91,7 @@ def test_a_model_that_the_user_compiled_saves_resumes_and_loads_its_best():
         return kind(model=model, args=arguments(**flags | more), **data)
 
     stock = make(transformers.Trainer, transformers.TrainingArguments, output_dir="stock")
-    expected = runs.ending(stock)
+    expected = runs.ending(tiny.counting_right(stock))
     for asked in (None, "out/checkpoint-2"):
         runs.assert_same_ending(runs.ending(make(), resume_from_checkpoint=asked), expected)
     saved = transformers.AutoModelForCausalLM.from_pretrained("out/checkpoint-1")
