@@ -439,7 +439,7 @@ class GaudiTrainerMixin(_Trainer):
                 ranks.scaling(
                     kind, batch, num_items_in_batch, accumulation, updates, place
                 ) as scaling,
-                self.__loss_shared(kind, takes_count, share),
+                self.__loss_shared(kind, batch, takes_count, share),
                 self.__mean_loss_divided(scaling),
                 self.__steps.loss_alone(kind.reads_no_logits),
                 self.__neftune.measuring(model),
@@ -479,14 +479,16 @@ class GaudiTrainerMixin(_Trainer):
             yield
 
     @contextmanager
-    def __loss_shared(self, loss: Loss, takes_count: bool, share: float) -> Iterator[None]:
+    def __loss_shared(
+        self, loss: Loss, batch: Any, takes_count: bool, share: float
+    ) -> Iterator[None]:
         """A loss that is divided by all ranks' labels is multiplied by their number afterwards."""
         args = self.args
         ranks = args.world_size if args.average_tokens_across_devices else 1
         own = getattr(self, "router_aux_loss_coef", None)
         coefficients = routers.coefficients(self.model) if own is None else {"aux_loss": own}
         with ExitStack() as stack:
-            stack.enter_context(self.__share.micro_batch(coefficients, share / ranks))
+            stack.enter_context(self.__share.micro_batch(batch, coefficients, share / ranks))
             if self.__step_is_cut and not loss.is_split and loss.declared_sum is not False:
                 stack.enter_context(
                     self.__share.taken_by(
@@ -666,7 +668,7 @@ class GaudiTrainerMixin(_Trainer):
 
         def step(batch: Any, loss_only: bool) -> Any:
             with (
-                self.__loss_shared(loss, loss.takes_count, 1.0),
+                self.__loss_shared(loss, batch, loss.takes_count, 1.0),
                 self.__steps.loss_alone(loss_only and loss.reads_no_logits),
             ):
                 return stock(model, batch, loss_only, *positional, **keywords)

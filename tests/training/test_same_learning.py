@@ -125,7 +125,7 @@ def test_a_module_of_the_users_own_around_a_decoder(kind, packed):
 
 
 class Scoring(LlamaForCausalLM):
-    def forward(self, input_ids, labels, **_):
+    def forward(self, input_ids, labels):
         score = super().forward(input_ids).logits[:, -1, :1]
         return {"loss": torch.nn.functional.mse_loss(score, labels)}
 
@@ -133,16 +133,27 @@ class Scoring(LlamaForCausalLM):
 class Aligned(LlamaForCausalLM):
     """Its labels are shifted already."""
 
-    def forward(self, input_ids, attention_mask=None, labels=None):
-        output = super().forward(input_ids, attention_mask)
+    def forward(self, input_ids, labels=None):
+        output = super().forward(input_ids)
         if labels is None:
             return output
         loss = torch.nn.functional.cross_entropy(output.logits.mT, labels)
         return type(output)(loss=loss, logits=output.logits)
 
 
-@pytest.mark.parametrize(("kind", "smoothing"), [(Scoring, 0), (Aligned, 0), (Aligned, 1e-7)])
-def test_a_decoder_whose_own_forward_shifts_no_labels(kind, smoothing):
+class ByRecord(LlamaForCausalLM):
+    """Each record counts the same, whatever its length."""
+
+    def forward(self, input_ids, labels):
+        logits, wanted = super().forward(input_ids).logits[:, :-1].mT, labels[:, 1:]
+        losses = torch.nn.functional.cross_entropy(logits, wanted, reduction="none")
+        return {"loss": (losses.sum(1) / (wanted != -100).sum(1).clamp(min=1)).mean()}
+
+
+@pytest.mark.parametrize(
+    ("kind", "smoothing"), [(Scoring, 0), (Aligned, 0), (Aligned, 1e-7), (ByRecord, 0)]
+)
+def test_a_decoder_with_another_kind_of_loss(kind, smoothing):
     def made():
         model = oracle.build("dense")
         model.__class__ = kind
@@ -159,6 +170,24 @@ def test_a_decoder_whose_own_forward_shifts_no_labels(kind, smoothing):
     flags |= {"options": {"train_dataset": records}, "label_smoothing_factor": smoothing}
     expected = oracle.after_steps(made(), [None], loss_of=loss)
     oracle.assert_learnt(tiny.trainer(made(), **flags), expected)
+
+
+def test_measuring_a_loss_leaves_the_models_buffers_alone():
+    model = Narrow(oracle.build("dense"))
+    model.register_buffer("calls", torch.zeros(()))
+    model.register_forward_hook(lambda module, *_: (module.calls.add_(1), None)[1])
+    trainer_for(model, oracle.records(2)).train()
+    assert model.calls == 1
+
+
+def test_label_smoothing_takes_a_batchs_own_shifted_labels():
+    rows = [{**row, "shift_labels": row["labels"].roll(2)} for row in tiny.rows(4)]
+    flags = {"label_smoothing_factor": 0.1, "max_steps": 1, "remove_unused_columns": False}
+    batch = transformers.default_data_collator(rows)
+    logits = oracle.build("dense")(batch["input_ids"], batch["attention_mask"]).logits.mT
+    expected = torch.nn.functional.cross_entropy(logits, batch["shift_labels"], label_smoothing=0.1)
+    trainer = tiny.trainer(oracle.build("dense"), options={"train_dataset": rows}, **flags)
+    assert trainer.train().training_loss == pytest.approx(expected.item(), 1e-5)
 
 
 class PicksItsInputs(GaudiTrainer):

@@ -17,16 +17,20 @@ from optimum_gaudi_ext.training.loss.labels import predicted_labels
 class LossShare:
     def __init__(self) -> None:
         self.count: Any = None  # What the model was handed last.
+        self.shift_labels: Any = None  # The batch's own, which a loss takes before its `labels`.
         self._coefficients: Mapping[str, float] = {}
         self._router_share = 1.0
 
     @contextmanager
-    def micro_batch(self, coefficients: Mapping[str, float], router_share: float) -> Iterator[None]:
+    def micro_batch(
+        self, batch: Any, coefficients: Mapping[str, float], router_share: float
+    ) -> Iterator[None]:
         self._coefficients, self._router_share = coefficients, router_share
+        self.shift_labels = batch.get("shift_labels") if isinstance(batch, Mapping) else None
         try:
             yield
         finally:
-            self._router_share, self.count = 1.0, None
+            self._router_share, self.count, self.shift_labels = 1.0, None, None
 
     @contextmanager
     def taken_by(

@@ -30,9 +30,11 @@ class Smoother(LabelSmoother):
         # A subclass that hands over logits of its own making has aligned them too.
         if isinstance(model_output, ModelOutput) and logits.shape[-1] in self._vocabulary:
             shift_labels = True
-        if shift_labels:  # Prompt tuning puts tokens in front.
-            logits, labels = logits[..., -labels.shape[-1] : -1, :], labels[..., 1:]
         share = self._share
+        if shift_labels and getattr(share.shift_labels, "shape", None) == logits.shape[:-1]:
+            labels = share.shift_labels.to(logits.device)
+        elif shift_labels:  # Prompt tuning puts tokens in front.
+            logits, labels = logits[..., -labels.shape[-1] : -1, :], labels[..., 1:]
         count = share.count if num_items_in_batch is None else num_items_in_batch
         mean = super().__call__({"logits": logits.float()}, labels)  # type: ignore[no-untyped-call]
         loss = share.of_mean(mean, count_labels(labels), count)
