@@ -11,7 +11,8 @@ TRAINER_TESTS := tests/test_contracts.py tests/checkpoints/test_contracts.py \
 	tests/parallel/test_context_parallel.py \
 	tests/parallel/test_data_parallel.py tests/training/test_trainer.py \
 	$(addprefix tests/training/test_,trainer_on_hpu.py attention.py buckets.py metrics.py \
-	host_reads.py lazy_mode.py optimizer.py seq2seq.py)
+	host_reads.py lazy_mode.py optimizer.py seq2seq.py) \
+	tests/training/test_same_learning.py::test_whatever_form_the_model_has
 PEER_TESTS := tests/integrations/test_optimum_habana.py
 TEST_ENVIRONMENTS := .venv/.dev .venv-4.55/.ready .venv-5.3/.ready .venv-peer/.ready \
 	.venv-extras/.ready

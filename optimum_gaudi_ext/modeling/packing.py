@@ -8,6 +8,7 @@ import inspect
 from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from typing import Any
+from weakref import WeakKeyDictionary
 
 import torch
 from torch.nn.utils.rnn import pad_sequence
@@ -28,6 +29,8 @@ _ATTENTION_LAYERS = {"full_attention", "sliding_attention", "chunked_attention"}
 _WINDOWS = ("sliding_window", "attention_chunk_size")
 _OF_PACKED_ROWS = ("seq_idx", "cu_seq_lens_", "max_length_")
 _FOR_THE_ROUTER = "mask_is_for_the_router"
+# By model and attention, since a test batch reads from the device.
+_tried: WeakKeyDictionary[Any, dict[str, str | None]] = WeakKeyDictionary()
 
 
 def may_be_packed(batch: Any) -> bool:
@@ -45,11 +48,16 @@ def obstacle_to_packing(model: Any, length: int, can_run: bool) -> str | None:
 
 def obstacle_to_own_mask(model: Any, runner: Any) -> str | None:
     """The same, where the model makes its mask. `runner` is None, or can run it on a test batch."""
-    return _obstacle(model, runner, None)
+    model = stock_model(model) or model
+    known, attention = _tried.setdefault(model, {}), model.config._attn_implementation
+    if runner is None:
+        return _obstacle(model, None, None)
+    if attention not in known:
+        known[attention] = _obstacle(model, runner, None)
+    return known[attention]
 
 
 def _obstacle(model: Any, runner: Any, masked_length: int | None) -> str | None:
-    model = stock_model(model) or model
     config, name = model.config.get_text_config(), type(model).__name__
     forwards = (vars(kind)["forward"] for kind in type(model).__mro__ if "forward" in vars(kind))
     if not any("position_ids" in inspect.signature(one).parameters for one in forwards):

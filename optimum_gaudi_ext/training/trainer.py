@@ -109,6 +109,8 @@ class GaudiTrainerMixin(_Trainer):
         self.__epoch_ends = EpochEnds()
         self.__share, self.__neftune = LossShare(), Neftune()
         self.__form, self.__evaluation_losses = LossForm(), EvaluationLosses()
+        is_sharded = bool(self.args.deepspeed or self.args.fsdp)
+        self.__packed = PackedBatches(self.__planner.report, is_sharded)
         self.__loading: str | None = None  # The checkpoint whose weights were loaded last.
         self.__ddp_is_new = self.__summary_is_next = False
         for name in self.gaudi_traits.extra_models:  # A subclass may have set them already.
@@ -161,6 +163,8 @@ class GaudiTrainerMixin(_Trainer):
     def create_accelerator_and_postprocess(self) -> None:
         # The first hook that sees the model: TRL and PEFT have made it, and it has not moved yet.
         super().create_accelerator_and_postprocess()
+        if not self.is_deepspeed_enabled:  # Transformers 5.3 has it divide the loss a second time.
+            self.accelerator.gradient_accumulation_steps = 1
         load_models_on_the_cpu(self.args)  # For a reference model, which is loaded after this.
         self.__ranks = RankBalance(self.args, self.accelerator, self.get_tp_size() > 1)
         self.__buckets = ShapeBuckets(autocast=self.accelerator.mixed_precision != "no")
@@ -185,7 +189,6 @@ class GaudiTrainerMixin(_Trainer):
         # Before the move, so that the card holds one copy. Evaluation needs no fp32 weights.
         if self.__will_train or args.pure_bf16:
             self.__cast_weights(model)
-        self.__packed = PackedBatches(self.__planner.report, bool(args.deepspeed or args.fsdp))
 
     def __cast_weights(self, model: torch.nn.Module) -> None:
         engines.cast_weights(model, self.gaudi_plan, self.accelerator)

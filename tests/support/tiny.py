@@ -83,7 +83,12 @@ def stock_trainer(network=None, trainer_class=Trainer, options=None, **flags):
 
 
 def counting_right(stock):
-    """Of GPT-2, and on Transformers 5.3 of any decoder, stock counts each row's first label."""
+    """Of GPT-2, and on Transformers 5.3 of any decoder, stock counts each row's first label.
+
+    That release also divides each gradient by the accumulation steps once too often.
+    """
+    if not stock.is_deepspeed_enabled:
+        stock.accelerator.gradient_accumulation_steps = 1
 
     def without_the_first(batch):
         labels = batch["labels"] if hasattr(batch, "keys") and "labels" in batch else None
