@@ -100,7 +100,7 @@ def publish(staged: Path, target: Path, outdated: Collection[str] = ()) -> None:
     switch.mkdir()
     try:
         staged.rename(switch / "new")
-        names = {*files_in(switch / "new"), *outdated}
+        names = {*files_in(switch / "new"), *(n for n in outdated if (target / n).is_file())}
         if _link_old_files(target, switch, names):
             for name in names:
                 (target / name).parent.mkdir(parents=True, exist_ok=True)

@@ -3,10 +3,12 @@
 import os
 import re
 from collections.abc import Iterator
+from fnmatch import fnmatchcase
 from pathlib import Path
 from typing import Any
 
 from optimum_gaudi_ext.checkpoints.inputs import holders
+from optimum_gaudi_ext.cli import companions
 from optimum_gaudi_ext.cli.job import Job
 from optimum_gaudi_ext.cli.publishing import ADAPTER
 from optimum_gaudi_ext.planning.messages import GaudiError
@@ -16,13 +18,12 @@ _PATH_FLAGS = (
     *("deepspeed", "fsdp_config", "accelerator_config"),
 )
 _CHECKPOINT = re.compile(r"checkpoint-\d+")
-# Our working files, and what Transformers and PEFT call those of a model.
-_WRITTEN = re.compile(
-    r"\.(partial|gaudi)-.*|\.switch|_gaudi_undo|global_step\d+|README\.md|training_args\.bin"
-    r"|((adapter|gaudi|generation|tokenizer|\w*processor)_)?config\.json"
-    r"|(adapter_|pytorch_)?model(-\d+-of-\d+)?\.(safetensors|bin)(\.index\.json)?"
-    r"|(tokenizer|vocab|added_tokens|special_tokens_map|tekken)\.json|(vocab|merges)\.txt|.*\.model"
-    r"|chat_template\.(jinja|json)|additional_chat_templates"
+# Our working files, and a model's.
+_WRITTEN = (
+    *(".partial-*", ".gaudi-*", ".switch", "_gaudi_undo", "global_step*"),
+    *("README.md", "training_args.bin", "gaudi_config.json", "adapter_config.json"),
+    *("*model*.safetensors*", "*model*.bin*"),
+    *(pattern.partition("/")[0] for pattern in companions.PATTERNS),
 )
 
 
@@ -30,12 +31,9 @@ def require_inputs_spared(
     folder: Path, job: Job, given: dict[str, Any], flags_file: str | None
 ) -> None:
     entries = sorted(folder.iterdir()) if folder.is_dir() else []
-    # The result gets the files that come with its base.
-    base = Path(job.model).glob("*") if os.path.isdir(job.model) else ()
-    saved = {file.name for file in base if file.is_file()}
-    saved |= {ADAPTER} if job.lora and job.lora.merge else set()
+    saved = (*_WRITTEN, ADAPTER) if job.lora and job.lora.merge else _WRITTEN
     checkpoints = [one for one in entries if _CHECKPOINT.fullmatch(one.name)]
-    written = [one for one in entries if one.name in saved or _WRITTEN.fullmatch(one.name)]
+    written = [one for one in entries if any(fnmatchcase(one.name, name) for name in saved)]
     for flag, name in _inputs(job, given, flags_file):
         source = os.path.expanduser(name)
         places = holders(source, [*checkpoints, *written])

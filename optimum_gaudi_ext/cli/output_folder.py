@@ -1,6 +1,6 @@
 """An empty output folder starts a run, one with the same fingerprint resumes, any other refuses.
 
-The `checkpoints` package is imported late, since --preview imports no torch.
+What needs torch is imported late, for the sake of --preview.
 """
 
 import glob
@@ -134,7 +134,7 @@ class OutputFolder:
         self._start_or_resume(before, checkpoints)
         self._refuse_a_mix(bool(given.get("lora_rank") and not given.get("merge")))
         if self.resume and not self._continued:
-            self._before = run_file.read(self.checkpoints_to_resume[0].resolve().parent)
+            self._before = _run_of(self.checkpoints_to_resume[0])
         if self.resume and "save_total_limit" not in given:
             # Our default must not delete what the run was asked to keep. If that is unknown, all.
             before = before if before or checkpoints else self._before
@@ -241,6 +241,14 @@ class OutputFolder:
     def _write(self, facts: Run) -> None:
         limit = self._arguments.save_total_limit
         run_file.write(self._path, self._run | {"save_total_limit": limit} | facts)
+
+
+def _run_of(checkpoint: Path) -> Run:
+    """A later run in its folder may have had other rows."""
+    from optimum_gaudi_ext.cli.provenance import Provenance
+
+    run = run_file.read(checkpoint.resolve().parent)
+    return run and {**run, "data": Provenance([checkpoint]).recipe.rows}
 
 
 def _last_start(folder: Path, run: Run) -> "Start":

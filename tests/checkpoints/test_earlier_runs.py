@@ -76,6 +76,7 @@ def test_a_run_that_died_before_its_first_checkpoint(history):
     step, ending = resumed(name, output_dir="moved")
     assert step == (2 if origin else 0)
     runs.assert_same_ending(ending, expected)
+    assert not any(path.is_symlink() for path in Path("moved").rglob("*"))
     assert Path("moved", earlier_runs.FILE).exists() == (history == "from elsewhere")
 
 

@@ -278,6 +278,16 @@ def test_a_run_of_the_second_release_gets_its_own_split_again_if_its_rows_are_go
     assert losses(output)[-1] == pytest.approx(unbroken, abs=2e-4)
 
 
+def test_such_a_run_is_refused_with_the_cause_if_its_tokens_are_others_now(capsys):
+    shutil.copytree(SECOND_RELEASE / "train", ".", dirs_exist_ok=True)
+    tiny.save_language_model("tiny")
+    Path("outputs/full/.gaudi-rows").unlink()
+    with Path("data.jsonl").open("a") as file:
+        file.write(json.dumps(pair("new")))
+    assert main(f"{SECOND_JOB} --output_dir outputs/full".split()) == 2
+    assert "begun by release 0.2.0, and its .gaudi-rows is gone" in capsys.readouterr().err
+
+
 def message_of(form, text, thought, is_learnt):
     """A reply as each tool's files have it."""
     inline = f"<think>\n{thought}\n</think>\n\n{text}" if thought else text

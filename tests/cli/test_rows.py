@@ -1,5 +1,6 @@
 """From records to rows of tokens."""
 
+import itertools
 import json
 import random
 import tracemalloc
@@ -16,6 +17,7 @@ from optimum_gaudi_ext.cli.data.columns import Columns
 from optimum_gaudi_ext.cli.data.reading import Data
 from optimum_gaudi_ext.cli.data.rows import pack, pack_and_hold_out
 from optimum_gaudi_ext.cli.data.sequences import Sequences
+from optimum_gaudi_ext.cli.data.spool import Spool
 from tests.support import tiny
 
 TURNS = "{% for m in messages %}<{{ m.role[0] }}>{{ m.content }}<end>{% endfor %}"
@@ -150,23 +152,30 @@ def test_a_chat_that_cannot_be_written_is_named():
         list(Sequences(data({"messages": CHAT}), tokenizer, 64))
 
 
-@pytest.mark.parametrize("name", ["a.txt", "one-line.txt", "a.json", "a.csv"])
-def test_memory_does_not_grow_with_the_file(name):
+@pytest.mark.parametrize(
+    ("name", "kept"),
+    [
+        *((name, lambda data: data) for name in ("a.txt", "one-line.txt", "a.json", "a.csv")),
+        ("a.txt", Spool),
+    ],
+    ids=["a.txt", "one-line.txt", "a.json", "a.csv", "as from a pipe"],
+)
+def test_memory_does_not_grow_with_the_file(name, kept):
     class Tokens:  # A token for 50 characters, to be quick.
         eos_token_id = sep_token_id = bos_token_id = 0
         bos_token = eos_token = None
 
         def __call__(self, texts, **_):
-            return {"input_ids": [[1] * (len(text) // 50) for text in texts]}
+            return {"input_ids": [[next(ids)] * (len(text) // 50) for text in texts]}
 
-    peaks = []
+    peaks, ids = [], itertools.count(1)  # No two records are equal.
     for count in (300, 3000):
         texts = ["word " * 400] * count
         as_json = json.dumps([{"text": text} for text in texts])
         as_text = (" " if name == "one-line.txt" else "\n").join(["text", *texts])
         Path(name).write_text(as_json if name == "a.json" else as_text)
         tracemalloc.start()
-        rows, _ = pack_and_hold_out(Sequences(Data([name], Columns()), Tokens(), 64), 64)
+        rows, _ = pack_and_hold_out(Sequences(kept(Data([name], Columns())), Tokens(), 64), 64)
         peaks.append(tracemalloc.get_traced_memory()[1])
         tracemalloc.stop()
         assert rows.tokens > 35 * count

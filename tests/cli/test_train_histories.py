@@ -132,6 +132,15 @@ def test_the_same_command_goes_on_once_its_origin_was_rotated_away(job, capsys):
     assert resumed_step(job, capsys) == 3
 
 
+def test_an_earlier_runs_checkpoint_is_compared_with_its_own_data(job):
+    assert main(job) == 0
+    Path("data.txt").write_text(Path("data.txt").read_text().replace("fox", "cat"))
+    for step in (2, 4):
+        named = ["--resume_from_checkpoint", f"out/checkpoint-{step}"]
+        with pytest.warns(GaudiWarning, match="other data"):
+            assert main([*job, *named, "--save_strategy", "no"]) == 0
+
+
 def test_a_released_run_that_went_back_goes_on_from_there(job, capsys):
     assert main(job) == 0
     left = hashlib.sha256(Path("out/checkpoint-4/trainer_state.json").read_bytes()).hexdigest()

@@ -46,6 +46,7 @@ def assert_refused(words, capsys):
         "--data out/checkpoint-1/*.txt",
         "--data ~/out/checkpoint-1/more.txt",
         "--data out/README.md",
+        "--data out/NOTICE.txt",
         "--eval_data out/checkpoint-1/more.txt",
         "--chat_template out/chat_template.jinja",
         "--chat_template out/checkpoint-2",
@@ -74,7 +75,7 @@ def test_an_input_that_would_be_lost_stops_the_run_first(job, flags, capsys, mon
     Path("links").mkdir()
     for link, target in links.items():
         Path(link).symlink_to(Path(target).absolute())
-    for name in ("checkpoint-1/more.txt", "README.md", "chat_template.jinja"):
+    for name in ("checkpoint-1/more.txt", "README.md", "NOTICE.txt", "chat_template.jinja"):
         Path("out", name).write_text(TEXT)
     Path("out/checkpoint-1/empty.json").write_text(json.dumps({}))
     GaudiConfig().save_pretrained("out")
