@@ -100,7 +100,8 @@ def make_trainer(system, options, size, on_hpu):
         from optimum_gaudi_ext import GaudiTrainer as Trainer
         from optimum_gaudi_ext import GaudiTrainingArguments
 
-        args = GaudiTrainingArguments(**flags, **gaudi, shape_buckets=options.buckets)
+        ours = {"shape_buckets": options.buckets, "pure_bf16": pure_bf16}
+        args = GaudiTrainingArguments(**flags, **gaudi, **ours)
     rows = make_rows(options.lengths, size, options.steps)
     model = make_model(options.model, size)
     model = model.bfloat16() if pure_bf16 else model
