@@ -1,7 +1,8 @@
 """What the simulated device has counted."""
 
 import sys
-from dataclasses import dataclass
+import threading
+from dataclasses import dataclass, replace
 from typing import Any
 
 
@@ -14,6 +15,28 @@ class Counts:
     graph_cuts: int = 0
     distinct_graphs: int = 0
     pending_operators: int = 0
+    compiled_operators: int = 0
+    compiled_graphs: int = 0
+
+
+@dataclass
+class CompilerTotals:
+    """The stand-in `hpu_backend` keeps these, as the native device can't tell who calls it."""
+
+    operators: int = 0
+    graphs: int = 0
+    # Tracing computes small constants on the device, which is no work of a step.
+    traced_operators: int = 0
+    traced_reads: int = 0
+
+
+compiler_totals = CompilerTotals()
+threads_in_graph: set[int] = set()
+
+
+def is_in_compiled_graph() -> bool:
+    """Whether this thread is running a graph of `hpu_backend`. Tracing one is not running it."""
+    return threading.get_ident() in threads_in_graph
 
 
 def loaded_device() -> Any:
@@ -23,4 +46,13 @@ def loaded_device() -> Any:
 def read_counts() -> Counts:
     """Return this process's counts, all zero until the stand-in SDK has loaded."""
     device = loaded_device()
-    return Counts() if device is None else Counts(*device.native.counts())
+    if device is None:
+        return Counts()
+    counts = Counts(*device.native.counts())
+    return replace(
+        counts,
+        operators=counts.operators - compiler_totals.traced_operators,
+        host_reads=counts.host_reads - compiler_totals.traced_reads,
+        compiled_operators=compiler_totals.operators,
+        compiled_graphs=compiler_totals.graphs,
+    )

@@ -1,19 +1,25 @@
 """`hpu_backend`: traces forward and backward, then runs the graphs as they are."""
 
-from collections.abc import Sequence
+import threading
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any
 
 import torch
 from functorch.compile import make_boxed_func
 from torch._dynamo.backends.common import aot_autograd
+from torch._dynamo.callback import callback_handler
 
 from habana_frameworks.torch.utils.internal import is_lazy
+from optimum_gaudi_ext.simulator.counts import compiler_totals, read_counts, threads_in_graph
 
 
 def hpu_backend(graph: torch.fx.GraphModule, example_inputs: Sequence[Any], **options: Any) -> Any:
     if is_lazy():
         raise RuntimeError("torch.compile needs eager mode (PT_HPU_LAZY_MODE=0).")
-    return aot_autograd(fw_compiler=_runnable, bw_compiler=_runnable)(graph, example_inputs)
+    compiled = aot_autograd(fw_compiler=_runnable, bw_compiler=_runnable)(graph, example_inputs)
+    compiler_totals.graphs += 1  # Only now, as dynamo may start again from within the compiler.
+    return compiled
 
 
 def _runnable(graph: torch.fx.GraphModule, example_inputs: Sequence[Any]) -> Any:
@@ -22,4 +28,31 @@ def _runnable(graph: torch.fx.GraphModule, example_inputs: Sequence[Any]) -> Any
         if node.target in (torch.ops.aten.view.default, torch.ops.aten._unsafe_view.default):
             node.target = torch.ops.aten.reshape.default
     graph.recompile()
-    return make_boxed_func(graph.forward)
+
+    def run(*inputs: Any) -> Any:
+        before = read_counts().operators
+        threads_in_graph.add(threading.get_ident())
+        try:
+            return graph.forward(*inputs)
+        finally:
+            threads_in_graph.discard(threading.get_ident())
+            compiler_totals.operators += read_counts().operators - before
+
+    return make_boxed_func(run)
+
+
+@contextmanager
+def _uncounted_tracing(*args: Any, **kwargs: Any) -> Iterator[None]:
+    before = read_counts()
+    try:
+        with _install_callbacks(*args, **kwargs):
+            yield
+    finally:
+        after = read_counts()
+        compiler_totals.traced_operators += after.operators - before.operators
+        compiler_totals.traced_reads += after.host_reads - before.host_reads
+
+
+# Each compilation runs in this block. A plain callback would not outlive `torch.compiler.reset()`.
+_install_callbacks = callback_handler.install_callbacks
+vars(callback_handler)["install_callbacks"] = _uncounted_tracing
