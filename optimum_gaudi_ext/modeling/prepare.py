@@ -42,6 +42,8 @@ def prepare_model(
     layers, dtypes = list(_layers(model)), {weight.dtype for weight in model.parameters()}
     for replacement in REPLACEMENTS:
         why_not = no_kernels if replacement.is_kernel else None
+        if plan.mode not in replacement.modes:
+            why_not = f"the SDK has no such kernel in {plan.mode} mode"
         if replacement.name in skipped:
             why_not = "named by --skip_replacements"
         matched = [] if why_not else list(filter(replacement.matches, layers))

@@ -9,6 +9,10 @@ from typing import Any
 
 import torch
 
+from optimum_gaudi_ext.planning.inputs import Mode
+
+ALL_MODES: tuple[Mode, ...] = ("compile", "eager", "lazy")
+
 
 @dataclass(frozen=True)
 class Example:
@@ -22,7 +26,11 @@ class Example:
 
 @dataclass(frozen=True)
 class Replacement:
-    """A change to each layer that `matches`, made on the HPU unless the user skips it by name."""
+    """A change to each layer that `matches`, made on the HPU unless the user skips it by name.
+
+    What it leaves in the forward pass must compile with no break, so it keeps no Python state
+    there. `compiling.opaque` is for the work that layers share.
+    """
 
     name: str
     matches: Callable[[Any], bool]
@@ -31,6 +39,7 @@ class Replacement:
     # A kernel of the SDK. Those ignore autocast's lists, and `--attn_implementation` can stop them.
     is_kernel: bool = True
     examples: Callable[[Any], Iterable[Example]] = lambda layer: ()
+    modes: tuple[Mode, ...] = ALL_MODES  # Those in which the SDK has its kernel.
 
 
 def forward_replacement(
@@ -39,6 +48,7 @@ def forward_replacement(
     forward: Callable[..., Any],
     is_kernel: bool = True,
     examples: Callable[[Any], Iterable[Example]] | None = None,
+    modes: tuple[Mode, ...] = ALL_MODES,
 ) -> Replacement:
     """Gives each layer that matches this `forward`, and leaves its class alone.
 
@@ -64,7 +74,7 @@ def forward_replacement(
         return [_example_for(layer, forward)] if is_kernel and hasattr(layer, "weight") else []
 
     examples = examples or by_its_weights
-    return Replacement(name, is_free_and_matches, apply, undo, is_kernel, examples)
+    return Replacement(name, is_free_and_matches, apply, undo, is_kernel, examples, modes)
 
 
 def _example_for(layer: Any, forward: Callable[..., Any]) -> Example:
