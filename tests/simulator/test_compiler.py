@@ -45,3 +45,28 @@ def test_graphs_and_their_operators_are_counted_but_tracing_is_not():
     assert all(steps("operators"))
     assert read_counts().compiled_operators == totals[-1].compiled_operators
     assert inside == [True, True, False]
+
+
+@pytest.mark.simulated
+def test_it_checks_options_mutates_inside_the_graph_and_frees_activations_as_it_goes():
+    importlib.import_module("habana_frameworks.torch")
+
+    def function(x, calls):
+        calls.add_(1)
+        scales = [x * n for n in range(2, 10)]
+        return sum(scale.sin().sum() for scale in scales)
+
+    x, calls = torch.ones(9999, device="hpu", requires_grad=True), torch.zeros(1, device="hpu")
+    with pytest.raises(Exception, match="no option max_autotune"):
+        torch.compile(function, backend="hpu_backend", options={"max_autotune": True})(x, calls)
+
+    before = read_counts()
+    loss = torch.compile(function, backend="hpu_backend", options={"inference": False})(x, calls)
+    after = read_counts()
+    assert after.operators - before.operators == after.compiled_operators
+    assert calls.item() == 1
+
+    held = torch.hpu.memory_allocated()
+    torch.hpu.reset_peak_memory_stats()
+    loss.backward()
+    assert torch.hpu.max_memory_allocated() - held < 2 * x.nbytes
