@@ -1,4 +1,8 @@
-"""The SDK's `mixture_of_experts` operator, for plainly gated experts with no bias."""
+"""The SDK's `mixture_of_experts` operator, for plainly gated experts with no bias.
+
+It is a kernel only in lazy mode and in a compiled graph. Elsewhere it runs every expert on every
+token, so such a call takes the static form.
+"""
 
 import functools
 from collections.abc import Iterator
@@ -15,7 +19,7 @@ from optimum_gaudi_ext.modeling.replacement import (
     sample,
     samples,
 )
-from optimum_gaudi_ext.runtime import card
+from optimum_gaudi_ext.runtime import card, sdk
 
 _ACTIVATIONS: dict[str, Any] = {
     "silu": functional.silu,
@@ -43,7 +47,8 @@ def matches(layer: Any) -> bool:
 
 
 def forward(self: Any, hidden_states: torch.Tensor, top_k_index: Any, top_k_weights: Any) -> Any:
-    if hidden_states.device.type != "hpu" or product_dtype(self.down_proj) == torch.float16:
+    fits = hidden_states.device.type == "hpu" and product_dtype(self.down_proj) != torch.float16
+    if not (fits and (torch.compiler.is_compiling() or sdk.loaded_mode() == "lazy")):
         return type(self).forward(self, hidden_states, top_k_index, top_k_weights)
     weights = (self.gate_up_proj, self.down_proj)
     return _fused(self.fused_activation, top_k_index, hidden_states, top_k_weights, *weights)
@@ -78,4 +83,6 @@ def examples(layer: Any) -> Iterator[Example]:
     )
 
 
-FUSED_EXPERTS = forward_replacement("fused_experts", matches, forward, examples=examples)
+FUSED_EXPERTS = forward_replacement(
+    "fused_experts", matches, forward, examples=examples, modes=("lazy", "compile")
+)

@@ -3,7 +3,9 @@
 from typing import Any
 
 import torch
+from torch._subclasses.fake_tensor import is_fake
 
+from habana_frameworks.torch import _device
 from habana_frameworks.torch._fused import fused_operator
 
 _MOST_EXPERTS = 64
@@ -36,8 +38,22 @@ _operator = fused_operator(
 )
 
 
-def _checked(x: Any, table: Any, shares: Any, *rest: Any) -> torch.Tensor:
+def _loop(x: Any, table: Any, shares: Any, lists: Any, permuted: bool, activation: str) -> Any:
+    """Every expert on every token. An expert's number is its place in the lists."""
+    each = shares.new_zeros(len(x), len(lists[0])).scatter_add(1, table, shares)
+    total = torch.zeros_like(x)
+    for number, weights in enumerate(zip(*lists, strict=True)):
+        *gate_and_up, down = (weight.T if permuted else weight for weight in weights)
+        gate, up = (x @ torch.cat(gate_and_up, dim=1)).chunk(2, dim=-1)
+        result = (getattr(torch.nn.functional, activation)(gate) * up) @ down
+        total = total + result * each[:, number, None]
+    return total
+
+
+def _checked(x: Any, table: Any, shares: Any, *rest: Any) -> Any:
     *lists, permuted, activation, first, last = rest
+    if not (_device.LAZY or is_fake(x)):  # Only lazy mode and the compiler reach the kernel.
+        return _loop(x, table, shares, lists, permuted, activation)
     count, weights = last - first + 1, [weight for one in lists for weight in one]
     rules = {
         "fp32 or bf16": x.dtype in (torch.float32, torch.bfloat16),
