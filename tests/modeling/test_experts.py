@@ -8,12 +8,16 @@ from unittest import mock
 import pytest
 import torch
 from peft import LoraConfig, get_peft_model
+from torch.utils.checkpoint import checkpoint
 from torch.utils.flop_counter import FlopCounterMode
 from transformers import AutoModelForCausalLM, MixtralConfig
 from transformers.models.mixtral.modeling_mixtral import MixtralExperts
 
-from optimum_gaudi_ext.modeling.experts import static_experts
+from optimum_gaudi_ext.modeling.experts import STATIC_EXPERTS, static_experts
+from optimum_gaudi_ext.modeling.fused_experts import FUSED_EXPERTS
+from optimum_gaudi_ext.modeling.short_routers import SHORT_ROUTERS
 from optimum_gaudi_ext.runtime import card
+from optimum_gaudi_ext.simulator import read_counts
 from tests.support import architectures, tiny
 from tests.support.counting import InSteps
 
@@ -81,6 +85,74 @@ def test_they_train_with_a_router_loss_no_read_and_no_late_graph(name, flags, fu
     assert (kernel.called, sum(counted.reads), counted.graphs[-1]) == (fused, 0, 0)
 
 
+@pytest.mark.simulated
+def test_uncompiled_the_sdks_operator_runs_every_expert_on_every_token():
+    tiny.arguments()
+    layer, inputs = layer_and_inputs(9, 8, 2, favoured=0)
+    expected = layer(*inputs)
+    x, chosen, shares = (one.to("hpu") for one in inputs)
+    lists = [list(weight.to("hpu")) for weight in (layer.gate_up_proj, layer.down_proj)]
+    before = read_counts().operators
+    found = card.fused_experts(x, chosen, shares, *lists, True, "silu", 0, 7)
+    assert read_counts().operators - before > 2 * 8
+    torch.testing.assert_close(found.cpu(), expected)
+    with pytest.raises(RuntimeError, match="out of bounds"):
+        card.fused_experts(x, chosen, shares, *(one[4:] for one in lists), True, "silu", 4, 7)
+
+
+@pytest.mark.simulated
+def test_both_forms_compile_whole_and_the_kernel_runs_only_compiled():
+    tiny.arguments()
+    stock = mixture(num_local_experts=4).model.layers[0].mlp
+    forms = [copy.deepcopy(stock).to("hpu") for _ in range(2)]
+    stock.experts.config._experts_implementation_internal = "eager"
+    for block in forms:
+        STATIC_EXPERTS.apply(block.experts)
+        assert SHORT_ROUTERS.matches(block.gate)
+        SHORT_ROUTERS.apply(block.gate)
+    assert FUSED_EXPERTS.matches(forms[1].experts)
+    FUSED_EXPERTS.apply(forms[1].experts)
+    tokens = torch.randn(2, 9, stock.gate.hidden_dim)
+
+    def twice(block, x):
+        return checkpoint(block, block(x), use_reentrant=False)
+
+    def measured(run, block):
+        x = tokens.to(block.gate.weight.device).requires_grad_()
+        before, result = read_counts().operators, run(block, x)
+        found = result, *torch.autograd.grad(result.sum(), [x, *block.parameters()])
+        return read_counts().operators - before, [one.cpu() for one in found]
+
+    compiled = torch.compile(twice, backend="hpu_backend", fullgraph=True)
+    runs = [measured(run, block) for run in (twice, compiled) for block in forms]
+    operators, results = zip(*runs, strict=True)
+    torch.testing.assert_close(results, [measured(twice, stock)[1]] * 4, rtol=1e-4, atol=1e-4)
+    assert operators[0] == operators[1], "uncompiled, it is the static form"
+    assert operators[3] < operators[2] / 2
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
+@pytest.mark.parametrize(
+    ("name", "settings", "is_short"),
+    [
+        ("mixtral", {}, True),
+        ("qwen3_moe", {"norm_topk_prob": True}, True),
+        ("qwen3_moe", {"norm_topk_prob": False}, False),
+        ("gpt_oss", {}, False),
+    ],
+    ids=str,
+)
+def test_a_router_that_chooses_first_gives_the_stock_shares(name, settings, is_short, dtype):
+    model = mixture(name, **settings).to(dtype)
+    routers = list(filter(SHORT_ROUTERS.matches, model.modules()))
+    assert len(routers) == 2 * is_short
+    for router in routers:
+        x = torch.randn(3, 5, router.hidden_dim, dtype=dtype)
+        expected = router(x)
+        SHORT_ROUTERS.apply(router)
+        torch.testing.assert_close(router(x), expected)
+
+
 @pytest.mark.hpu
 @both_forms
 def test_lora_on_the_experts_in_bf16(form):
@@ -88,15 +160,18 @@ def test_lora_on_the_experts_in_bf16(form):
     lora.init_lora_weights, lora.task_type = False, "CAUSAL_LM"
     model = get_peft_model(mixture(), lora)
     flags = {**tiny.SGD, "learning_rate": 0.02}
-    found = tiny.outcome(tiny.trainer(copy.deepcopy(model), bf16=True, **flags, **form))
+    on_the_card = {"bf16": True, "use_lazy_mode": True}
+    found = tiny.outcome(tiny.trainer(copy.deepcopy(model), **on_the_card, **flags, **form))
     tiny.assert_same(found, tiny.on_cpu(model, **flags), tolerance=5e-2)
 
 
 @pytest.mark.hpu
-def test_more_experts_than_one_call_takes_and_a_saved_model_is_a_stock_one():
-    expected = tiny.on_cpu(mixture(num_local_experts=70), **tiny.SGD)
-    trainer = tiny.trainer(mixture(num_local_experts=70), **tiny.SGD)
-    tiny.assert_same(tiny.outcome(trainer), expected, tolerance=1e-4)
+@pytest.mark.parametrize("lazy", [True, False], ids=["lazy", "eager"])
+def test_more_experts_than_one_call_takes_and_a_saved_model_is_a_stock_one(lazy):
+    trainer = tiny.trainer(mixture(num_local_experts=70), use_lazy_mode=lazy, **tiny.SGD)
+    assert ("fused_experts", lazy) in [row[:2] for row in trainer.gaudi_plan.replacements]
+    found, expected = tiny.outcome(trainer), tiny.on_cpu(mixture(num_local_experts=70), **tiny.SGD)
+    tiny.assert_same(found, expected, tolerance=1e-4)
     trainer.save_model("saved")
     assert "gaudi" not in Path("saved/config.json").read_text()
     saved = AutoModelForCausalLM.from_pretrained("saved").state_dict()
