@@ -15,8 +15,12 @@ from transformers.modeling_utils import AttentionInterface, PreTrainedModel
 
 from optimum_gaudi_ext.modeling.introspection import stock_models
 from optimum_gaudi_ext.modeling.replacement import Example, Replacement, samples
+from optimum_gaudi_ext.modeling.shared_work import made_of, opaque
+from optimum_gaudi_ext.modeling.standing import runs
 from optimum_gaudi_ext.planning.speed import FUSED_ATTENTION
 from optimum_gaudi_ext.runtime import card
+
+_NAME = "fused_attention"
 
 
 @dataclass(frozen=True)
@@ -83,13 +87,12 @@ def _examples(model: Any) -> Iterator[Example]:
 
 
 def _example(size: int, value_size: int, groups: int, masking: str) -> Example:
-    padded = masking == "padded"
+    places = torch.arange(48, device="cpu")
+    padded = torch.stack([places >= 7, places < 37])[:, None, None] & (places <= places[:, None])
+    layer = SimpleNamespace(num_key_value_groups=groups, is_causal=masking != "unmasked")
 
     def run(function: Any, query: Any, key: Any, value: Any) -> Any:
-        places = torch.arange(48, device="cpu")
-        real = torch.stack([places >= 7, places < 37])[:, None, None]
-        mask = (real & (places <= places[:, None])).to(query.device) if padded else None
-        layer = SimpleNamespace(num_key_value_groups=groups, is_causal=masking != "unmasked")
+        mask = padded.to(query.device) if masking == "padded" else None
         return function(layer, query, key, value, mask, scaling=0.7 * size**-0.5)[0]
 
     notes = {masking: True, **vars(_settings)}
@@ -99,7 +102,7 @@ def _example(size: int, value_size: int, groups: int, masking: str) -> Example:
     return Example(label, stock, kernel, lambda: samples(*shapes))
 
 
-FUSED_SDPA = Replacement("fused_attention", _uses_sdpa, _fuse, _unfuse, examples=_examples)
+FUSED_SDPA = Replacement(_NAME, _uses_sdpa, _fuse, _unfuse, examples=_examples)
 
 
 def register() -> None:
@@ -143,8 +146,13 @@ def fused_mask(*positional: Any, **keywords: Any) -> torch.Tensor | None:
         else:
             keywords.update(allow_is_causal_skip=False, allow_is_bidirectional_skip=False)
     mask = sdpa_mask(*positional, **keywords) if mask is None else mask
-    if mask is not None and mask.device.type == "hpu" and not torch.compiler.is_compiling():
-        vars(mask)["kernel_forms"] = {}  # Made once, for all layers.
+    return _for_all_layers(mask) if mask is not None and mask.device.type == "hpu" else mask
+
+
+@opaque
+def _for_all_layers(mask: torch.Tensor) -> torch.Tensor:
+    """Any other mask may be changed between two calls, so its forms are made anew."""
+    made_of[mask] = {}
     return mask
 
 
@@ -162,16 +170,7 @@ def fused_attention(
     on_hpu = query.device.type == "hpu"
     autocast = on_hpu and torch.is_autocast_enabled("hpu")
     dtype = torch.get_autocast_dtype("hpu") if autocast else query.dtype
-    fits_the_kernel = (
-        on_hpu
-        and dtype in card.KERNEL_DTYPES
-        and query.dim() == 4
-        and query.shape[0] == key.shape[0]
-        # The kernel gives a mask no gradient, so a learned bias would never train.
-        and not (attention_mask is not None and attention_mask.requires_grad)
-        and all(keywords.get(name) is None for name in ("position_bias", "softcap", "s_aux"))
-    )
-    if not fits_the_kernel:
+    if not on_hpu or not runs(_NAME, _obstacle(query, key, attention_mask, dtype, keywords)):
         return sdpa_attention_forward(
             module, query, key, value, attention_mask, dropout, scaling, is_causal, **keywords
         )
@@ -185,23 +184,26 @@ def fused_attention(
     fast = (
         _settings.fast_softmax and dtype == torch.bfloat16 and (causal or not _settings.recompute)
     )
-    sizes = (query.shape[-1], value.shape[-1])
-    # The kernel takes one head size, and zeros change neither a score nor a value.
-    tensors = (_widened(x.to(dtype), max(sizes)) for x in (query, key, value))
-    scale = sizes[0] ** -0.5 if scaling is None else scaling
+    tensors = (x.to(dtype) for x in (query, key, value))
+    scale = query.shape[-1] ** -0.5 if scaling is None else scaling
     softmax = "fast" if fast else "None"
     output = card.fused_attention(
         *tensors, mask, dropout, causal, scale, softmax, _settings.recompute
     )
-    if sizes[1] < sizes[0]:
-        output = output[..., : sizes[1]]
     if attending_rows is not None:  # Left padding attends to nothing, and torch gives it zeros.
         output = output * attending_rows
     return output.transpose(1, 2).contiguous(), None
 
 
-def _widened(x: torch.Tensor, size: int) -> torch.Tensor:
-    return x if x.shape[-1] == size else torch.nn.functional.pad(x, (0, size - x.shape[-1]))
+def _obstacle(query: Any, key: Any, mask: Any, dtype: torch.dtype, keywords: Any) -> str | None:
+    if dtype not in card.KERNEL_DTYPES:
+        return "attention is in fp16"
+    # The kernel gives a mask no gradient, so a learned bias would never train.
+    if keywords.get("position_bias") is not None or (mask is not None and mask.requires_grad):
+        return "attention has a learned bias"
+    if keywords.get("softcap") is not None or keywords.get("s_aux") is not None:
+        return "attention has a soft cap or sinks"
+    return None if query.dim() == 4 and query.shape[0] == key.shape[0] else "rows share their keys"
 
 
 def _kernel_mask(
@@ -209,18 +211,25 @@ def _kernel_mask(
 ) -> tuple[torch.Tensor | None, torch.Tensor | None]:
     if mask is None:
         return None, None
-    forms = {} if torch.compiler.is_compiling() else getattr(mask, "kernel_forms", {})
+    additive, *attending_rows = _kernel_forms(mask, dtype)
+    if additive.dim() != 4 or additive.shape[::3] != (query.shape[0], key.shape[2]):
+        additive = additive[(None,) * (4 - additive.dim())][..., : key.shape[2]]
+        additive = additive.expand(query.shape[0], -1, -1, -1)
+    return additive, attending_rows[0] if attending_rows else None
+
+
+@opaque
+def _kernel_forms(mask: torch.Tensor, dtype: torch.dtype) -> tuple[torch.Tensor, ...]:
+    forms: dict[torch.dtype, tuple[torch.Tensor, ...]] = made_of.get(mask, {})
     if dtype not in forms:
         forms[dtype] = _additive(mask, dtype)
-    additive, attending_rows = forms[dtype]
-    additive = additive[(None,) * (4 - additive.dim())][..., : key.shape[2]]
-    return additive.expand(query.shape[0], -1, -1, -1), attending_rows
+    return forms[dtype]
 
 
-def _additive(mask: torch.Tensor, dtype: torch.dtype) -> tuple[torch.Tensor, torch.Tensor | None]:
+def _additive(mask: torch.Tensor, dtype: torch.dtype) -> tuple[torch.Tensor, ...]:
     """Intel tests the kernel's training only with finite masks that are added to the scores."""
     lowest = torch.finfo(dtype).min / 2  # With room for a score.
     if mask.dtype != torch.bool:
-        return mask.to(dtype).clamp(min=lowest), None
+        return (mask.to(dtype).clamp(min=lowest),)
     additive = torch.full_like(mask, lowest, dtype=dtype).masked_fill_(mask, 0)
     return additive, mask.any(dim=-1, keepdim=True)

@@ -9,6 +9,7 @@ import math
 import operator
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from types import MethodType
 from typing import Any
 
 import torch
@@ -17,42 +18,62 @@ from torch.utils.checkpoint import checkpoint
 from transformers.loss.loss_utils import ForCausalLMLoss
 
 from optimum_gaudi_ext.modeling.experts import product_dtype
-from optimum_gaudi_ext.modeling.introspection import IGNORED_LABEL, is_stock_class, stock_model
+from optimum_gaudi_ext.modeling.introspection import (
+    IGNORED_LABEL,
+    is_stock_class,
+    outermost_stock_model,
+    stock_model,
+)
 from optimum_gaudi_ext.modeling.replacement import Replacement
+from optimum_gaudi_ext.modeling.standing import runs
 from optimum_gaudi_ext.runtime import card
 from optimum_gaudi_ext.runtime.attributes import swapped
 
 # Of fp32 logits. Chunks cost one more product with the head, which smaller logits don't repay.
 LEAST_BYTES = 256 * 2**20
+# Where the head trains, they also cost a tensor like its weight, in which its gradient is summed.
+LEAST_TOKENS_BY_WIDTH = 1
 _MOST_BYTES_IN_A_CHUNK = 512 * 2**20
 _LEAST_CHUNKS = 12  # The stock loss holds about three times its logits.
 _READ_NO_LOGITS = ("deepspeed.", "torch.distributed.", "optimum_gaudi_ext.")
+NAME = "chunked_loss"
 
 
-class _Logits:
-    def __init__(self, head: Any, hidden: Any, like: torch.Tensor, steps: Any = ()) -> None:
-        self.head, self.hidden, self._like, self._steps = head, hidden, like, steps
-        self.device, self.dtype = hidden.device, like.dtype
-        self.shape, self.size = like.shape, like.size
+class Logits:
+    def __init__(self, head: Any, hidden: Any, width: int, dtype: Any, steps: Any = ()) -> None:
+        self.head, self.hidden, self.dtype, self.steps = head, hidden, dtype, steps
+        self._width = width
         self.whole: torch.Tensor | None = None
+
+    @property
+    def shape(self) -> torch.Size:
+        return torch.Size((*self.hidden.shape[:-1], self._width))
+
+    @property
+    def device(self) -> Any:
+        return self.hidden.device
+
+    def size(self, dim: int | None = None) -> Any:
+        return self.shape if dim is None else self.shape[dim]
 
     def finished(self, logits: Any) -> Any:
         """What the model has made of these results of its head."""
-        for function, given in self._steps:
+        for function, given in self.steps:
             logits = function(logits, *given)
         return logits
 
     def tensor(self) -> torch.Tensor:
         if self.whole is None:
-            self.whole = self.finished(self.head(self.hidden))
+            runs(NAME, "the model's forward pass reads the logits")
+            self.whole = self.finished(self.head.run(self.head.project, self.hidden))
         return self.whole
 
     def _then(self, function: Callable[..., Any], *given: Any) -> Any:
         """For a function of each logit by itself."""
-        if self.whole is not None or not all(isinstance(x, int | float) for x in given):
+        if self.whole is not None or not all(isinstance(x, (int, float)) for x in given):
             return function(self.tensor(), *_computed(given))
-        steps = (*self._steps, (function, given))
-        return _Logits(self.head, self.hidden, function(self._like, *given), steps)
+        dtype = torch.float32 if function is _in_fp32 else self.dtype
+        return Logits(self.head, self.hidden, self._width, dtype, (*self.steps, (function, given)))
 
     def __mul__(self, factor: Any) -> Any:
         return self._then(operator.mul, factor)
@@ -63,7 +84,7 @@ class _Logits:
         return self._then(operator.truediv, divisor)
 
     def float(self) -> Any:
-        return self._then(torch.Tensor.float)
+        return self._then(_in_fp32)
 
     def __add__(self, other: Any) -> Any:
         return self._then(operator.add, other)
@@ -72,7 +93,7 @@ class _Logits:
         return self._then(torch.tanh)
 
     def contiguous(self) -> Any:
-        return self._then(torch.Tensor.contiguous)
+        return self if self.whole is None else self.whole.contiguous()
 
     def __getattr__(self, name: str) -> Any:
         if name.startswith("_") or not hasattr(torch.Tensor, name):
@@ -86,6 +107,10 @@ class _Logits:
         return function(*_computed(given), **_computed(named or {}))
 
 
+def _in_fp32(logits: torch.Tensor) -> torch.Tensor:
+    return logits.float()
+
+
 def _on_the_tensor(name: str) -> Callable[..., Any]:
     return lambda self, *given: getattr(self.tensor(), name)(*_computed(given))
 
@@ -95,28 +120,37 @@ for _name in """
     abs bool eq float floordiv ge getitem gt iter le len lt matmul mod ne neg pos pow radd
     rfloordiv rmatmul rmod rpow rsub rtruediv setitem sub
 """.split():  # noqa: SIM905
-    setattr(_Logits, f"__{_name}__", _on_the_tensor(f"__{_name}__"))
+    setattr(Logits, f"__{_name}__", _on_the_tensor(f"__{_name}__"))
 
 
 def _computed(values: Any) -> Any:
-    return _pytree.tree_map_only(_Logits, _Logits.tensor, values)
+    return _pytree.tree_map_only(Logits, Logits.tensor, values)
 
 
 class _Head:
     """Stands where the model looks for its head."""
 
     def __init__(self, head: Any, vocabulary: int) -> None:
-        self._head, self._vocabulary = head, vocabulary
+        self.module, self.project, self._vocabulary = head, head.forward, vocabulary
+        self._trains = torch.is_grad_enabled() and head.weight.requires_grad
 
     def __getattr__(self, name: str) -> Any:
-        return getattr(self._head, name)
+        return getattr(self.module, name)
 
     def __call__(self, hidden: torch.Tensor) -> Any:
-        shape = (*hidden.shape[:-1], self._vocabulary)
-        if 4 * math.prod(shape) < LEAST_BYTES:
-            return self._head(hidden)
-        like = torch.empty(shape, dtype=product_dtype(hidden), device="meta")
-        return _Logits(self._head, hidden, like)
+        tokens = hidden.numel() // hidden.shape[-1]
+        outweighed = self._trains and tokens < LEAST_TOKENS_BY_WIDTH * hidden.shape[-1]
+        if hidden.device.type != "hpu" or 4 * tokens * self._vocabulary < LEAST_BYTES or outweighed:
+            return self.run(self.project, hidden)
+        return Logits(self, hidden, self._vocabulary, product_dtype(hidden))
+
+    def run(self, function: Any, hidden: torch.Tensor) -> Any:
+        """As one call of the head, around which ZeRO-3 and FSDP gather its weight."""
+        return self.module(hidden, instead=function)
+
+
+def _head_forward(self: Any, hidden: torch.Tensor, instead: Any = None) -> Any:
+    return type(self).forward(self, hidden) if instead is None else instead(hidden)
 
 
 def _loss(
@@ -129,12 +163,13 @@ def _loss(
     shift_labels: Any = None,
     **_: Any,
 ) -> Any:
-    if not isinstance(logits, _Logits) or logits.whole is not None:
+    if not isinstance(logits, Logits) or logits.whole is not None:
         given = (labels, vocab_size, num_items_in_batch, ignore_index, shift_labels)
         return ForCausalLMLoss(_computed(logits), *given)
     if shift_labels is None:
         shift_labels = torch.nn.functional.pad(labels[..., 1:], (0, 1), value=ignore_index)
-    targets, project = shift_labels.flatten(), logits.head.forward
+    targets = shift_labels.flatten()
+    runs(NAME, None)
 
     def of_chunk(hidden: torch.Tensor, wanted: torch.Tensor) -> torch.Tensor:
         if cuts_graphs:  # Or the graph's compiler may hold all chunks at once.
@@ -143,49 +178,69 @@ def _loss(
         device = hidden.device.type
         dtype, is_on = torch.get_autocast_dtype(device), torch.is_autocast_enabled(device)
         with torch.autocast(device, dtype, is_on, cache_enabled=False):
-            scores = logits.finished(project(hidden)).float()
+            scores = logits.finished(logits.head.project(hidden)).float()
         return torch.nn.functional.cross_entropy(
             scores, wanted, ignore_index=ignore_index, reduction="sum"
         )
 
     def of_all(hidden: torch.Tensor) -> torch.Tensor:
-        count = max(_LEAST_CHUNKS, math.ceil(4 * math.prod(logits.shape) / _MOST_BYTES_IN_A_CHUNK))
+        count = max(_LEAST_CHUNKS, -(-4 * math.prod(logits.shape) // _MOST_BYTES_IN_A_CHUNK))
         chunks = zip(hidden.flatten(0, -2).chunk(count), targets.chunk(count), strict=True)
         sums = [checkpoint(of_chunk, *chunk, use_reentrant=False) for chunk in chunks]
         return torch.stack(sums).sum()
 
-    # As one call of the head, around which ZeRO-3 and FSDP gather its weight.
-    with swapped(logits.head, "forward", of_all):
-        total = logits.head(logits.hidden)
+    total = logits.head.run(of_all, logits.hidden)
     if num_items_in_batch is None:
         return total / (targets != ignore_index).sum()
     return total / torch.as_tensor(num_items_in_batch, device=total.device)
 
 
 @contextmanager
-def logits_unneeded(model: Any, cuts_graphs: bool) -> Iterator[None]:
-    """Around a forward pass of which only the loss is used."""
+def logits_unneeded(model: Any, wrapped: Any, cuts_graphs: bool) -> Iterator[None]:
+    """Around a call of `wrapped`, of which only the loss is used."""
     inner = stock_model(model)
     vocabulary = getattr(inner, "chunked_loss_vocabulary", None)
-    if not (vocabulary and inner.loss_function is ForCausalLMLoss) or _is_watched(
-        model, inner, inner.lm_head
-    ):
+    if not vocabulary or ((why := obstacle(model)) and not runs(NAME, why)):
         yield
         return
-    vars(inner)["lm_head"] = _Head(inner.lm_head, vocabulary)
+    inner = outermost_stock_model(wrapped)  # Regional compilation runs a copy.
+    head = inner.lm_head
+    vars(inner)["lm_head"] = _Head(head, vocabulary)
     try:
-        with swapped(inner, "_loss_function", functools.partial(_loss, cuts_graphs)):
+        with (
+            swapped(inner, "_loss_function", functools.partial(_loss, cuts_graphs)),
+            swapped(head, "forward", MethodType(_head_forward, head)),
+        ):
             yield
     finally:
         del vars(inner)["lm_head"]
 
 
-def _is_watched(model: Any, inner: Any, head: Any) -> bool:
-    """A hook might keep the logits, or hand them to code that takes nothing but a tensor."""
-    hooks = (hook for module in (model, inner, head) for hook in module._forward_hooks.values())
-    return any(part._forward_hooks for part in head.modules() if part is not head) or not all(
-        getattr(hook, "__module__", "").startswith(_READ_NO_LOGITS) for hook in hooks
-    )
+def obstacle(model: Any) -> str | None:
+    """What has come in the way since the replacement was applied."""
+    inner = stock_model(model)
+    if inner is None:
+        return "a module of your own is around the model"
+    if not hasattr(inner, "chunked_loss_vocabulary"):
+        return "the language model is a part of another"
+    if inner.loss_function is not ForCausalLMLoss:
+        return "the model has a loss function of your own"
+    # A hook might keep the logits, or hand them to code that takes nothing but a tensor.
+    modules = (model, inner, *inner.lm_head.modules())
+    hooks = (hook for module in modules for hook in module._forward_hooks.values())
+    return None if all(map(_reads_no_logits, hooks)) else "a forward hook may read the logits"
+
+
+def _reads_no_logits(hook: Any) -> bool:
+    source = getattr(getattr(hook, "func", hook), "__module__", None) or ""
+    return source.startswith(_READ_NO_LOGITS) or source in _sources_of_every_modules_hooks()
+
+
+@functools.cache
+def _sources_of_every_modules_hooks() -> set[str]:
+    """In lazy mode the SDK hooks each module that gets a parent, to name its operators."""
+    child = torch.nn.Sequential(torch.nn.Identity())[0]
+    return {hook.__module__ for hook in child._forward_hooks.values()}
 
 
 def _matches(model: Any) -> bool:
@@ -206,4 +261,4 @@ def _undo(model: Any) -> None:
     vars(model).pop("chunked_loss_vocabulary", None)
 
 
-CHUNKED_LOSS = Replacement("chunked_loss", _matches, _apply, _undo, is_kernel=False)
+CHUNKED_LOSS = Replacement(NAME, _matches, _apply, _undo, is_kernel=False, scope="for large logits")

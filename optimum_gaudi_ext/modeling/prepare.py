@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from optimum_gaudi_ext.modeling import attention, self_check
+from optimum_gaudi_ext.modeling import attention, self_check, standing
 from optimum_gaudi_ext.modeling.introspection import stock_models
 from optimum_gaudi_ext.modeling.quantized import check_quantization
 from optimum_gaudi_ext.modeling.registry import REPLACEMENTS
@@ -40,10 +40,13 @@ def prepare_model(
     check_quantization(model, plan)
     no_kernels, rows, left_out = _why_no_kernels(plan, attn_implementation), [], []
     layers, dtypes = list(_layers(model)), {weight.dtype for weight in model.parameters()}
+    mode = "eager" if plan.compile_backend == "eager" else plan.mode
     for replacement in REPLACEMENTS:
         why_not = no_kernels if replacement.is_kernel else None
-        if plan.mode not in replacement.modes:
-            why_not = f"the SDK has no such kernel in {plan.mode} mode"
+        if mode not in replacement.modes:
+            why_not = f"it is not for {mode} mode"
+        if replacement.needs_autocast and plan.mixed_precision == "no":
+            why_not = "nothing is cast without --bf16"
         if replacement.name in skipped:
             why_not = "named by --skip_replacements"
         matched = [] if why_not else list(filter(replacement.matches, layers))
@@ -54,9 +57,11 @@ def prepare_model(
         for layer in layers if why_not else matched:
             (replacement.undo if why_not else replacement.apply)(layer)
         reason = f"applied to {len(matched)} module{'s' * (len(matched) > 1)}"
+        reason += f", {replacement.scope}" if replacement.scope else ""
         reason += f", within {outcome.error:.0e} of the stock code" if outcome else ""
         why_not = why_not or "no module of this model matches"
         rows.append((replacement.name, bool(matched), reason if matched else why_not))
+    standing.forget_calls()
     notices = [_LEFT_OUT.format("; and without ".join(left_out))] if left_out else []
     return replace(plan, replacements=tuple(rows)), notices
 

@@ -13,7 +13,9 @@ from optimum_gaudi_ext.modeling import (
     rotary,
     rotary_angles,
     shared_casts,
+    short_routers,
     speech,
+    tracked_embeddings,
     unsupported,
 )
 
@@ -23,9 +25,11 @@ REPLACEMENTS = (
     rotary_angles.FP32_ROTARY_ANGLES,
     real_rotary.REAL_ROTARY,
     experts.STATIC_EXPERTS,
+    short_routers.SHORT_ROUTERS,
     unsupported.EAGER_EXPERTS,
     missing_operators.MISSING_OPERATORS,
     speech.STATIC_SPEC_AUGMENT,
+    tracked_embeddings.TRACKED_EMBEDDINGS,
     chunked_loss.CHUNKED_LOSS,
     generation.STATIC_GENERATION,
     attention.FUSED_SDPA,

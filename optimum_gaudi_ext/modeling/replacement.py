@@ -16,7 +16,10 @@ ALL_MODES: tuple[Mode, ...] = ("compile", "eager", "lazy")
 
 @dataclass(frozen=True)
 class Example:
-    """A small case on which `kernel`, on the card, must equal `stock`, on the CPU."""
+    """A small case on which `kernel`, on the card, must equal `stock`, on the CPU.
+
+    In compile mode `kernel` is compiled, so make its constants beforehand.
+    """
 
     label: str  # Each label is checked once, so it names whatever tells two layers' cases apart.
     stock: Callable[..., torch.Tensor]
@@ -28,8 +31,8 @@ class Example:
 class Replacement:
     """A change to each layer that `matches`, made on the HPU unless the user skips it by name.
 
-    What it leaves in the forward pass must compile with no break, so it keeps no Python state
-    there. `compiling.opaque` is for the work that layers share.
+    What it leaves in the forward pass must compile with no break, so it keeps Python state only
+    through `shared_work.py`. Where it leaves a call to the stock code, it tells `standing.py`.
     """
 
     name: str
@@ -39,7 +42,9 @@ class Replacement:
     # A kernel of the SDK. Those ignore autocast's lists, and `--attn_implementation` can stop them.
     is_kernel: bool = True
     examples: Callable[[Any], Iterable[Example]] = lambda layer: ()
-    modes: tuple[Mode, ...] = ALL_MODES  # Those in which the SDK has its kernel.
+    modes: tuple[Mode, ...] = ALL_MODES
+    needs_autocast: bool = False
+    scope: str = ""  # For the plan, if it acts on some calls only.
 
 
 def forward_replacement(
@@ -81,10 +86,12 @@ def _example_for(layer: Any, forward: Callable[..., Any]) -> Example:
     """With weights of its own: the layer's may be sharded, or not loaded yet."""
     weights = layer.named_parameters(recurse=False)
     shapes = {name: tuple(getattr(weight, "ds_shape", weight.shape)) for name, weight in weights}
+    stand_in = copy.copy(layer)
+    stand_in._parameters = {k: v for k, v in layer._parameters.items() if k not in shapes}
 
     def run(function: Callable[..., Any], x: torch.Tensor, *tensors: torch.Tensor) -> Any:
-        stand_in = copy.copy(layer)
-        stand_in._parameters = {**layer._parameters, **dict(zip(shapes, tensors, strict=True))}
+        for name, tensor in zip(shapes, tensors, strict=True):
+            setattr(stand_in, name, tensor)
         return function(stand_in, x)
 
     width = shapes["weight"][-1]

@@ -7,6 +7,7 @@ from typing import Any
 import torch
 
 from optimum_gaudi_ext.modeling.replacement import computes, forward_replacement, sample
+from optimum_gaudi_ext.modeling.standing import runs
 from optimum_gaudi_ext.runtime import card
 
 
@@ -22,7 +23,8 @@ def matches(layer: Any) -> bool:
 
 def forward(self: Any, hidden_states: torch.Tensor) -> Any:
     weight = self.weight
-    if hidden_states.device.type != "hpu" or weight.dtype not in card.KERNEL_DTYPES:
+    obstacle = None if weight.dtype in card.KERNEL_DTYPES else "the weights are in fp16"
+    if hidden_states.device.type != "hpu" or not runs("fused_rms_norm", obstacle):
         return type(self).forward(self, hidden_states)
     # The kernel takes one dtype.
     return card.fused_rms_norm(hidden_states.to(weight.dtype), weight, self.variance_epsilon)

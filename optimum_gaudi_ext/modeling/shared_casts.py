@@ -4,23 +4,34 @@ Autocast shares only its casts of weights. It copies any other input for each la
 copy for the backward pass.
 """
 
+import weakref
+from dataclasses import replace
 from typing import Any
 
 import torch
 
 from optimum_gaudi_ext.modeling.replacement import forward_replacement
+from optimum_gaudi_ext.modeling.shared_work import made_of, opaque
 
 
 def forward(self: Any, input: torch.Tensor) -> Any:
-    casts = input.device.type == "hpu" and torch.is_autocast_enabled("hpu")
-    # A leaf and its cast would keep each other alive.
-    trains = input.grad_fn is not None and torch.is_grad_enabled()
-    if casts and trains and input.dtype == torch.float32 and not torch.compiler.is_compiling():
-        key = (input._version, torch.get_autocast_dtype("hpu"))
-        if vars(input).get("cast_for") != key:
-            vars(input).update(cast_for=key, cast=input.to(key[1]))
-        input = vars(input)["cast"]
+    trains = input.requires_grad and input.dtype == torch.float32 and torch.is_grad_enabled()
+    if trains and input.device.type == "hpu" and torch.is_autocast_enabled("hpu"):
+        input = _cast(input, torch.get_autocast_dtype("hpu"), torch.compiler.is_compiling())
     return type(self).forward(self, input)
+
+
+@opaque
+def _cast(input: torch.Tensor, dtype: torch.dtype, is_traced: bool) -> torch.Tensor:
+    """Shared only while autograd holds it anyway, so that it takes no memory of its own."""
+    if input.is_leaf:  # It may outlive the step.
+        return input.to(dtype)
+    casts, key = made_of.setdefault(input, {}), (input._version, dtype)
+    cast: torch.Tensor | None = casts[key]() if key in casts else None
+    if cast is None:
+        cast = input.to(dtype)
+        casts[key] = (lambda: cast) if is_traced else weakref.ref(cast)
+    return cast
 
 
 def matches(layer: Any) -> bool:
@@ -28,4 +39,7 @@ def matches(layer: Any) -> bool:
 
 
 # As a kernel, it is left out where the Gaudi config's own lists say what to cast.
-SHARED_CASTS = forward_replacement("shared_casts", matches, forward, examples=lambda _: ())
+SHARED_CASTS = replace(
+    forward_replacement("shared_casts", matches, forward, examples=lambda _: ()),
+    needs_autocast=True,
+)

@@ -25,10 +25,14 @@ def refuse_if_strict(notices: Sequence[str], strict: bool) -> None:
 def report(notices: Sequence[str], strict: bool = False) -> None:
     """Warn of each notice, from one process per machine, or raise if `strict`."""
     refuse_if_strict(notices, strict)
-    local_rank = os.environ.get("LOCAL_RANK", os.environ.get("OMPI_COMM_WORLD_LOCAL_RANK", "0"))
-    if local_rank in ("0", "-1"):
+    if speaks_for_its_machine():
         for notice in notices:
             warnings.warn(notice, GaudiWarning, stacklevel=_depth_of_user_code())
+
+
+def speaks_for_its_machine() -> bool:
+    local_rank = os.environ.get("LOCAL_RANK", os.environ.get("OMPI_COMM_WORLD_LOCAL_RANK", "0"))
+    return local_rank in ("0", "-1")
 
 
 def _depth_of_user_code() -> int:

@@ -25,12 +25,21 @@ from optimum_gaudi_ext.checkpoints.hub import private_files_left_out
 from optimum_gaudi_ext.checkpoints.manager import CheckpointManager
 from optimum_gaudi_ext.checkpoints.progress import LossSums, SavedLossSums
 from optimum_gaudi_ext.integrations.trial_reports import in_a_sweep, require_a_real_trial
-from optimum_gaudi_ext.modeling import fp8, routers, twins, weights
+from optimum_gaudi_ext.modeling import (
+    chunked_loss,
+    compiling,
+    fp8,
+    routers,
+    standing,
+    twins,
+    weights,
+)
 from optimum_gaudi_ext.modeling.generation import static_cache_settings
 from optimum_gaudi_ext.modeling.generation_config import any_generation_config_saved
 from optimum_gaudi_ext.modeling.introspection import is_encoder_decoder, stock_model
 from optimum_gaudi_ext.modeling.loss_form import LossForm, loss_form
 from optimum_gaudi_ext.modeling.versions import require_trainer_support
+from optimum_gaudi_ext.parallel.cpu_group import CpuGroup
 from optimum_gaudi_ext.planning.config import GaudiConfig
 from optimum_gaudi_ext.planning.messages import report
 from optimum_gaudi_ext.planning.speed import SpeedFlags
@@ -102,6 +111,9 @@ class GaudiTrainerMixin(_Trainer):
         self.__planner = TrainerPlanner(self.args, config, own_optimizer)
         self.gaudi_config = self.__planner.config
         self.gaudi_plan = self.__planner.plan(self.args, self.gaudi_config)
+        if compiling.is_on(self.gaudi_plan):
+            compiling.configure(self.args.shape_buckets or 0, self.args.cache_size_limit)
+        self.__evaluated: dict[Any, Any] = {}  # Within an evaluation, a model's compiled form.
         self.__will_train = given.get("train_dataset") is not None
         self.__optimizing = optimizer.FusedOptimizer()
         self.__checkpoints = CheckpointManager(self.args, self.__planner.report)
@@ -131,6 +143,23 @@ class GaudiTrainerMixin(_Trainer):
         uses_fsdp = bool(self.is_fsdp_enabled or self.is_fsdp_xla_enabled)
         self.__planner.report(engines.set_up(self.args, self.callback_handler, uses_fsdp))
         self.__guard.termination.replace_jit_checkpoints(self.callback_handler)
+        self.__revise_chunked_loss()
+
+    def __revise_chunked_loss(self) -> None:
+        if self.model is None or self.gaudi_plan.device != "hpu":
+            return
+        why = chunked_loss.obstacle(self.model)
+        if self.__flags.use_hpu_graphs_for_training:
+            why = "an HPU graph returns the logits"
+        if self.args.label_smoothing_factor or not self.__loss(self.model).reads_no_logits:
+            why = "the trainer makes its loss of the logits, or has a way of its own"
+        self.gaudi_plan = standing.with_obstacle(self.gaudi_plan, chunked_loss.NAME, why)
+
+    def __follow_the_run(self) -> None:
+        """All ranks come here between two steps."""
+        plan, notices = compiling.after_step(self.gaudi_plan, CpuGroup())
+        self.gaudi_plan = standing.as_it_ran(plan)
+        self.__planner.report(notices)
 
     def __setattr__(self, name: str, value: Any) -> None:
         """TRL builds, moves and even runs its reference model before its constructor returns."""
@@ -269,6 +298,8 @@ class GaudiTrainerMixin(_Trainer):
             if self.__flags.use_hpu_graphs_for_training:  # Recomputation may be on by now.
                 self.__flags = self.__speed_flags(self.__flags, model)
         self.__steps.start(self.__flags, self.gaudi_config)
+        self.__revise_chunked_loss()
+        standing.forget_calls()
         # Accelerate prepares a model once: after `evaluate()` it would skip DDP and compiling.
         wraps = args.world_size > 1 or self.gaudi_plan.mode == "compile"
         if is_first and wraps and not self.__is_sharded:
@@ -427,6 +458,8 @@ class GaudiTrainerMixin(_Trainer):
         if self.__has_router_loss:
             zero3 = getattr(self.args.deepspeed_plugin, "zero_stage", None) == 3
             routers.keep_gradient(self.model, self.gaudi_plan.uses_fp8, zero3)
+        if self.__flags.use_regional_compilation:
+            self.model.train()  # The step tells only the compiled copy.
         takes_count, place = self.model_accepts_loss_kwargs, self.__steps.micro_batch
         with (
             self.__records_kept_apart(model, inputs) as inputs,
@@ -575,6 +608,7 @@ class GaudiTrainerMixin(_Trainer):
         if not guard.is_on:
             return stock(tr_loss, grad_norm, model, trial, *rest, **keywords)
         if guard.ends_step():
+            self.__follow_the_run()
             self.__epoch_ends.after_step(self.control)
         elif self.__epoch_ends.only_some_ended_it:
             return None
@@ -659,7 +693,10 @@ class GaudiTrainerMixin(_Trainer):
             stack.callback(setattr, self, "gather_function", self.accelerator.gather_for_metrics)
             loop = functools.partial(super().evaluation_loop, dataloader, *positional, **keywords)
             self.__evaluation_losses = losses = EvaluationLosses()
+            stack.callback(self.__evaluated.clear)
             output = self.__metrics.evaluate(loop, prefix)
+        if compiling.is_on(self.gaudi_plan):
+            self.__follow_the_run()
         if self.args.world_size == 1:  # On several ranks, such a batch's loss is 0.
             losses.mend(output.metrics, f"{prefix}_loss")
         return output
@@ -667,7 +704,13 @@ class GaudiTrainerMixin(_Trainer):
     def prediction_step(
         self, model: Any, inputs: Any, prediction_loss_only: bool, *positional: Any, **keywords: Any
     ) -> Any:
-        stock, generates, loss = super().prediction_step, self.__generates, self.__loss(model)
+        stock, generates = super().prediction_step, self.__generates
+        if compiling.is_on(self.gaudi_plan) and not generates:
+            if model not in self.__evaluated:
+                plugin = self.accelerator.state.dynamo_plugin
+                self.__evaluated[model] = compiling.for_evaluation(model, plugin)
+            model = self.__evaluated[model]
+        loss = self.__loss(model)
 
         def step(batch: Any, loss_only: bool) -> Any:
             with (

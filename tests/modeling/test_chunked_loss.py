@@ -20,13 +20,17 @@ SGD = {**tiny.SGD, "gradient_accumulation_steps": 2}
 SMALL = {"num_hidden_layers": 1, "initializer_range": 0.2}
 
 
+def any_size():
+    return mock.patch.multiple(chunked_loss, LEAST_BYTES=0, LEAST_TOKENS_BY_WIDTH=0)
+
+
 @contextmanager
 def however_small(chunks=True):
     with (
-        mock.patch.object(chunked_loss, "LEAST_BYTES", 0),
+        any_size(),
         mock.patch.object(chunked_loss, "checkpoint", wraps=chunked_loss.checkpoint) as chunk,
         mock.patch.object(
-            chunked_loss._Logits, "tensor", autospec=True, side_effect=chunked_loss._Logits.tensor
+            chunked_loss.Logits, "tensor", autospec=True, side_effect=chunked_loss.Logits.tensor
         ) as whole,
     ):
         yield
@@ -131,7 +135,7 @@ def test_a_wrapper_of_forward_may_compute_with_the_logits():
         model.forward = forward
         return model
 
-    with mock.patch.object(chunked_loss, "LEAST_BYTES", 0):
+    with any_size():
         found = tiny.outcome(tiny.trainer(penalised(tiny.model("llama")), **tiny.SGD))
     tiny.assert_same(found, tiny.on_cpu(penalised(tiny.model("llama")), **tiny.SGD), 1e-4)
 

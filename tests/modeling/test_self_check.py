@@ -15,6 +15,7 @@ from tests.support import architectures, tiny
 from tests.support.processes import environment, gaudi_ext, script
 
 KERNELS = {"fused_attention", "fused_rms_norm", "fused_rotary", "fused_experts"}
+LAZY = {"use_lazy_mode": True}  # Eager mode has no kernel for experts.
 
 
 def raises(result):
@@ -49,7 +50,7 @@ def in_use(plan):
 )
 def test_a_faulty_kernel_is_left_out_with_one_warning(kernel, fault):
     with broken(kernel, fault), pytest.warns(GaudiWarning) as heard:
-        found = tiny.outcome(trainer := tiny.trainer(mixture(), **tiny.SGD))
+        found = tiny.outcome(trainer := tiny.trainer(mixture(), **LAZY, **tiny.SGD))
     (warning,) = tiny.our_warnings(heard)
     assert kernel in warning
     assert fault in warning
@@ -89,7 +90,7 @@ def test_a_fault_on_one_rank_leaves_the_kernel_out_on_all():
     wrong = (lambda *given: -right(*given)) if os.environ["RANK"] == "1" else right
     with mock.patch.object(card, "fused_rotary", wrong), warnings.catch_warnings():
         warnings.simplefilter("ignore", GaudiWarning)
-        assert in_use(tiny.trainer(mixture()).gaudi_plan) == KERNELS - {"fused_rotary"}
+        assert in_use(tiny.trainer(mixture(), **LAZY).gaudi_plan) == KERNELS - {"fused_rotary"}
 
 
 @pytest.mark.simulated
@@ -97,7 +98,7 @@ def test_it_runs_once_and_draws_on_no_generator():
     def states():
         return [torch.get_rng_state(), torch.hpu.get_rng_state()]
 
-    accelerator, models = GaudiAccelerator(mixed_precision="bf16"), [mixture(), mixture()]
+    accelerator, models = GaudiAccelerator(mixed_precision="bf16", **LAZY), [mixture(), mixture()]
     before, reads = states(), []
     for model in models:
         accelerator.prepare(model)
@@ -120,7 +121,8 @@ DOCTOR_WITH_A_WRONG_KERNEL = """
 def test_doctor_prints_the_table():
     script(DOCTOR_WITH_A_WRONG_KERNEL, "sitecustomize.py")
     env = {"PYTHONPATH": os.pathsep.join([os.getcwd(), environment(True)["PYTHONPATH"]])}
-    result = gaudi_ext("doctor", "--kernels", "--json", "--bf16", simulated=True, env=env, status=1)
+    flags = ("--kernels", "--json", "--bf16", "--torch_compile")
+    result = gaudi_ext("doctor", *flags, simulated=True, env=env, status=1)
     report = json.loads(result.stdout)
     usable = {name: row["usable"] for name, row in report["kernels"].items()}
     assert usable == {name: name != "fused_rotary" for name in (*KERNELS, "fused_ctc")}

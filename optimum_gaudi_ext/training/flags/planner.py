@@ -6,6 +6,7 @@ from typing import Any
 from accelerate.utils import DistributedDataParallelKwargs
 from transformers.utils.import_utils import is_habana_gaudi1
 
+from optimum_gaudi_ext.modeling import compiling
 from optimum_gaudi_ext.modeling.attention import KernelSettings, kernel_settings
 from optimum_gaudi_ext.modeling.introspection import may_leave_weights_unused, stock_models
 from optimum_gaudi_ext.modeling.prepare import prepare_model, uses_fused_attention
@@ -51,7 +52,10 @@ class TrainerPlanner:
     def plan(self, arguments: Any, config: GaudiConfig, earlier: Plan | None = None) -> Plan:
         host, options = read_host(), read_options(arguments)
         plan: Plan = arguments.gaudi_plan
-        plan = replace(plan, replacements=earlier.replacements) if earlier else plan
+        if earlier and earlier.mode != plan.mode:  # The model failed to compile.
+            plan = earlier
+        elif earlier:
+            plan = replace(plan, replacements=earlier.replacements)
         if plan.device == "hpu" and host.loaded_mode != plan.sdk_mode:
             raise GaudiError(
                 "These arguments were planned in another process, for a Gaudi in "
@@ -141,6 +145,8 @@ def accelerator_args(built: dict[str, Any], args: Any, plan: Plan, model: Any) -
         built["dataloader_config"].non_blocking = True
     if plan.mode == "compile" and args.compile_dynamic is not None:
         built["dynamo_plugin"].dynamic = args.compile_dynamic
+    elif compiling.is_on(plan) and args.shape_buckets and built["dynamo_plugin"].dynamic is None:
+        built["dynamo_plugin"].dynamic = False
     if plan.mode == "compile" and args.use_regional_compilation:
         built["dynamo_plugin"].use_regional_compilation = True
     return built

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from transformers.trainer_callback import TrainerCallback
 
-from optimum_gaudi_ext.modeling import attention, fp8, introspection
+from optimum_gaudi_ext.modeling import attention, compiling, fp8, introspection
 from optimum_gaudi_ext.modeling.chunked_loss import logits_unneeded
 from optimum_gaudi_ext.modeling.generation import has_static_generation
 from optimum_gaudi_ext.planning.config import GaudiConfig
@@ -29,14 +29,16 @@ class StepRunner(TrainerCallback):
         self._fp8 = fp8.Fp8Autocast() if plan.uses_fp8 else None
         self.masks = RightPaddedMasks()
         self.has_stepped = self._loss_alone = False
+        self._wrapped: Any = None
         self.start(flags, config)
-        self._inference_graphs = self._graphs("use_hpu_graphs_for_inference")
 
     def start(self, flags: SpeedFlags, config: GaudiConfig) -> None:
         """Call this before each run."""
         self._flags, self._config, self.micro_batch = flags, config, 0
         self._attention = attention.KernelSettings.of(self._args.flash_attention_recompute, flags)
         self._training_graphs = self._graphs("use_hpu_graphs_for_training")
+        # Anew, or they would keep the last trial's model on the card.
+        self._inference_graphs = self._graphs("use_hpu_graphs_for_inference")
 
     def _graphs(self, flag: str) -> Graphs | None:
         options = (self._flags.max_hpu_graphs, self._flags.disable_tensor_cache_hpu_graphs)
@@ -120,8 +122,9 @@ class StepRunner(TrainerCallback):
                 stack.enter_context(graphs)
             elif not torch.is_grad_enabled() and self._inference_graphs:
                 stack.enter_context(self._inference_graphs.for_inference(model))
-            elif self._loss_alone and self._plan.mode != "compile":
-                stack.enter_context(logits_unneeded(model, self._plan.mode == "lazy"))
+            elif self._loss_alone and self._plan.device == "hpu":
+                cuts_graphs = self._plan.mode == "lazy"
+                stack.enter_context(logits_unneeded(model, self._wrapped, cuts_graphs))
             yield
 
     @contextmanager
@@ -131,6 +134,7 @@ class StepRunner(TrainerCallback):
         settings = replace(self._attention, right_padded=sliced and self.masks.has(batch))
         with ExitStack() as stack:
             stack.enter_context(attention.kernel_settings(settings))
+            stack.enter_context(swapped(self, "_wrapped", wrapped))
             inner = introspection.stock_model(model)
             if not sliced and inner is not None:
                 stack.enter_context(self.masks.used_by(wrapped))
@@ -138,6 +142,10 @@ class StepRunner(TrainerCallback):
             if self._inference_graphs and has_static_generation(inner):
                 replaying = functools.partial(inner.generate, hpu_graphs=True)
                 stack.enter_context(swapped(inner, "generate", replaying))
+            if compiling.is_on(self._plan) and hasattr(inner, "generate"):
+                # An engine compiles in place, and each new token would be a new shape.
+                uncompiled = switches.uncompiled()(inner.generate)
+                stack.enter_context(swapped(inner, "generate", uncompiled))
             if self._plan.device == "hpu" and self._config.use_dynamic_shapes:
                 stack.enter_context(card.dynamic_shapes())
             if self._fp8:

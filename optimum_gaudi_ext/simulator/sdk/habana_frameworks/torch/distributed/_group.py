@@ -13,6 +13,12 @@ _c10d: Any = torch._C._distributed_c10d  # Its stubs lack what a group in Python
 _REDUCTIONS = (dist.ReduceOp.SUM, dist.ReduceOp.MIN, dist.ReduceOp.MAX)
 
 
+def _native(method: Callable[..., Any]) -> Callable[..., Any]:
+    """On a card the group is native code, which dynamo never enters."""
+    hidden: Callable[..., Any] = torch._disable_dynamo(method)
+    return hidden
+
+
 def _on_host(value: Any) -> Any:
     if isinstance(value, list):
         return [_on_host(item) for item in value]
@@ -37,13 +43,15 @@ def _collective(name: str) -> Callable[..., Any]:
         getattr(self.gloo, name)(*_on_host([*arguments, *keywords.values()])).wait()
         return _finished(arguments[0] if arguments else [])
 
-    return run
+    return _native(run)
 
 
 def _flat(collective: Callable[..., Any]) -> Callable[..., Any]:
     """Gloo is particular about shapes, where only the sizes matter."""
-    return lambda self, output, source, *options, **keywords: collective(
-        self, output.view(-1), source.reshape(-1), *options, **keywords
+    return _native(
+        lambda self, output, source, *options, **keywords: collective(
+            self, output.view(-1), source.reshape(-1), *options, **keywords
+        )
     )
 
 
@@ -53,7 +61,7 @@ def _each(collective: Callable[..., Any]) -> Callable[..., Any]:
             collective(self, output, source, *options)
         return _finished(outputs)
 
-    return run
+    return _native(run)
 
 
 class HcclGroup(_c10d.ProcessGroup):  # type: ignore[misc]
@@ -80,6 +88,7 @@ class HcclGroup(_c10d.ProcessGroup):  # type: ignore[misc]
     all_to_all_single = alltoall_base
     _exact_allreduce = _collective("allreduce")
 
+    @_native
     def allreduce(self, tensors: list[torch.Tensor], opts: Any = None) -> Any:
         # Other dtypes travel as fp32, so integer sums are exact only up to 2**24.
         sent = [t if t.dtype in (torch.float32, torch.bfloat16) else t.float() for t in tensors]

@@ -39,6 +39,7 @@ _attention = fused_operator(
     ["q", "k", "v"],
     "Tensor? mask, Tensor? seed, float dropout, bool causal, float scale",
     _attend,
+    shape=lambda q, k, v, *_: (*q.shape[:-1], v.shape[-1]),
 )
 
 
@@ -82,7 +83,7 @@ class FusedSDPA:
             "fp32 or bf16": q.dtype in (torch.float32, torch.bfloat16),
             "one dtype": q.dtype == k.dtype == v.dtype,
             "one batch size": q.shape[0] == k.shape[0] == v.shape[0],
-            "one head size": q.shape[-1] == v.shape[-1],
+            "one head size for queries and keys": q.shape[-1] == k.shape[-1],
             "a mask or is_causal in training, not both": not (training and masked and is_causal),
             "bf16 for the fast softmax": softmax != "fast" or q.dtype == torch.bfloat16,
             "is_causal to train with the fast softmax and recompute": (

@@ -1,0 +1,132 @@
+"""What is compiled on the HPU and with which settings, and what happens when that goes wrong."""
+
+import logging
+import sys
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from typing import Any
+
+import torch
+from accelerate.utils import compile_regions, has_compiled_regions
+from torch._dynamo import config as dynamo
+from torch._functorch import config as autograd
+
+from optimum_gaudi_ext.modeling.registry import REPLACEMENTS
+from optimum_gaudi_ext.modeling.standing import with_obstacle
+from optimum_gaudi_ext.parallel.cpu_group import CpuGroup
+from optimum_gaudi_ext.planning.plan import Plan
+
+_TORCHS_LIMIT = 8
+_LIMIT = 32  # Each model, and each short batch, is a graph for training and one for evaluation.
+_DYNAMOS_LOG = logging.getLogger("torch._dynamo.convert_frame")
+
+
+@dataclass
+class _Process:
+    """Dynamo's settings and caches are the process's, so these are too."""
+
+    limit: int = _TORCHS_LIMIT  # The last that we set. Any other is the user's.
+    failure: str | None = None
+    limit_reached: str | None = None
+    gave_up: bool = False
+
+
+_process = _Process()
+
+
+def is_on(plan: Plan) -> bool:
+    return plan.device == "hpu" and plan.mode == "compile"
+
+
+def configure(shapes: int = 0, limit: int | None = None) -> None:
+    """`shapes` is how many a batch can have, if that is known, and `limit` the user's own."""
+    if _process.gave_up:  # On another model. Dynamo has marked the code that it shares with this.
+        torch.compiler.set_stance("default")
+        torch.compiler.reset()
+    _process.failure, _process.limit_reached, _process.gave_up = None, None, False
+    if limit is None and dynamo.recompile_limit in (_TORCHS_LIMIT, _process.limit):
+        _process.limit = dynamo.recompile_limit = max(_LIMIT + 3 * shapes, dynamo.recompile_limit)
+    dynamo.accumulated_recompile_limit = max(
+        dynamo.accumulated_recompile_limit, dynamo.recompile_limit
+    )
+    # Transformers collects a router's logits through hooks, within the recomputed layers.
+    _set(dynamo, skip_fwd_side_effects_in_bwd_under_checkpoint=True)
+    # It installs them at their first use, under a lock. This has dynamo do so as it traces.
+    with suppress(ImportError):
+        from transformers.utils.output_capturing import maybe_install_capturing_hooks
+
+        torch.compiler.assume_constant_result(maybe_install_capturing_hooks)
+    # Its notes on a config, such as "use_cache is incompatible with...", would each be a break.
+    once = (getattr(logging.Logger, name, None) for name in ("warning_once", "info_once"))
+    getattr(dynamo, "ignore_logger_methods", set()).update(filter(None, once))
+    # Code that fails to compile runs as it is, so no rank is left waiting in an exchange.
+    dynamo.suppress_errors = not dynamo.fail_on_recompile_limit_hit
+    _set(autograd, force_non_lazy_backward_lowering=True)  # Later, a failure would be too late.
+    vars(_DYNAMOS_LOG)["warning"] = _note_trouble  # A handler would hear nothing of a muted log.
+
+
+def keep_shapes_static() -> None:
+    """For a model that may be compiled already, and was not told."""
+    dynamo.automatic_dynamic_shapes = False
+
+
+def _set(settings: Any, **values: bool) -> None:
+    for name in filter(lambda name: hasattr(settings, name), values):  # Older releases lack some.
+        setattr(settings, name, values[name])
+
+
+def _note_trouble(message: str, *values: Any, **options: Any) -> None:
+    level, error = logging.WARNING, sys.exc_info()[1]
+    if message.startswith("torch._dynamo hit config."):
+        _process.limit_reached = f"{values[1]} times"
+    elif options.get("exc_info") and error is not None:
+        cause = getattr(error, "inner_exception", error)
+        first_line = next(iter(str(cause).strip().splitlines()), "")
+        _process.failure = _process.failure or f"{type(cause).__name__}: {first_line}"
+        level = logging.INFO  # It comes again for each function within.
+    _DYNAMOS_LOG.log(level, message, *values, **options)
+
+
+def after_step(plan: Plan, group: CpuGroup | None) -> tuple[Plan, list[str]]:
+    """The plan from here on, and what to tell the user. Each rank of `group` calls it.
+
+    Call it where no backward pass is pending: that must recompute what the forward pass ran.
+    """
+    if not is_on(plan):
+        return plan, []
+    found = [(_process.failure, _process.limit_reached)]
+    if group is not None and group.any(any(found[0])):
+        found = group.gather(found[0])
+    failure, limit = (next(filter(None, each), None) for each in zip(*found, strict=True))
+    _process.limit_reached = None
+    if failure:
+        notice = (
+            f"The model failed to compile ({failure}), so the run goes on in eager mode. "
+            "TORCH_LOGS=dynamo shows where. Pass --torch_compile False to start in that mode."
+        )
+        return _give_up(plan, failure), [notice]
+    notice = (
+        f"The model was compiled {limit}, which is dynamo's limit, so each further shape runs "
+        "uncompiled. Use --shape_buckets, or raise --cache_size_limit. `gaudi-ext rehearse` names "
+        "each recompilation's cause."
+    )
+    return plan, [notice] if limit else []
+
+
+def _give_up(plan: Plan, failure: str) -> Plan:
+    torch.compiler.set_stance("force_eager")
+    _process.gave_up = True
+    for replacement in (each for each in REPLACEMENTS if "eager" not in each.modes):
+        plan = with_obstacle(plan, replacement.name, "the model is not compiled")
+    why = f"the model failed to compile ({failure})"
+    reasons = dict(plan.reasons) | {"mode": why, "compile_backend": why}
+    return replace(plan, mode="eager", compile_backend=None, reasons=tuple(reasons.items()))
+
+
+def for_evaluation(model: Any, plugin: Any) -> Any:
+    """The Trainer evaluates the bare model, which is compiled only if an engine did so in place."""
+    in_place = any(part._compiled_call_impl for part in model.modules())
+    if in_place or has_compiled_regions(model):
+        return model
+    compile_it = compile_regions if plugin.use_regional_compilation else torch.compile
+    return compile_it(model, **plugin.to_kwargs())
