@@ -1,15 +1,14 @@
 """Whether `--shape_buckets` would help a job. It is tried, on the job's own trainer."""
 
 import warnings
-from types import FrameType
 from typing import Any
 
-from optimum_gaudi_ext.cli.rehearse.places import module_of
+from optimum_gaudi_ext.cli.rehearse.places import frames, module_of
 from optimum_gaudi_ext.runtime.attributes import swapped
 
 
-def trainer_in(frames: list[FrameType]) -> Any:
-    ours = (f for f in frames if module_of(f) == "optimum_gaudi_ext.training.trainer")
+def trainer_in() -> Any:
+    ours = (f for f in frames() if module_of(f) == "optimum_gaudi_ext.training.trainer")
     return next((f.f_locals["self"] for f in ours if f.f_code.co_name == "train"), None)
 
 

@@ -2,11 +2,11 @@
 
 from collections import defaultdict
 from collections.abc import Iterator
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from itertools import pairwise
 
-from optimum_gaudi_ext.cli.rehearse import fixes
-from optimum_gaudi_ext.cli.rehearse.record import HostReads, Record, SourceLine
+from optimum_gaudi_ext.cli.rehearse import compile_findings, fixes
+from optimum_gaudi_ext.cli.rehearse.record import Finding, HostReads, Record, SourceLine
 
 # The first steps make the optimizer's state and close each other's graphs.
 WARM_UP_STEPS = 3
@@ -19,16 +19,8 @@ _HABITUAL_SHARE = 0.75
 _MOST_PADDING = 0.5
 
 
-@dataclass(frozen=True)
-class Finding:
-    kind: str
-    subject: str  # With the kind and the place, it tells one finding from another.
-    place: SourceLine
-    message: str
-    fix: str
-
-
 def find(record: Record) -> Iterator[Finding]:
+    yield from compile_findings.find(record, cure_for_shapes(record))
     for check in (_cuda_calls, _off_the_device, _uncut_graphs, _new_graphs, _waits, _padding):
         yield from check(record)
     for operator, place in record.cpu_operators:
@@ -101,13 +93,16 @@ def _changing_inputs(record: Record) -> list[str]:
     return [name for name, shapes in record.input_shapes.items() if len(shapes) > 2]
 
 
+def cure_for_shapes(record: Record) -> str:
+    if record.buckets_would_help:
+        return fixes.BUCKETS
+    changing = _changing_inputs(record)
+    names = (f"argument {int(name) + 1}" if name.isdigit() else name for name in changing)
+    return fixes.OWN_PADDING.format(f" ({', '.join(names)})" if changing else "")
+
+
 def _cure_for_new_graphs(record: Record) -> str:
-    cures = []
-    if record.buckets_would_help and _changing_inputs(record):
-        cures.append(fixes.BUCKETS)
-    elif changing := _changing_inputs(record):
-        names = (f"argument {int(name) + 1}" if name.isdigit() else name for name in changing)
-        cures.append(fixes.OWN_PADDING.format(", ".join(names)))
+    cures = [cure_for_shapes(record)] if _changing_inputs(record) else []
     if any(finding.kind == "dynamic_shape" for finding in _waits(record)):
         cures.append(fixes.DYNAMIC_SHAPES)
     return " ".join(cures) or fixes.SAME_OPERATORS

@@ -10,7 +10,7 @@ UNCUT_GRAPH = (
 )
 BUCKETS = "Pass --shape_buckets 4, which pads batches to a few lengths."
 OWN_PADDING = (
-    "The model's input changes its shape ({}). Pad it to a few shapes in the collator, as "
+    "The model's input changes its shape{}. Pad it to a few shapes in the collator, as "
     "pad_to_multiple_of does."
 )
 DYNAMIC_SHAPES = "Each dynamic_shape finding is a cause of this."

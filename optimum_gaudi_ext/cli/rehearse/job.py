@@ -42,7 +42,9 @@ def run_job(
         record.ending, record.status = "failed", 1
     finally:
         recorder.finish()
-        if any(finding.kind == "new_graphs" for finding in find(record)):
+        if any(
+            finding.kind == "new_graphs" or finding.subject == "shape" for finding in find(record)
+        ):
             recorder.try_buckets()
         os.chdir(folder)  # The report's paths are relative to it.
 

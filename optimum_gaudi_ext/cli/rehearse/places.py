@@ -1,11 +1,14 @@
 """Reads the stack: whose line this is, and what the job is busy with."""
 
+import functools
 import os
 import sys
 import threading
 from collections.abc import Iterator
 from types import FrameType, TracebackType
+from typing import NamedTuple
 
+from optimum_gaudi_ext.cli.rehearse import dynamo
 from optimum_gaudi_ext.cli.rehearse.record import SourceLine
 from optimum_gaudi_ext.cli.rehearse.sources import is_installed_file
 
@@ -20,12 +23,35 @@ _INTERRUPTIONS = (
 )
 
 
+class Call(NamedTuple):
+    """A frame of the stack, or a line that dynamo has traced."""
+
+    file: str
+    line: int
+    function: str
+    module: str
+
+
 def module_of(frame: FrameType) -> str:
     return str(frame.f_globals.get("__name__"))
 
 
-def _is_in(frame: FrameType, packages: tuple[str | None, ...]) -> bool:
-    return f"{module_of(frame)}.".startswith(tuple(f"{package}." for package in packages))
+def call_of(frame: FrameType) -> Call:
+    return Call(frame.f_code.co_filename, frame.f_lineno, frame.f_code.co_name, module_of(frame))
+
+
+@functools.cache
+def _module_in(file: str) -> str:
+    named = ((name, getattr(module, "__dict__", {})) for name, module in [*sys.modules.items()])
+    return next((name for name, names in named if names.get("__file__") == file), "")
+
+
+def calls_of(lines: list[dynamo.TracedLine]) -> list[Call]:
+    return [Call(*line, _module_in(line[0])) for line in lines]
+
+
+def is_in(call: Call, packages: tuple[str | None, ...]) -> bool:
+    return f"{call.module}.".startswith(tuple(f"{package}." for package in packages))
 
 
 def _walk(frame: FrameType | None) -> Iterator[FrameType]:
@@ -35,12 +61,19 @@ def _walk(frame: FrameType | None) -> Iterator[FrameType]:
         frame = frame.f_back
 
 
-def stack() -> list[FrameType]:
+def frames() -> Iterator[FrameType]:
     """Innermost first. Another thread, such as autograd's, works for the main one."""
-    frames = list(_walk(sys._getframe(1)))
+    yield from _walk(sys._getframe(1))
     if not on_main_thread():
-        frames += _walk(sys._current_frames().get(threading.main_thread().ident or 0))
-    return frames
+        yield from _walk(sys._current_frames().get(threading.main_thread().ident or 0))
+
+
+def stack(traced: bool = True) -> list[Call]:
+    """With `traced`, a compiled graph is shown as the lines that it was made from."""
+    calls = []
+    for frame in frames():
+        calls += [*calls_of(dynamo.lines_behind(frame) if traced else []), call_of(frame)]
+    return calls
 
 
 def on_main_thread() -> bool:
@@ -53,34 +86,30 @@ class SourceLines:
         # File name -> how to show it, or None if it is not the user's.
         self._files: dict[str, str | None] = {script: script}
 
-    def users_file(self, frame: FrameType) -> str | None:
-        name = frame.f_code.co_filename
+    def users_file(self, call: Call) -> str | None:
+        name = call.file
         if name not in self._files:
             own = os.path.isfile(name) and not is_installed_file(name)
-            own = own and not _is_in(frame, (*_LIBRARIES, *_PLUMBING))
+            own = own and not is_in(call, (*_LIBRARIES, *_PLUMBING))
             self._files[name] = name.removeprefix(f"{self._folder}{os.sep}") if own else None
         return self._files[name]
 
-    def of(self, frames: list[FrameType]) -> SourceLine:
+    def of(self, calls: list[Call]) -> SourceLine:
         inside = None
-        for frame in frames:
-            if file := self.users_file(frame):
-                return SourceLine(file, frame.f_lineno, inside)
-            package = module_of(frame).partition(".")[0]
-            is_python = package in sys.stdlib_module_names or frame.f_code.co_filename[:1] == "<"
-            if inside is None and not is_python and not _is_in(frame, _PLUMBING):
-                inside = f"{module_of(frame)}.{frame.f_code.co_name}, line {frame.f_lineno}"
+        for call in calls:
+            if file := self.users_file(call):
+                return SourceLine(file, call.line, inside)
+            is_python = call.module.partition(".")[0] in sys.stdlib_module_names
+            if not (inside or is_python or call.file[:1] == "<" or is_in(call, _PLUMBING)):
+                inside = f"{call.module}.{call.function}, line {call.line}"
         return SourceLine(inside=inside)
 
-    def is_interruption(self, frames: list[FrameType]) -> bool:
-        return any(
-            frame.f_code.co_name in _INTERRUPTIONS and not self.users_file(frame)
-            for frame in frames
-        )
+    def is_interruption(self, calls: list[Call]) -> bool:
+        return any(call.function in _INTERRUPTIONS and not self.users_file(call) for call in calls)
 
     def from_job(self, error: BaseException) -> TracebackType | None:
         """The error's traceback without our frames at its top, as Python would print it."""
         entry = error.__traceback__
-        while entry is not None and not self.users_file(entry.tb_frame):
+        while entry is not None and not self.users_file(call_of(entry.tb_frame)):
             entry = entry.tb_next
         return entry or error.__traceback__

@@ -16,6 +16,15 @@ class SourceLine:
     inside: str | None = None
 
 
+@dataclass(frozen=True)
+class Finding:
+    kind: str
+    subject: str  # With the kind and the place, it tells one finding from another.
+    place: SourceLine
+    message: str
+    fix: str
+
+
 @dataclass
 class HostReads:
     """The host reads of one place, apart from those at logs, in evaluation and in saves."""
@@ -35,6 +44,37 @@ class Step:
 
 
 @dataclass
+class Break:
+    place: SourceLine
+    reason: str  # In dynamo's words.
+    expected: bool
+    skips: bool = False  # Whether dynamo gave up a function around it.
+
+
+@dataclass(frozen=True)
+class Recompilation:
+    step: int
+    place: SourceLine
+    cause: str  # A key of `causes.RECOMPILATIONS`.
+    guard: str
+    situation: int  # The same for calls with the same shapes and mode.
+    in_training: bool
+    reached_limit: bool  # Then it was needed, but not done.
+
+
+@dataclass
+class Compiler:
+    """What `torch.compile` did. Our check of the kernels is left out."""
+
+    asked_at: SourceLine | None = None
+    was_called: bool = False
+    graphs: int = 0
+    breaks: dict[object, Break] = field(default_factory=dict)
+    recompilations: list[Recompilation] = field(default_factory=list)
+    failures: dict[SourceLine, str] = field(default_factory=dict)
+
+
+@dataclass
 class Record:
     rank: int = 0
     mode: str | None = None
@@ -49,7 +89,9 @@ class Record:
     cpu_operators: Counter[tuple[str, SourceLine]] = field(default_factory=Counter)
     # Of the tensors that the model was called with in training, by their name or position.
     input_shapes: dict[str, set[tuple[int, ...]]] = field(default_factory=dict)
+    has_buckets: bool = False
     buckets_would_help: bool = False
+    compiler: Compiler = field(default_factory=Compiler)
     # Of training batches, by the place that ran the model.
     tokens: Counter[SourceLine] = field(default_factory=Counter)
     padding: Counter[SourceLine] = field(default_factory=Counter)

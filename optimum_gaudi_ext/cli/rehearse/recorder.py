@@ -1,13 +1,22 @@
 """Follows a job through torch's global hooks and the simulator's events, whatever its loop."""
 
+import linecache
 import warnings
 import weakref
-from contextlib import suppress
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager, suppress
 from types import FrameType
 from typing import Any
 
-from optimum_gaudi_ext.cli.rehearse import buckets, padding
-from optimum_gaudi_ext.cli.rehearse.places import SourceLines, module_of, on_main_thread, stack
+from optimum_gaudi_ext.cli.rehearse import buckets, dynamo, padding
+from optimum_gaudi_ext.cli.rehearse.compiler import CompileRecorder
+from optimum_gaudi_ext.cli.rehearse.places import (
+    SourceLines,
+    call_of,
+    module_of,
+    on_main_thread,
+    stack,
+)
 from optimum_gaudi_ext.cli.rehearse.record import HostReads, Record, SourceLine, Step
 from optimum_gaudi_ext.simulator import events, operators, read_counts
 
@@ -28,7 +37,10 @@ class Recorder:
         self.places = SourceLines(script)
         self._record, self._most_steps = record, most_steps
         self._torch: Any = None
+        self._function: Any = None  # Stands for the model in a compiled function.
         self._trained: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
+        self._optimized: set[int] = set()  # The ids of the parameters.
+        self._hooks: list[Any] = []
         self._trainer: Any = None
         self._outermost: Any = None  # The module whose forward pass is running.
         self._evaluating = self._forward_since_step = False
@@ -40,14 +52,23 @@ class Recorder:
         from torch.nn.modules import module
         from torch.optim.optimizer import register_optimizer_step_post_hook
 
-        self._torch = torch
-        module.register_module_forward_pre_hook(self._before_forward)
-        module.register_module_forward_hook(self._after_forward, with_kwargs=True, always_call=True)
+        self._torch, self._function = torch, torch.nn.Module().eval()
+        self._hooks = [
+            module.register_module_forward_pre_hook(self._before_forward),
+            module.register_module_forward_hook(
+                self._after_forward, with_kwargs=True, always_call=True
+            ),
+        ]
+        dynamo.follow(CompileRecorder(self._record, self.places, self._compiled_call))
         register_optimizer_step_post_hook(self._after_step)
         warnings.filterwarnings("ignore", r"Using `torch.compile\(module\)` when there are global")
 
     def finish(self) -> None:
-        self._record.counts, self._record.mode = read_counts(), events.mode()
+        record = self._record
+        record.counts, record.mode = read_counts(), events.mode()
+        if record.mode == "eager" and record.compiler.asked_at:
+            record.mode = "compile"
+        record.has_buckets = bool(self._trainer and self._trainer.args.shape_buckets)
 
     def try_buckets(self) -> None:
         """Call it after `finish`. What the trial does is no part of the record."""
@@ -55,6 +76,24 @@ class Recorder:
         shapes = [shapes for shapes in record.input_shapes.values() if len(shapes) > 1]
         of_tokens = all(len(shape) == 2 for each in shapes for shape in each)
         record.buckets_would_help = bool(shapes) and of_tokens and buckets.would_pad(self._trainer)
+
+    @contextmanager
+    def _compiled_call(self, module: Any, positional: Any, keywords: Any) -> Iterator[None]:
+        """Our hooks see nothing inside it, so it is taken for one forward pass."""
+        if module is None:  # A function, which is likely to run the model on its batch.
+            batch = next((value for value in positional if isinstance(value, Mapping)), {})
+            keywords = {**batch, **keywords}
+            if any(map(self._torch.is_tensor, (*positional, *keywords.values()))):
+                module = self._function
+        is_outermost = module is not None and self._outermost is None
+        if is_outermost:
+            self._before_forward(module, None)
+        try:
+            with dynamo.hooks_lifted(self._hooks):
+                yield
+        finally:
+            if is_outermost:
+                self._after_forward(module, positional, keywords, None)
 
     def _before_forward(self, module: Any, _: object) -> None:
         # The main thread only: the autograd thread repeats forward passes for checkpointing.
@@ -67,8 +106,12 @@ class Recorder:
         self._outermost, self._batch = module, None
         if trains:
             self._evaluating, self._forward_since_step = False, True
-        elif not module.training and id(module) in self._trained:  # Not a frozen teacher.
+        elif not module.training and self._is_trained(module):  # Not a frozen teacher.
             self._evaluating = True
+
+    def _is_trained(self, module: Any) -> bool:
+        weights = map(id, module.parameters())
+        return id(module) in self._trained or not self._optimized.isdisjoint(weights)
 
     def _after_forward(self, module: Any, positional: Any, *rest: Any) -> None:
         if self._torch.compiler.is_compiling() or not on_main_thread():
@@ -96,11 +139,12 @@ class Recorder:
                 self._record.padding[place] += self._batch[0]
                 self._record.tokens[place] += self._batch[1]
 
-    def _after_step(self, *_: object) -> None:
+    def _after_step(self, optimizer: Any, *_: object) -> None:
         # Not earlier: this imports the compiler, which by now the optimizer has done.
-        self._torch.compiler.disable(self._end_step)()
+        self._torch.compiler.disable(self._end_step)(optimizer)
 
-    def _end_step(self) -> None:
+    def _end_step(self, optimizer: Any) -> None:
+        self._optimized.update(id(p) for group in optimizer.param_groups for p in group["params"])
         steps = self._record.steps
         # Several optimizers, or one inside another, may act on one backward pass.
         if self._forward_since_step or not self._trained:
@@ -110,25 +154,27 @@ class Recorder:
             steps.append(Step(self.places.of(stack()), read_counts(), compiled_at))
             self._evaluating = self._forward_since_step = False
             self._first_new, self._outermost = {}, None
-            self._trainer = buckets.trainer_in(stack())
+            self._trainer = buckets.trainer_in()
         if self._most_steps and len(steps) >= self._most_steps:
             raise EnoughSteps
 
     def device_event(self, kind: events.Event, name: str) -> None:
+        if dynamo.is_tracing():  # It computes small constants.
+            return
         if kind.endswith("_operator") and operators.falls_back_to_the_cpu(name, events.mode()):
             events.watch(name)
             self._record.cpu_operators[name.removeprefix("aten::"), self.places.of(stack())] += 1
         if self._evaluating or kind in (*self._first_new, "watched_operator"):
             return
-        if self.places.is_interruption(frames := stack()):
+        if self.places.is_interruption(calls := stack()):
             return
         if kind in ("new_operator", "new_graph"):
-            self._first_new[kind] = self.places.of(frames)
+            self._first_new[kind] = self.places.of(calls)
             return
-        modules = set(map(module_of, frames))
+        modules = {call.module for call in calls}
         if "torch._tensor_str" in modules:  # It reads in several ways.
             kind, name = "host_read", "print"
-        key = (kind, name.removeprefix("aten::"), self.places.of(frames))
+        key = (kind, name.removeprefix("aten::"), self.places.of(calls))
         waits = self._record.waits.setdefault(key, HostReads())
         waits.by_step[len(self._record.steps) + 1] += 1
         waits.in_model |= self._outermost is not None or "torch.autograd" in modules
@@ -136,14 +182,25 @@ class Recorder:
     def cuda_looked_up(self, name: str, caller: FrameType) -> None:
         if self._torch.compiler.is_dynamo_compiling():
             return
-        if name == "amp" and module_of(caller) in _AMP:
+        if name == "amp" and module_of(caller) in _AMP and self._is_asked_for("autocast"):
             call = _AMP[module_of(caller)]
-        elif self.places.users_file(caller) and not name.endswith("Error"):
+        elif self._is_the_users(name, caller) and not name.endswith("Error"):
             call = f"torch.cuda.{name}"
         else:
             return
         if (place := self.places.of(stack())).inside is None:  # Libraries probe, and take a no.
             self._record.cuda_calls[call, place] += 1
+
+    def _is_the_users(self, name: str, caller: FrameType) -> bool:
+        is_own = dynamo.is_tracing() or self.places.users_file(call_of(caller))
+        return bool(is_own) and self._is_asked_for(f"cuda.{name}")
+
+    def _is_asked_for(self, word: str) -> bool:
+        """While it traces, dynamo looks up names for the job, and also for itself."""
+        if not dynamo.is_tracing():
+            return True
+        place = self.places.of(stack())
+        return word in linecache.getline(place.file or "", place.line or 0)
 
     def cuda_tensor_wanted(self) -> None:
         self._record.cuda_calls[CUDA_DEVICE, self.places.of(stack())] += 1

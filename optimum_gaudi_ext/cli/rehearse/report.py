@@ -1,10 +1,11 @@
 """The rehearsal's report, as JSON data and as text."""
 
 import linecache
+from collections import Counter
 from typing import Any
 
-from optimum_gaudi_ext.cli.rehearse import findings
-from optimum_gaudi_ext.cli.rehearse.record import Record
+from optimum_gaudi_ext.cli.rehearse import compile_findings, findings
+from optimum_gaudi_ext.cli.rehearse.record import Record, SourceLine
 from optimum_gaudi_ext.planning.secrets import hide
 
 _ENDINGS = {
@@ -20,14 +21,43 @@ def make_report(records: list[Record]) -> dict[str, Any]:
     for record in records:
         for finding in findings.find(record):
             place = finding.place
-            code = hide(linecache.getline(place.file or "", place.line or 0).strip()) or None
-            entry = {"kind": finding.kind, "file": place.file, "line": place.line, "code": code}
-            entry |= {"inside": place.inside, "message": finding.message, "fix": finding.fix}
+            entry = {"kind": finding.kind, **_described(place, finding.message, finding.fix)}
             key = (finding.kind, finding.subject, place)
             found.setdefault(key, {**entry, "ranks": []})["ranks"].append(record.rank)
     return {
         "ranks": [_rank_summary(record) for record in records],
         "findings": list(found.values()),
+    }
+
+
+def _described(place: SourceLine, message: str, fix: str) -> dict[str, Any]:
+    code = hide(linecache.getline(place.file or "", place.line or 0).strip()) or None
+    where = {"file": place.file, "line": place.line, "code": code, "inside": place.inside}
+    return {**where, "message": hide(message), "fix": fix}
+
+
+def _compile_summary(record: Record) -> dict[str, Any]:
+    cure = findings.cure_for_shapes(record)
+    breaks = [
+        {**_described(one.place, *compile_findings.of_break(one)), "expected": one.expected}
+        for one in record.compiler.breaks.values()
+    ]
+    recompilations = [
+        {
+            **_described(one.place, *compile_findings.of_recompilation(record, one, cure)),
+            "step": one.step,
+            "cause": one.cause,
+            "expected": compile_findings.is_expected(record, one),
+        }
+        for one in record.compiler.recompilations
+        if not one.reached_limit
+    ]
+    return {
+        "compiled_graphs": record.compiler.graphs,
+        "compiled_operators": record.counts.compiled_operators,
+        "compiled_share": compile_findings.compiled_share(record),
+        "graph_breaks": breaks,
+        "recompilations": recompilations,
     }
 
 
@@ -48,6 +78,7 @@ def _rank_summary(record: Record) -> dict[str, Any]:
         "graphs_keep_growing": findings.graphs_keep_growing(record),
         "host_reads_per_step": reads / (len(steps) - 1) if len(steps) > 1 else None,
         "padding_share": sum(record.padding.values()) / tokens if tokens else None,
+        **_compile_summary(record),
     }
 
 
@@ -55,9 +86,8 @@ def as_text(report: dict[str, Any]) -> str:
     several = len(report["ranks"]) > 1
     lines = [line for rank in report["ranks"] for line in ("", *_rank_lines(rank, several))]
     for finding in report["findings"]:
-        where = f"{finding['file']}:{finding['line']}" if finding["file"] else "The job"
         ranks = f" (rank {', '.join(map(str, finding['ranks']))})" if several else ""
-        lines += ["", f"{where}: {finding['kind']}{ranks}: {finding['message']}"]
+        lines += ["", f"{_where(finding)}: {finding['kind']}{ranks}: {finding['message']}"]
         for label, key in (("", "code"), ("Inside: ", "inside"), ("Fix: ", "fix")):
             lines += [f"    {label}{finding[key]}"] if finding[key] else []
 
@@ -70,6 +100,30 @@ def as_text(report: dict[str, Any]) -> str:
     elif steps < findings.ENOUGH_STEPS:
         verdict += f" Some faults show only in {findings.ENOUGH_STEPS} steps or more."
     return "\n".join([*lines, "", verdict])
+
+
+def _where(entry: dict[str, Any]) -> str:
+    return f"{entry['file']}:{entry['line']}" if entry["file"] else "The job"
+
+
+def _compile_rows(rank: dict[str, Any]) -> list[tuple[str, str]]:
+    share = rank["compiled_share"]
+    rows = [
+        ("Compiled graphs", str(rank["compiled_graphs"])),
+        ("Compiled share", f"{share or 0:.0%} of operators"),
+    ]
+    for name, key in (("Graph breaks", "graph_breaks"), ("Recompilations", "recompilations")):
+        # The others are findings.
+        expected = Counter(
+            f"{_where(one)}: {one['message'].partition(' Dynamo')[0]}"
+            for one in rank[key]
+            if one["expected"]
+        )
+        rows.append(
+            (name, f"{len(rank[key])}" + f", {expected.total()} expected:" * bool(expected))
+        )
+        rows += [("", f"{count} at {what}") for what, count in expected.items()]
+    return rows
 
 
 def _rank_lines(rank: dict[str, Any], several: bool) -> list[str]:
@@ -92,10 +146,11 @@ def _rank_lines(rank: dict[str, Any], several: bool) -> list[str]:
         else f"{reads:.3g}, with those of logs, evaluation and saves",
         "Padding": "no mask seen" if padding is None else f"{padding:.0%} of training tokens",
     }
+    compiled = _compile_rows(rank) if rank["mode"] == "compile" else []
     return [
         title,
         f"Counted on the simulated Gaudi: {rank['operators']:,} operators, "
         f"{rank['host_reads']:,} host reads, {rank['graph_cuts']:,} graph cuts, "
         f"{rank['distinct_graphs']:,} distinct graphs. These say nothing of speed on a card.",
-        *(f"  {name:20} {value}" for name, value in rows.items()),
+        *(f"  {name:20} {value}" for name, value in (*compiled, *rows.items())),
     ]
