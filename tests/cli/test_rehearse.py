@@ -343,29 +343,6 @@ def test_the_jobs_flags_and_status_are_its_own():
 
 
 @pytest.mark.long
-def test_a_loop_whose_whole_step_is_compiled():
-    code = """
-        import torch
-        model = torch.nn.Linear(4, 1).to("hpu")
-        optimizer = torch.optim.AdamW(model.parameters())
-
-        @torch.compile(backend="hpu_backend")
-        def step(rows):
-            loss = model(rows).sum()
-            if loss > 1e9:  # fault: host_read
-                return
-            loss.backward()
-            optimizer.step()
-
-        for _ in range(9):
-            step(torch.ones(2, 4).to("hpu"))
-    """
-    report, _ = rehearse("--steps", 5, script(code))
-    assert report["ranks"][0]["steps"] == 5
-    assert found(report) == planted("script.py")
-
-
-@pytest.mark.long
 @pytest.mark.simulated
 def test_a_gaudi_accelerator_loop_has_only_the_fault_that_was_planted():
     code = """

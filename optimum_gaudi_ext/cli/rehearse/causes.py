@@ -8,7 +8,7 @@ _UNLESS_COMPILING = "put it under `if not torch.compiler.is_compiling():`"
 # The first whose pattern is in dynamo's reason: what happens, and the fix.
 _BREAKS = [
     (
-        r"builtin operator `print`|\bprint\b.*\[",
+        r"builtin operator `print`",
         "print() can't be compiled",
         f"Drop it, print in the training loop or a callback, or {_UNLESS_COMPILING}.",
     ),
@@ -57,7 +57,8 @@ def first_reason(reason: str) -> str:
     context = re.search(r"Developer debug context: (.*)", reason)
     if title is None:
         return reason.strip().partition("\n")[0]
-    return "\n".join([title[1].strip(), title[2], context[1] if context else ""])
+    explanation = title[2].partition(" This function is")[0]  # Its examples would mislead.
+    return "\n".join([title[1].strip(), explanation, context[1] if context else ""])
 
 
 def skips_a_function(reason: str) -> bool:
@@ -72,7 +73,7 @@ def first_error(error: BaseException) -> str:
 
 def for_break(reason: str, inside: str | None) -> tuple[str, str]:
     title, _, rest = reason.partition("\n")
-    named = re.search(r"`([\w.]+)`", rest.partition("\n")[0])
+    named = re.search(r"`([\w.]+?)\.?`", rest.partition("\n")[0])
     other = f"Dynamo can't compile {named[1] if named else 'this'} ({title.rstrip('.')})"
     known = (words for pattern, *words in _BREAKS if re.search(pattern, reason))
     what, fix = next(known, (other, _OTHER_BREAK))
@@ -113,7 +114,7 @@ RECOMPILATIONS = {
     "shape": ("a new shape of batch", ""),
     "mode": ("evaluation, or another pass without gradients", NO_FIX),
     "wrapper": ("the state of DDP, FSDP or the optimizer", NO_FIX),
-    "shared": ("another use of a function that a break has cut off", "Remove the break."),
+    "shared": ("another use of a function that a break has cut off", "Remove that break."),
     "layer_kind": ("another kind of block", NO_FIX),
     "layer_number": (
         "a Python number that differs from block to block",

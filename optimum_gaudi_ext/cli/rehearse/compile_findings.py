@@ -14,11 +14,11 @@ _ALWAYS_EXPECTED = ("mode", "wrapper", "shared", "layer_kind")
 
 def find(record: Record, cure_for_shapes: str) -> Iterator[Finding]:
     compiler = record.compiler
-    for place, error in compiler.failures.items():
+    for error, place in compiler.failures.items():
         message = f"This could not be compiled. {error}"
-        yield Finding("compile_failure", "", place, message, causes.FAILURE)
+        yield Finding("compile_failure", error, place, message, causes.FAILURE)
     for found in compiler.breaks.values():
-        if not found.expected:
+        if not found.excuse:
             yield Finding("graph_break", "", found.place, *of_break(found))
     yield from _recompilations(record, cure_for_shapes)
     yield from _never_compiled(record)
@@ -33,9 +33,11 @@ def compiled_share(record: Record) -> float | None:
 
 
 def of_break(found: Break) -> tuple[str, str]:
-    if found.expected:
+    if found.excuse == "wrapper":
         return "DDP, FSDP, DeepSpeed or the optimizer breaks the graph for itself.", causes.NO_FIX
     what, fix = causes.for_break(found.reason, found.place.inside)
+    if found.excuse:
+        return f"{what}, in code that another break has cut off.", "Remove the other break first."
     skipped = ", and dynamo leaves a function around it uncompiled" * found.skips
     return f"{what}, so the graph breaks here{skipped}.", fix
 

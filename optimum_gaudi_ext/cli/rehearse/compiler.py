@@ -1,5 +1,6 @@
 """Records a job's graph breaks and recompilations, and tells which of them are expected."""
 
+import inspect
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import AbstractContextManager, ExitStack
 from typing import Any, NamedTuple
@@ -68,7 +69,7 @@ class CompileRecorder:
 
         ending = ExitStack()
         if self._situation is None and not dynamo.is_tracing():
-            owner = getattr(target, "__wrapped__", target)
+            owner = target if inspect.ismethod(target) else getattr(target, "__wrapped__", target)
             owner = getattr(owner, "__self__", owner)
             module = owner if isinstance(owner, torch.nn.Module) else None
             is_training = module is None or module.training
@@ -91,8 +92,13 @@ class CompileRecorder:
         if self._situation is None or any(is_in(call, (__package__,)) for call in calls):
             return
         place = self._places.of([*calls, *stack(traced=False)])
+        new = Break(place, causes.first_reason(reason), None)
+        is_later = any(earlier.excuse is None for earlier in self._record.breaks.values())
+        if _is_a_wrappers(calls):
+            new.excuse = "wrapper"
+        elif is_later and not any(map(self._places.users_file, calls)):
+            new.excuse = "later"
         # A break is met again in each function on the way to it.
-        new = Break(place, causes.first_reason(reason), expected=_is_a_wrappers(calls))
         found = self._record.breaks.setdefault((place, *lines[:1]), new)
         found.skips |= causes.skips_a_function(reason)
 
@@ -110,8 +116,11 @@ class CompileRecorder:
         if dynamo.is_break(error):
             self.graph_broke(f"{error}\n{causes.SKIPPED}", lines)
         else:
-            place = self._places.of([*calls_of(lines), *stack(traced=False)])
-            self._record.failures.setdefault(place, causes.first_error(error))
+            # It comes again for each function within, which narrows it down.
+            calls, failures = calls_of(lines), self._record.failures
+            message = causes.first_error(error)
+            if message not in failures or any(map(self._places.users_file, calls)):
+                failures[message] = self._places.of([*calls, *stack(traced=False)])
 
     def _explain(self, attempt: dynamo.Attempt, now: _Situation, is_limit: bool) -> Recompilation:
         """Each earlier graph has a guard that failed. The closest graph's is the cause."""

@@ -47,7 +47,8 @@ class Step:
 class Break:
     place: SourceLine
     reason: str  # In dynamo's words.
-    expected: bool
+    # "wrapper" is DDP's or its like. "later" is a library's, in code that a break has cut off.
+    excuse: Literal["wrapper", "later"] | None
     skips: bool = False  # Whether dynamo gave up a function around it.
 
 
@@ -71,7 +72,7 @@ class Compiler:
     graphs: int = 0
     breaks: dict[object, Break] = field(default_factory=dict)
     recompilations: list[Recompilation] = field(default_factory=list)
-    failures: dict[SourceLine, str] = field(default_factory=dict)
+    failures: dict[str, SourceLine] = field(default_factory=dict)  # By their message.
 
 
 @dataclass

@@ -85,15 +85,16 @@ class Recorder:
             keywords = {**batch, **keywords}
             if any(map(self._torch.is_tensor, (*positional, *keywords.values()))):
                 module = self._function
-        is_outermost = module is not None and self._outermost is None
-        if is_outermost:
+        outer = self._outermost
+        if module is not None and outer is None:
             self._before_forward(module, None)
+            self._after_forward(module, positional, keywords, None)  # It may hold a whole step.
+            self._outermost = None if module is self._function else module
         try:
             with dynamo.hooks_lifted(self._hooks):
                 yield
         finally:
-            if is_outermost:
-                self._after_forward(module, positional, keywords, None)
+            self._outermost = outer
 
     def _before_forward(self, module: Any, _: object) -> None:
         # The main thread only: the autograd thread repeats forward passes for checkpointing.

@@ -39,7 +39,7 @@ def _described(place: SourceLine, message: str, fix: str) -> dict[str, Any]:
 def _compile_summary(record: Record) -> dict[str, Any]:
     cure = findings.cure_for_shapes(record)
     breaks = [
-        {**_described(one.place, *compile_findings.of_break(one)), "expected": one.expected}
+        {**_described(one.place, *compile_findings.of_break(one)), "expected": bool(one.excuse)}
         for one in record.compiler.breaks.values()
     ]
     recompilations = [

@@ -1,0 +1,197 @@
+"""`rehearse` in compile mode. Faults are planted as in test_rehearse.py.
+
+These also stand for the contract with dynamo: each name in rehearse/dynamo.py shows in a finding.
+"""
+
+import re
+
+import pytest
+
+from tests.cli.test_rehearse import found, planted, rehearse, rehearse_in_this_process
+from tests.support.processes import script
+
+# A line's `# fixed:` comment is what its finding advises.
+MODELS = """
+    import logging, time, torch, habana_frameworks.torch
+
+    def prints(self, x, step):
+        print(end="")  # fault: graph_break # fixed: torch.compiler.is_compiling() or print()
+        return x * self.weight
+
+    def logs(self, x, step):
+        for _ in range(2):
+            LOG.info("here")  # fault: graph_break # fixed: pass
+            x = x * self.weight
+        return x
+
+    def times(self, x, step):
+        x = x + time.time()  # fault: graph_break recompilation recompile_limit # fixed: pass
+        return x * self.weight
+
+    def reads(self, x, step):
+        self.sum = x.sum().item()  # fault: graph_break host_read # fixed: self.sum = x.sum()
+        return x * self.weight
+
+    def branches(self, x, step):
+        x = x if x[0] > 0 else -x  # fault: graph_break host_read # fixed: x = x.where(x[0] > 0, -x)
+        return x * self.weight
+
+    def counts(self, x, step):
+        self.calls += 1  # fault: recompilation recompile_limit # fixed: self.count += 1
+        return x * self.weight
+
+    def hooked(self, x, step):
+        return self.inner(x) * self.weight
+
+    def hook(module, inputs, y):
+        SEEN.append(y.detach())  # fault: recompilation recompile_limit # fixed: module.y = y + 0
+
+    def scales(self, x, step):
+        return x * self.weight / step  # fault: recompilation # fixed: return x * self.weight / STEP
+
+    def strays(self, x, step):
+        fast = torch.cuda.is_available()  # fault: cuda_call # fixed: fast = False
+        bins = torch.histc(x, 4)  # fault: cpu_operator # fixed: bins = x
+        return bins * self.weight * (1 + fast)
+
+    def build(forward):
+        model = type("Model", (torch.nn.Module,), {"forward": forward})()
+        model.weight, model.calls = torch.nn.Parameter(torch.ones(4)), 0
+        model.register_buffer("count", torch.zeros(()))
+        model.inner = torch.nn.Identity()
+        model.inner.register_forward_hook(hook)
+        return torch.compile(model.to("hpu"), backend="hpu_backend", dynamic=False)
+
+    LOG, SEEN, torch._dynamo.config.recompile_limit = logging.getLogger(), [], 2
+    models = [*map(build, (prints, logs, times, reads, branches, counts, hooked, scales, strays))]
+    optimizer = torch.optim.SGD([model.weight for model in models])
+    for step in range(1, 5):
+        x, STEP = torch.ones(4).to("hpu"), torch.tensor(step).to("hpu")
+        for model in models:
+            model(x, min(step, 2) * 0.5).sum().backward()
+        optimizer.step()
+"""
+
+
+@pytest.mark.simulated
+def test_each_break_and_recompilation_has_its_line_and_its_cause():
+    report, printed = rehearse_in_this_process(script(re.sub(" # fixed: .*", "", MODELS)))
+    assert found(report) == planted("script.py")
+    for code, cause in {
+        "print": "print() can't be compiled, so the graph breaks here.",
+        "LOG": "Logging and warnings can't be compiled, so the graph breaks here, and dynamo leav",
+        "x = x + time": "Dynamo can't compile time.time",
+        "self.sum": "A tensor's value is read",
+        "x = x if": "Python decides",
+        "self.calls": "Compiled again once, in step 2, for a Python number that has changed",
+        "SEEN": "Compiled again once, in step 2, for a Python list",
+        "return x": "Compiled again once, in step 2, for a Python number",
+    }.items():
+        first = next(one for one in report["findings"] if one["code"].startswith(code))
+        assert first["message"].startswith(cause)
+    (rank,) = report["ranks"]
+    assert (rank["mode"], len(rank["graph_breaks"]), len(rank["recompilations"])) == (
+        "compile",
+        5,
+        4,
+    )
+    assert "4 optimizer steps, in compile mode" in printed
+    assert "recompile limit was reached in step 3" in printed
+
+
+@pytest.mark.simulated
+def test_the_fixes_work():
+    fixed = re.sub(r"(?m)^( +).* # fixed: ", r"\1", MODELS)
+    report, printed = rehearse_in_this_process(script(fixed))
+    (rank,) = report["ranks"]
+    assert (report["findings"], rank["graph_breaks"], rank["recompilations"]) == ([], [], [])
+    assert rank["compiled_graphs"] == 9
+    assert 0 < rank["compiled_share"] < 1  # The loss and the optimizer are outside.
+    assert f"Compiled share       {rank['compiled_share']:.0%}" in printed
+
+
+LOOP = """
+    import sys, torch, habana_frameworks.torch
+    from torch._dynamo import config
+
+    class Block(torch.nn.Module):
+        def __init__(self, depth):
+            super().__init__()
+            self.weight, self.depth = torch.nn.Parameter(torch.ones(1)), depth
+
+        def forward(self, x):  # frame
+            return x * self.weight / self.depth  # block
+
+    def fail(graph, inputs):
+        raise ValueError("no such kernel")
+
+    def compiled(model, backend="hpu_backend"):
+        return torch.compile(model, backend=backend, dynamic=False)  # asked
+
+    model, lengths = Block(1).to("hpu"), [4] * 8
+    exec(sys.argv[1])
+    optimizer = torch.optim.SGD(model.parameters())
+    for length in lengths:
+        model.train()(torch.ones(length).to("hpu").requires_grad_()).sum().backward()  # call
+        optimizer.step()
+        with torch.no_grad():
+            model.eval()(torch.ones(4).to("hpu")).sum().item()
+"""
+BLOCKS = "model = torch.nn.Sequential(*map(Block, {})).to('hpu'); "
+IN_PLACE = "[block.compile(backend='hpu_backend', dynamic=False) for block in model]"
+
+
+@pytest.mark.simulated
+@pytest.mark.parametrize(
+    ("change", "faults", "graphs", "words"),
+    [
+        ("model = compiled(model); lengths = [4, 8, 4, 3] * 2", [], 4, "2 at script.py:23: Comp"),
+        (
+            "model = compiled(model); lengths = range(2, 8)",
+            [("recompilation", "call")],
+            7,
+            "Pad it to a few shapes",
+        ),
+        (BLOCKS.format([1, 1, 1]) + IN_PLACE, [], 2, "for evaluation"),
+        (BLOCKS.format([1, 2]) + IN_PLACE, [("recompilation", "block")], 4, "block to block"),
+        ("compiled(model)", [("not_compiled", "asked")], 0, "Call what torch.compile"),
+        ("model = compiled(model, 'eager')", [("not_compiled", "asked")], 0, '"hpu_backend"'),
+        (
+            "model = compiled(model, fail); config.suppress_errors = True",
+            [("compile_failure", "frame")],
+            0,
+            "ValueError: no such kernel",
+        ),
+    ],
+    ids=["buckets", "any shape", "blocks", "numbered", "unused", "no backend", "failure"],
+)
+def test_what_is_expected_and_what_is_not(change, faults, graphs, words):
+    report, printed = rehearse_in_this_process(script(LOOP), change)
+    assert [(one["kind"], one["code"].split()[-1]) for one in report["findings"]] == faults
+    (rank,) = report["ranks"]
+    assert (rank["mode"], rank["compiled_graphs"]) == ("compile", graphs)
+    assert all(one["fix"] and one["line"] for one in rank["recompilations"])
+    assert words in printed
+
+
+def test_a_loop_whose_whole_step_is_compiled():
+    code = """
+        import torch
+        model = torch.nn.Linear(4, 1).to("hpu")
+        optimizer = torch.optim.AdamW(model.parameters())
+
+        @torch.compile(backend="hpu_backend")
+        def step(batch):
+            loss = model(batch["rows"]).sum()
+            if loss > 1e9:  # fault: host_read graph_break
+                return
+            loss.backward()  # fault: graph_break
+            optimizer.step()
+
+        for _ in range(9):
+            step({"rows": torch.ones(2, 4).to("hpu"), "attention_mask": torch.eye(4).to("hpu")})
+    """
+    report, _ = rehearse("--steps", 5, script(code))
+    (rank,) = report["ranks"]
+    assert (rank["steps"], rank["mode"], rank["padding_share"]) == (5, "compile", 0.75)
+    assert found(report) == planted("script.py")
