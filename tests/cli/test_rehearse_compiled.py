@@ -189,7 +189,8 @@ def test_a_loop_whose_whole_step_is_compiled():
             optimizer.step()
 
         for _ in range(9):
-            step({"rows": torch.ones(2, 4).to("hpu"), "attention_mask": torch.eye(4).to("hpu")})
+            rows = torch.eye(4).to("hpu")
+            step({"rows": rows, "attention_mask": rows})  # fault: padding
     """
     report, _ = rehearse("--steps", 5, script(code))
     (rank,) = report["ranks"]
