@@ -167,7 +167,7 @@ IN_PLACE = "[block.compile(backend='hpu_backend', dynamic=False) for block in mo
 )
 def test_what_is_expected_and_what_is_not(change, faults, graphs, words):
     report, printed = rehearse_in_this_process(script(LOOP), change)
-    assert [(one["kind"], one["code"].split()[-1]) for one in report["findings"]] == faults
+    assert marks(report) == faults
     (rank,) = report["ranks"]
     assert (rank["mode"], rank["compiled_graphs"]) == ("compile", graphs)
     assert all(one["fix"] and one["line"] for one in rank["recompilations"])
@@ -196,3 +196,63 @@ def test_a_loop_whose_whole_step_is_compiled():
     (rank,) = report["ranks"]
     assert (rank["steps"], rank["mode"], rank["padding_share"]) == (5, "compile", 0.75)
     assert found(report) == planted("script.py")
+
+
+TRAINER = """
+    import sys
+    from tests.support import tiny
+
+    def noisy(module, inputs):
+        print(end="")  # noisy
+
+    flags = {"torch_compile": True, "bf16": True, "max_steps": 8, "logging_steps": 4}
+    flags |= {"eval_strategy": "steps", "eval_steps": 4, "gradient_accumulation_steps": 2}
+    options = {}
+    tiny.arguments(**flags)
+    model = tiny.model("llama")
+    exec(sys.argv[1])
+    tiny.trainer(model, options=options, **flags).train()  # train
+"""
+UNEVEN = "options = tiny.causal_options(count=99); "
+NOISY = "model.model.layers[1].mlp.register_forward_pre_hook(noisy); "
+REGIONAL = "flags.update(use_regional_compilation=True); "
+
+
+def marks(report):
+    return [(one["kind"], one["code"].split()[-1]) for one in report["findings"]]
+
+
+@pytest.mark.long
+@pytest.mark.simulated
+@pytest.mark.parametrize(
+    ("change", "faults", "words"),
+    [
+        (UNEVEN + "flags.update(shape_buckets=2)", [], "Graph breaks         0"),
+        (REGIONAL + "flags.update(gradient_checkpointing=True)", [], "Graph breaks         0"),
+        (NOISY, [("graph_break", "noisy")], "print() can't be compiled"),
+        (NOISY + REGIONAL, [("graph_break", "noisy")], "print() can't be compiled"),
+        (
+            UNEVEN + "flags.update(max_steps=4, eval_strategy='no', per_device_train_batch_size=1)",
+            [("recompilation", "train")],
+            "Fix: Pass --shape_buckets",
+        ),
+    ],
+    ids=["buckets", "regional", "print", "regional print", "no buckets"],
+)
+def test_a_trainer(change, faults, words):
+    report, printed = rehearse_in_this_process(script(TRAINER), change)
+    assert marks(report) == faults
+    assert report["ranks"][0]["mode"] == "compile"
+    assert words in printed
+
+
+@pytest.mark.long
+@pytest.mark.parametrize(
+    "engine", ["", "flags.update(fsdp='full_shard auto_wrap'); "], ids=["DDP", "FSDP"]
+)
+def test_on_two_cards_only_the_jobs_own_break_is_a_finding(engine):
+    on_one = f"__import__('os').environ['RANK'] == '1' and {NOISY}"
+    report, _ = rehearse("--cards", 2, script(TRAINER), engine + on_one + "flags['max_steps'] = 4")
+    assert marks(report) == [("graph_break", "noisy")]
+    assert report["findings"][0]["ranks"] == [1]
+    assert report["ranks"][0]["compiled_share"] > 0.5
