@@ -6,6 +6,7 @@ It also runs in optimum-habana's environment, so each library is imported only w
 import argparse
 import dataclasses
 import importlib.util
+import itertools
 import json
 import random
 import statistics
@@ -15,8 +16,9 @@ import time
 from unittest import mock
 
 LOG_EVERY = 10
-CPU_PAIRS = 60
+CPU_PAIRS, CPU_STEPS = 60, 20
 SIZES = {
+    "least": {"layers": 2, "width": 32, "heads": 4, "vocabulary": 64, "longest": 16, "batch": 4},
     "tiny": {"layers": 2, "width": 64, "heads": 4, "vocabulary": 512, "longest": 128, "batch": 4},
     "full": {
         "layers": 12,
@@ -159,18 +161,19 @@ def time_tokens(options, size):
 
 
 def compare_on_cpu(options, size):
-    """Our step time over stock's, pair by pair: neighbouring runs share the machine's noise."""
-    ratios = []
+    """Our step's CPU time over stock's. Short runs side by side share the machine's drift."""
+    options.steps, ratios = CPU_STEPS + 1, []
     for pair in range(CPU_PAIRS):
         seconds = {}
         for system in ("stock", "ours")[:: 1 if pair % 2 else -1]:
             trainer, ends = make_trainer(system, options, size, on_hpu=False), []
-            watch(trainer, on_end=lambda ends=ends: ends.append(time.perf_counter()))
+            watch(trainer, on_end=lambda ends=ends: ends.append(time.process_time()))
             trainer.train()
-            seconds[system] = ends[-1] - ends[0]
+            steps = sorted(end - start for start, end in itertools.pairwise(ends))
+            seconds[system] = steps[CPU_STEPS // 10 - 1]  # Other work only ever adds time.
         ratios.append(seconds["ours"] / seconds["stock"])
-    low, median, high = statistics.quantiles(ratios, n=4)
-    return {"low": low, "median": median, "high": high}
+    thirds = [statistics.median(ratios[first::3]) for first in range(3)]
+    return {"median": statistics.median(ratios), "low": min(thirds), "high": max(thirds)}
 
 
 if __name__ == "__main__":
