@@ -2,10 +2,12 @@
 
 import functools
 from typing import Any
+from weakref import WeakKeyDictionary
 
 import torch
 
 from optimum_gaudi_ext.modeling.introspection import outermost_stock_model
+from optimum_gaudi_ext.modeling.walks import modules_of
 from optimum_gaudi_ext.planning.messages import GaudiError
 
 _RECOMPUTE = "_gradient_checkpointing_func"
@@ -15,12 +17,21 @@ _PARTS = {
     **{f"{half}_aux_loss": ("router_aux_loss_coef",) for half in ("encoder", "decoder")},
     **{f"{half}_z_loss": ("router_z_loss_coef",) for half in ("encoder", "decoder")},
 }
+_configs: WeakKeyDictionary[Any, tuple[Any, Any]] = WeakKeyDictionary()
+
+
+def _text_config(inner: Any) -> Any:
+    """Each step asks, and Transformers is slow to find it."""
+    known = _configs.get(inner)
+    if known is None or known[0] is not inner.config:
+        known = _configs[inner] = (inner.config, inner.config.get_text_config())
+    return known[1]
 
 
 def coefficients(model: Any) -> dict[str, float]:
     """The parts of the model's output that its loss includes, and their weights there."""
     inner = outermost_stock_model(model)
-    owners = [] if inner is None else [vars(inner.config.get_text_config()), vars(inner)]
+    owners = [] if inner is None else [vars(_text_config(inner)), vars(inner)]
     return {
         part: owner[name]
         for part, names in _PARTS.items()
@@ -33,13 +44,13 @@ def coefficients(model: Any) -> dict[str, float]:
 def is_balanced(model: Any) -> bool:
     """Whether its config turns that loss on."""
     inner = outermost_stock_model(model)
-    config = None if inner is None else inner.config.get_text_config()
+    config = None if inner is None else _text_config(inner)
     return bool(getattr(config, "output_router_logits", None) and any(coefficients(model).values()))
 
 
 def keep_gradient(model: torch.nn.Module, fp8: bool, zero3: bool) -> None:
     """A reentrant checkpoint's first pass has no gradients, and the loss is taken from that."""
-    for layer in (vars(module) for module in model.modules()):
+    for layer in map(vars, modules_of(model)):
         if not (layer.get("gradient_checkpointing") and (recompute := layer.get(_RECOMPUTE))):
             continue
         if not fp8 and getattr(recompute, "keywords", {}).get("use_reentrant") is False:

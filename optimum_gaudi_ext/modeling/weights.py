@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 
+from optimum_gaudi_ext.modeling.walks import modules_of
 from optimum_gaudi_ext.planning.plan import Plan
 
 HALF = (torch.bfloat16, torch.float16)
@@ -19,16 +20,21 @@ def cast_weights(model: torch.nn.Module, plan: Plan) -> None:
 
 def widen_trainable(model: torch.nn.Module, plan: Plan, optimizers: Iterable[Any] = ()) -> None:
     """bf16 has 8 bits of precision, so a weight in it loses each update below about 0.3% of it."""
-    if plan.trained_weights != "fp32":
+    if plan.trained_weights != "fp32" or not _trains_half(model):
         return
     narrow = [w for w in model.parameters() if w.requires_grad and w.dtype in HALF]
-    if narrow and plan.mixed_precision == "no":  # Without autocast, all layers must agree.
+    if plan.mixed_precision == "no":  # Without autocast, all layers must agree.
         narrow = [w for w in (*model.parameters(), *model.buffers()) if w.dtype in HALF]  # type: ignore[misc]
     for weight in narrow:
         cast(weight, torch.float32)
         for optimizer in optimizers:  # A resume loads the moments in their weight's dtype.
             state = getattr(optimizer, "state", {}).get(weight, {})
             state |= {k: v.float() for k, v in state.items() if getattr(v, "dtype", 0) in HALF}
+
+
+def _trains_half(model: torch.nn.Module) -> bool:
+    held = (w for module in modules_of(model) for w in module._parameters.values())
+    return any(w is not None and w.requires_grad and w.dtype in HALF for w in held)
 
 
 def hold_all_in_bf16(model: torch.nn.Module) -> None:

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import ExitStack, contextmanager
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
 from typing import Any
 
@@ -55,6 +55,7 @@ class Loss:
         """CTC's mean is over rows."""
         return (
             self.declared_sum is None
+            and not self.is_mean_of_labels
             and self.is_mean_of_rows
             and hasattr(stock_model(self.model).config, "ctc_loss_reduction")
         )
@@ -86,6 +87,7 @@ class RankBalance:
         self.sequences = ContextParallel(args, accelerator.mixed_precision != "no")
         others = args.parallelism_config or tensor_parallel or args.n_gpu > 1
         self.splits_rows = bool(others or args.context_parallel_size > 1)
+        self._is_alone = args.world_size == 1 and not self.splits_rows
         self._ignores_count: bool | None = None  # Whether the loss takes the count to no effect.
         self._counts_per_rank = self._gathers_loss = False
         # If not, the ranks have unequal numbers of micro-batches, and can't meet in each of them.
@@ -105,19 +107,18 @@ class RankBalance:
             return None
         # Each rank of a sequence group counts the same whole rows.
         ranks, whole = self._args.context_parallel_size, self.sequences.whole_batch
-        with ExitStack() as stack:
-            if self._counts_per_rank:
-                stack.enter_context(swapped(self._args, "average_tokens_across_devices", True))
-                ranks *= self._args.world_size
+        ranks *= self._args.world_size if self._counts_per_rank else 1
+        of_all = swapped(self._args, "average_tokens_across_devices", True)
+        with of_all if self._counts_per_rank else nullcontext():
             total = count([whole] if whole else batches)
         return total if total is None or ranks == 1 else total / ranks
 
-    @contextmanager
-    def one_all_reduce(self, wrapped: Any, fast_ddp: bool, updates: bool) -> Iterator[None]:
+    def one_all_reduce(self, wrapped: Any, fast_ddp: bool, updates: bool) -> Any:
         """Around a micro-batch's backward pass."""
-        if not fast_ddp:
-            yield
-            return
+        return self._averaged_at_the_end(wrapped, updates) if fast_ddp else nullcontext()
+
+    @contextmanager
+    def _averaged_at_the_end(self, wrapped: Any, updates: bool) -> Iterator[None]:
         with self._accelerator.no_sync(wrapped):
             yield
         if updates:
@@ -129,10 +130,15 @@ class RankBalance:
     ) -> Iterator[Scaling]:
         """Around the forward and backward pass of the micro-batch at this `place` in its step."""
         count = count.clamp(min=1) if torch.is_tensor(count) and not loss.is_split else count
-        is_mean = loss.is_mean_of_rows and (count is None or loss.declared_sum is False)
+        is_mean = (count is None or loss.declared_sum is False) and loss.is_mean_of_rows
         by_size = self.rows.size_weight(place) if is_mean and not loss.declared_sum else 1.0
         if not self.rows.is_on:
-            yield Scaling(count, None if by_size == 1 else accumulation / by_size)
+            scaling = Scaling(count, None if by_size == 1 else accumulation / by_size)
+            if self._is_alone and loss.is_stock:  # It would multiply the loss by 1 on the card.
+                with swapped(self._args, "average_tokens_across_devices", False):
+                    yield scaling
+            else:
+                yield scaling
             return
         self._measure(loss, batch)
         by_rows = self.rows.last_batch_weight if updates else 1.0

@@ -67,7 +67,9 @@ def weights_are_finite(model: torch.nn.Module) -> bool:
     """Of those that this rank trains. Minus infinity passes: models use it as a mask."""
     trained = (getattr(w, "ds_tensor", w) for w in model.parameters() if w.requires_grad)
     shards = (_local(weight.detach()) for weight in trained)
-    tops = [shard.max().float() for shard in shards if shard.numel() and not shard.is_complex()]
+    tops = [shard.max() for shard in shards if shard.numel() and not shard.is_complex()]
+    if len({top.dtype for top in tops}) > 1:
+        tops = [top.float() for top in tops]
     return not tops or float(torch.stack([top.to(tops[0].device) for top in tops]).max()) < math.inf
 
 

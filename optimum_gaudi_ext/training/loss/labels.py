@@ -7,29 +7,34 @@ from typing import Any
 import torch
 
 from optimum_gaudi_ext.modeling.introspection import IGNORED_LABEL
+from optimum_gaudi_ext.training.loss.host_labels import on_the_host
 
 
-def predicted_labels(batch: Any, shifts: bool) -> torch.Tensor | None:
-    """The labels that a loss is taken over, if the batch has a tensor of them."""
+def predicted_labels(batch: Any, shifts: bool, anywhere: bool = False) -> torch.Tensor | None:
+    """The labels that a loss is taken over, if the batch has a tensor of them.
+
+    With `anywhere`, they may be the host's copy.
+    """
     labels = batch.get("labels") if isinstance(batch, Mapping) else None
     if not isinstance(labels, torch.Tensor):
         return None
     shifted: torch.Tensor | None = batch.get("shift_labels")
     if shifted is not None:
-        return shifted
+        return on_the_host(shifted) if anywhere else shifted
+    labels = on_the_host(labels) if anywhere else labels
     are_tokens = labels.dim() > 1 and labels.shape[-1] > 1 and not labels.is_floating_point()
     return labels[..., 1:] if shifts and are_tokens else labels
 
 
 def for_counting(batch: Any, shifts: bool) -> Any:
     """Stock tells by the name of a model's class whether a row's first label counts."""
-    labels = predicted_labels(batch, shifts)
+    labels = predicted_labels(batch, shifts, anywhere=True)
     return batch if labels is None else {**batch, "labels": labels, "shift_labels": labels}
 
 
 def has_labels(batch: Any, shifts: bool) -> torch.Tensor | None:
     """None if it has none of the kind that can be ignored."""
-    labels = predicted_labels(batch, shifts)
+    labels = predicted_labels(batch, shifts, anywhere=True)
     return None if labels is None or labels.is_floating_point() else (labels != IGNORED_LABEL).any()
 
 
@@ -37,6 +42,8 @@ def zero_if_unlabelled(loss: torch.Tensor, batch: Any, shifts: bool) -> torch.Te
     """The mean of no labels is NaN, though its gradient is zero."""
     if (labelled := has_labels(batch, shifts)) is None:
         return loss
+    if labelled.is_cpu:
+        return loss if labelled else loss.nan_to_num()
     return torch.where(labelled.to(loss.device), loss, loss.nan_to_num())
 
 

@@ -27,6 +27,7 @@ class Metrics:
         self._shapes = ShapeWatch(args) if self._on_hpu else None
         self._profiler = Profiler()
         self.evaluation_speeds: dict[str, float] = {}
+        self._flops_per_token: int | None = None
 
     @property
     def callbacks(self) -> list[TrainerCallback]:
@@ -43,6 +44,7 @@ class Metrics:
     @contextmanager
     def training(self) -> Iterator[None]:
         steps = (self._flags.profiling_warmup_steps, self._flags.profiling_steps)
+        self._flops_per_token = None
         try:
             with self._profiler.window("train", *steps, self._args):
                 yield
@@ -62,6 +64,15 @@ class Metrics:
         if self._tokens and name in values:
             self._tokens.count(values[name], values.get("attention_mask"), tokenizer, state)
 
+    def flops(self, stock: Callable[[Any], int], batch: Any, model: Any) -> int:
+        """Stock walks twice over the model at each micro-batch. Here it does so after each log."""
+        tokens = batch.get(getattr(model, "main_input_name", "input_ids"))
+        if not (torch.is_tensor(tokens) and (count := tokens.numel())):
+            return stock(batch)
+        if self._flops_per_token is None:
+            self._flops_per_token = stock(batch) // count
+        return self._flops_per_token * count
+
     def evaluate(self, loop: Callable[[], Any], prefix: str) -> Any:
         steps = (self._flags.profiling_warmup_steps_eval, self._flags.profiling_steps_eval)
         if self._throughput:
@@ -74,6 +85,7 @@ class Metrics:
         return output
 
     def add_to(self, logs: dict[str, float], state: Any, final: bool) -> None:
+        self._flops_per_token = None
         if self._throughput and (final or "loss" in logs):
             speeds = self._throughput.training_speeds(self._args, state)
             logs.update({f"train_{name}" if final else name: speeds[name] for name in speeds})

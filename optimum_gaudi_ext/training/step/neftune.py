@@ -1,7 +1,7 @@
 """NEFTune with each record's own length. Stock takes the row's, padding and neighbours included."""
 
 from collections.abc import Iterator, Mapping
-from contextlib import ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from typing import Any
 
 import torch
@@ -32,15 +32,14 @@ class Neftune(TrainerCallback):
     def on_train_begin(self, *_: Any, model: Any = None, **__: Any) -> None:
         self._hooks.enter_context(model.get_input_embeddings().register_forward_hook(self._noisy))
 
-    @contextmanager
-    def measuring(self, wrapped: Any) -> Iterator[None]:
+    def measuring(self, wrapped: Any) -> AbstractContextManager[Any]:
         """Around a step. It looks at each call of the model, as a loss may make rows of its own."""
-        with ExitStack() as stack:
-            if self._alpha is not None:
-                hook = wrapped.register_forward_pre_hook(self._measure, with_kwargs=True)
-                stack.enter_context(hook)
-                stack.callback(setattr, self, "_scale", None)
-            yield
+        if self._alpha is None:
+            return nullcontext()
+        stack = ExitStack()
+        stack.enter_context(wrapped.register_forward_pre_hook(self._measure, with_kwargs=True))
+        stack.callback(setattr, self, "_scale", None)
+        return stack
 
     def _measure(self, _: Any, positional: Any, batch: Mapping[str, Any]) -> None:
         if (lengths := record_lengths(batch)) is None:

@@ -1,0 +1,50 @@
+"""Quick walks over a model, for what is asked at each step. A large one has thousands of layers."""
+
+from typing import Any
+
+import torch
+from transformers.modeling_utils import PreTrainedModel
+
+
+def modules_of(model: torch.nn.Module) -> list[Any]:
+    """In no set order. `modules()` takes several times as long, as it makes up their names."""
+    modules, seen = [model], {id(model), id(None)}
+    for module in modules:
+        for child in module._modules.values():
+            if id(child) not in seen:
+                seen.add(id(child))
+                modules.append(child)  # type: ignore[arg-type]
+    return modules
+
+
+def start_training(model: torch.nn.Module) -> None:
+    """`model.train()`, unless that would change nothing."""
+    for module in modules_of(model):
+        own = vars(module).get("train") or type(module).train
+        is_plain = own is torch.nn.Module.train or (
+            own is PreTrainedModel.train and not module.use_kernels
+        )
+        if not (module.training and is_plain):
+            model.train()
+            return
+
+
+class QuickTrain:
+    """Within this, the first `model.train()` is `start_training`. The stock step makes one."""
+
+    def __init__(self, model: torch.nn.Module) -> None:
+        self._model = model
+
+    def __enter__(self) -> None:
+        vars(self._model).setdefault("train", self)
+
+    def __call__(self, mode: bool = True) -> torch.nn.Module:
+        self.__exit__()
+        if not mode:
+            return self._model.train(mode)
+        start_training(self._model)
+        return self._model
+
+    def __exit__(self, *_: object) -> None:
+        if vars(self._model).get("train") is self:
+            del vars(self._model)["train"]
