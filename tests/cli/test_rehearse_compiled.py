@@ -125,8 +125,8 @@ LOOP = """
     def fail(graph, inputs):
         raise ValueError("no such kernel")
 
-    def compiled(model, backend="hpu_backend"):
-        return torch.compile(model, backend=backend, dynamic=False)  # asked
+    def compiled(model, backend="hpu_backend", dynamic=False):
+        return torch.compile(model, backend=backend, dynamic=dynamic)  # asked
 
     model, lengths = Block(1).to("hpu"), [4] * 8
     exec(sys.argv[1])
@@ -147,9 +147,9 @@ IN_PLACE = "[block.compile(backend='hpu_backend', dynamic=False) for block in mo
     [
         ("model = compiled(model); lengths = [4, 8, 4, 3] * 2", [], 4, "2 at script.py:23: Comp"),
         (
-            "model = compiled(model); lengths = range(2, 8)",
+            "model = compiled(model, dynamic=None); lengths = range(2, 8)",
             [("recompilation", "call")],
-            7,
+            3,
             "Pad it to a few shapes",
         ),
         (BLOCKS.format([1, 1, 1]) + IN_PLACE, [], 2, "for evaluation"),
@@ -214,7 +214,7 @@ TRAINER = """
     tiny.trainer(model, options=options, **flags).train()  # train
 """
 UNEVEN = "options = tiny.causal_options(count=99); "
-NOISY = "model.model.layers[1].mlp.register_forward_pre_hook(noisy); "
+NOISY = "[layer.mlp.register_forward_pre_hook(noisy) for layer in model.model.layers]; "
 REGIONAL = "flags.update(use_regional_compilation=True); "
 
 

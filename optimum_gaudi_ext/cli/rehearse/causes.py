@@ -109,6 +109,7 @@ def of_guard(text: str) -> str:
 
 
 NO_FIX = "None is needed."
+FEW_SHAPES = "None is needed while the shapes stay few."
 # By cause: what the compiled code was compiled again for, and the fix.
 RECOMPILATIONS = {
     "shape": ("a new shape of batch", ""),

@@ -47,14 +47,17 @@ def is_expected(record: Record, one: Recompilation) -> bool:
         return not one.reached_limit and one.cause in _ALWAYS_EXPECTED
     alike = (other for other in record.compiler.recompilations if other.cause == "shape")
     shapes = 1 + len({other.situation for other in alike if other.in_training == one.in_training})
-    seldom_repeat = one.in_training and shapes > max(3, len(record.steps) / 2)
+    if one.in_training:  # One symbolic graph takes them all, but a card still compiles each.
+        shapes = max(shapes, *map(len, record.input_shapes.values()), 0)
+    seldom_repeat = one.in_training and shapes > max(3, record.batches / 2)
     return record.has_buckets or not (shapes > _MOST_SHAPES or seldom_repeat)
 
 
 def of_recompilation(record: Record, one: Recompilation, cure: str) -> tuple[str, str]:
     what, fix = causes.RECOMPILATIONS[one.cause]
     if one.cause == "shape":
-        fix = causes.NO_FIX if is_expected(record, one) else cure
+        fix = f"{causes.FEW_SHAPES} {cure}" if is_expected(record, one) else cure
+        fix = causes.NO_FIX if record.has_buckets else fix
     return f"Compiled again for {what}. Dynamo's check that failed: {one.guard}", fix
 
 
@@ -70,7 +73,7 @@ def _recompilations(record: Record, cure_for_shapes: str) -> Iterator[Finding]:
                 f"Dynamo's recompile limit was reached in step {first.step}. From then on, what "
                 f"needs a new graph runs uncompiled. It needed one"
             ) + message.removeprefix("Compiled again")
-            if fix == causes.NO_FIX or (cause == "shape" and record.has_buckets):
+            if fix == causes.NO_FIX:
                 fix = causes.RAISE_THE_LIMIT
         else:
             often = f"{len(later) + 1} times, from" if later else "once, in"

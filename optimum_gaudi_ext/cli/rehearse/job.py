@@ -42,9 +42,8 @@ def run_job(
         record.ending, record.status = "failed", 1
     finally:
         recorder.finish()
-        if any(
-            finding.kind == "new_graphs" or finding.subject == "shape" for finding in find(record)
-        ):
+        causes = [one.cause for one in record.compiler.recompilations]
+        if "shape" in causes or any(finding.kind == "new_graphs" for finding in find(record)):
             recorder.try_buckets()
         os.chdir(folder)  # The report's paths are relative to it.
 

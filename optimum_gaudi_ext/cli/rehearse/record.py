@@ -90,6 +90,7 @@ class Record:
     cpu_operators: Counter[tuple[str, SourceLine]] = field(default_factory=Counter)
     # Of the tensors that the model was called with in training, by their name or position.
     input_shapes: dict[str, set[tuple[int, ...]]] = field(default_factory=dict)
+    batches: int = 0
     has_buckets: bool = False
     buckets_would_help: bool = False
     compiler: Compiler = field(default_factory=Compiler)

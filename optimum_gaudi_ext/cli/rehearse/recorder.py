@@ -131,6 +131,7 @@ class Recorder:
         if module is self._outermost:
             self._outermost = None
             if len(rest) == 2 and self._torch.is_grad_enabled():
+                self._record.batches += 1
                 for name, value in (*enumerate(positional), *rest[0].items()):
                     if self._torch.is_tensor(value):
                         shapes = self._record.input_shapes.setdefault(str(name), set())
