@@ -5,7 +5,6 @@ import dataclasses
 import importlib
 import inspect
 import os
-import pickle
 from pathlib import Path
 
 import pytest
@@ -209,12 +208,10 @@ def test_a_graph_is_new_only_if_its_shapes_or_operators_are():
 
 @pytest.mark.simulated(env=LAZY)
 def test_lazy_mode_saves_with_protocol_4_and_does_not_compile():
-    stock_load = torch.load
     load_sdk()
     torch.save({"x": torch.ones(1, device="hpu")}, "x.pt")
     assert torch.load("x.pt", weights_only=True)["x"].device.type == "cpu"
-    with pytest.raises(pickle.UnpicklingError):
-        stock_load("x.pt", weights_only=True)
+    assert b"\x80\x04\x95" in Path("x.pt").read_bytes()[:200]
     with pytest.raises(Exception, match="needs eager mode"):
         torch.compile(torch.sin, backend="hpu_backend")(torch.ones(1, device="hpu"))
 

@@ -1,8 +1,10 @@
 """The torch functions that the SDK replaces at load, with the traps that this brings."""
 
+import functools
 import os
 import pickle
 import types
+from collections.abc import Callable
 from datetime import timedelta
 from typing import Any
 
@@ -11,9 +13,10 @@ import torch.distributed as dist
 from torch import _weights_only_unpickler
 
 from habana_frameworks.torch import _device
+from habana_frameworks.torch.core import torch_overwrites, weight_sharing
 
 _manual_seed, _seed, _save, _load = torch.manual_seed, torch.seed, torch.save, torch.load
-_move = torch.nn.Module.to
+_can_take_the_place = torch._has_compatible_shallow_copy_type
 _init_process_group, _new_group = dist.init_process_group, dist.new_group
 
 
@@ -21,9 +24,12 @@ def install() -> None:
     vars(torch).update(manual_seed=manual_seed, seed=seed)
     vars(dist).update(init_process_group=init_process_group, new_group=new_group)
     if _device.LAZY:
-        vars(torch).update(save=save, load=load)
-        if os.environ.get("PT_HPU_WEIGHT_SHARING") == "0":
-            torch.nn.Module.to = move_and_untie  # type: ignore[method-assign,assignment]
+        vars(torch).update(save=save, load=load, _has_compatible_shallow_copy_type=_moves_in_place)
+        for name in ("_load", "_legacy_load"):
+            setattr(torch.serialization, name, _with_own_reader(getattr(torch.serialization, name)))
+        torch_overwrites.name_every_child()
+        if os.environ.get("PT_HPU_WEIGHT_SHARING") != "0":
+            weight_sharing.enable_weight_sharing()
 
 
 def manual_seed(seed: int) -> torch.Generator:
@@ -61,19 +67,11 @@ def new_group(
     return _new_group(ranks, timeout, backend, pg_options)
 
 
-def move_and_untie(module: torch.nn.Module, *arguments: Any, **keywords: Any) -> torch.nn.Module:
-    """A lazy move makes new parameters, and only the weight-sharing hook ties them again."""
-    were_on_host = [
-        (owner, name, weight)
-        for owner in module.modules()
-        for name, weight in owner.named_parameters(recurse=False)
-        if weight.device.type == "cpu"
-    ]
-    _move(module, *arguments, **keywords)
-    for owner, name, weight in were_on_host:
-        if weight.device.type == "hpu":
-            setattr(owner, name, torch.nn.Parameter(weight.data.clone(), weight.requires_grad))
-    return module
+def _moves_in_place(old: torch.Tensor, new: torch.Tensor) -> bool:
+    """A lazy move makes new parameters, and only weight sharing ties them again."""
+    return (old.device.type == "hpu") == (new.device.type == "hpu") and _can_take_the_place(
+        old, new
+    )
 
 
 def save(
@@ -91,28 +89,36 @@ def load(
     weights_only: bool = False,
     **options: Any,
 ) -> Any:
-    """Reads protocol 4 too, and leaves tensors on the CPU unless a device is named."""
-    if weights_only:
-        pickle_module = types.SimpleNamespace(
-            __name__="pickle",
-            Unpickler=_WeightsOnlyUnpickler,
-            load=lambda file, **settings: _WeightsOnlyUnpickler(file, **settings).load(),
-        )
-    loaded = _load(f, "cpu", pickle_module, weights_only=False, **options)
+    """Leaves tensors on the CPU unless a device is named."""
+    loaded = _load(f, "cpu", pickle_module, weights_only=weights_only, **options)
     if isinstance(map_location, str | torch.device) and torch.device(map_location).type != "cpu":
         return _moved(loaded, map_location)
     return loaded
 
 
-class _WeightsOnlyUnpickler(pickle.Unpickler):
+def _with_own_reader(read: Callable[..., Any]) -> Callable[..., Any]:
+    own = types.SimpleNamespace(
+        __name__=__name__,
+        Unpickler=_FixedListUnpickler,
+        load=lambda file, **settings: _FixedListUnpickler(file, **settings).load(),
+    )
+
+    @functools.wraps(read)
+    def wrapped(file: Any, map_location: Any, pickle_module: Any, **options: Any) -> Any:
+        is_torchs = pickle_module.__name__ == _weights_only_unpickler.__name__
+        return read(file, map_location, own if is_torchs else pickle_module, **options)
+
+    return wrapped
+
+
+class _FixedListUnpickler(pickle.Unpickler):
+    """It reads protocol 4, knows little but tensors, and ignores `safe_globals`."""
+
     def find_class(self, module: str, name: str) -> Any:
-        allowed = {
-            **_weights_only_unpickler._get_allowed_globals(),
-            **_weights_only_unpickler._get_user_allowed_globals(),
-        }
-        if f"{module}.{name}" not in allowed:
-            raise pickle.UnpicklingError(f"weights_only does not allow {module}.{name}")
-        return allowed[f"{module}.{name}"]
+        path, torchs = f"{module}.{name}", _weights_only_unpickler._get_allowed_globals()
+        if path == "collections.OrderedDict" or (path.startswith("torch.") and path in torchs):
+            return torchs[path]
+        raise RuntimeError(f"Unsupported class {path}")
 
 
 def _moved(value: Any, device: str | torch.device) -> Any:
@@ -122,6 +128,6 @@ def _moved(value: Any, device: str | torch.device) -> Any:
         return {key: _moved(item, device) for key, item in value.items()}
     if isinstance(value, list):
         return [_moved(item, device) for item in value]
-    if isinstance(value, tuple):
+    if isinstance(value, tuple) and not isinstance(value, torch.Size):
         return tuple(_moved(item, device) for item in value)
     return value

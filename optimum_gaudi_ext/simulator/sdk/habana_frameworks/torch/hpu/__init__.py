@@ -5,6 +5,7 @@ import warnings
 from contextlib import AbstractContextManager, nullcontext
 
 import torch
+from torch.utils.checkpoint import DefaultDeviceType
 
 from habana_frameworks.torch import _device
 from habana_frameworks.torch.hpu._index import DeviceLike, index_of, require_own_card
@@ -12,6 +13,8 @@ from habana_frameworks.torch.hpu._switches import *  # noqa: F403
 from habana_frameworks.torch.hpu.graphs import *  # noqa: F403
 from habana_frameworks.torch.hpu.memory import *  # noqa: F403
 from habana_frameworks.torch.hpu.random import *  # noqa: F403
+
+_initialized = False  # Checkpointing restores the card's generator only if this is true.
 
 
 class Stream(torch.Stream):
@@ -57,9 +60,12 @@ class device(AbstractContextManager[None]):
 
 def _lazy_init() -> None:
     """Torch calls this before it makes the first hpu tensor. It takes the card."""
+    global _initialized
     module = int(os.environ.get("HLS_MODULE_ID", 0))
     if module >= _device.CARDS:
         raise RuntimeError(f"Can't acquire card {module}: the simulated host has {_device.CARDS}.")
+    _initialized = True
+    DefaultDeviceType.set_device_type("hpu")
 
 
 def is_available() -> bool:

@@ -10,6 +10,7 @@ __all__ = [
     "enable_recompute_sdp",
     "get_dynamic_shape_status",
     "sdp_kernel",
+    "setDeterministic",
 ]
 
 recompute_sdp = True
@@ -28,6 +29,10 @@ def disable_dynamic_shape() -> None:
 
 def get_dynamic_shape_status() -> bool:
     return dynamic_shapes
+
+
+def setDeterministic(val: bool) -> None:
+    """DeepSpeed 0.16 calls it. The simulator always is."""
 
 
 def enable_recompute_sdp(enabled: bool) -> None:

@@ -2,6 +2,7 @@
 
 import copy
 import functools
+import gc
 import inspect
 from collections.abc import Callable, Hashable
 from typing import Any
@@ -9,6 +10,7 @@ from typing import Any
 import torch
 from torch.utils import _pytree
 
+from habana_frameworks.torch import _device
 from habana_frameworks.torch.hpu._capture import Graph, overwrite, tensors_in
 
 __all__ = ["ModuleCacher", "wrap_in_hpu_graph"]
@@ -28,7 +30,7 @@ def wrap_in_hpu_graph(
     dry_run: bool = False,
     max_graphs: int | None = None,
 ) -> Any:
-    """Replaces `forward` for good."""
+    """Replaces `forward` for good, with one that refers back to the module."""
     original = module.forward
     captured: dict[Hashable, tuple[Graph, Any, Any]] = {}
 
@@ -50,6 +52,12 @@ def wrap_in_hpu_graph(
     return module
 
 
+def _make_room() -> None:
+    """Before it captures a pass for training, the SDK waits for the card and collects garbage."""
+    _device.native.record_host_read()
+    gc.collect()
+
+
 class _TrainingGraphs:
     """The forward and the backward pass of one kind of call."""
 
@@ -58,12 +66,15 @@ class _TrainingGraphs:
     ) -> None:
         self.inputs, self._weights = tensors_in(call), weights
         self.forward, self.backward = Graph(), Graph()
+        _device.native.record_host_read()
+        _make_room()
         with self.forward.capturing():
             self._returned = forward(*call[0], **call[1])
         self.outputs = tensors_in(self._returned)
         differentiable = [output for output in self.outputs if output.requires_grad]
         self.output_gradients = [torch.zeros_like(output) for output in differentiable]
         sources = [*self.inputs, *weights]
+        _make_room()
         with self.backward.capturing():
             found = iter(
                 torch.autograd.grad(
