@@ -16,6 +16,7 @@ from safetensors import SafetensorError, safe_open
 from optimum_gaudi_ext.checkpoints import disk, manifest
 from optimum_gaudi_ext.checkpoints.folder import Fault
 from optimum_gaudi_ext.planning.messages import GaudiError
+from optimum_gaudi_ext.runtime import reading, sdk
 
 _WEIGHTS = ("*.safetensors", "*/*.safetensors", "pytorch_model*", "adapter_model.*", "global_step*")
 _TRAINING_STATE = {
@@ -107,11 +108,12 @@ def load_safely(file: Path, device: str = "cpu") -> Any:
     try:
         with _plain_data_allowed(), warnings.catch_warnings():
             warnings.filterwarnings("ignore", "Detected pickle protocol")
-            return torch.load(file, map_location=device, weights_only=True)
-    except pickle.UnpicklingError as error:
+            # Not `torch.load`: in lazy mode that reads every tensor, whatever the device.
+            return torch.serialization.load(file, map_location=device, weights_only=True)
+    except (pickle.UnpicklingError, RuntimeError) as error:  # The SDK's reader raises the second.
         raise GaudiError(
             f"{file} can't be read with weights_only, and any other way would run code from it. "
-            + _why_unsafe(file)
+            + _why_unsafe(file, error)
         ) from error
 
 
@@ -123,20 +125,22 @@ def _plain_data_allowed() -> contextlib.AbstractContextManager[None]:
     return torch.serialization.safe_globals(list(allowed))
 
 
-def _why_unsafe(file: Path) -> str:
+def _why_unsafe(file: Path, error: Exception) -> str:
     if not zipfile.is_zipfile(file):
         return "It is a bare pickle, which torch.save does not write."
     with zipfile.ZipFile(file) as archive:
         name = next(name for name in archive.namelist() if name.endswith("data.pkl"))
         with archive.open(name) as stream:
-            protocol = stream.read(2)[1]
-    if protocol > 3:
+            protocol = (pickled := stream.read())[1]
+    if isinstance(error, RuntimeError):
+        return f"The reader says: {error}"
+    if protocol > 3 and sdk.loaded_mode() != "lazy":
         return (
             f"It has pickle protocol {protocol}, as the Gaudi SDK writes in lazy mode, and only "
             "there can that be read safely. Resume with --use_lazy_mode: the next checkpoint "
             "opens anywhere."
         )
-    names = ", ".join(torch.serialization.get_unsafe_globals_in_checkpoint(file))
+    names = ", ".join(reading.unsafe_names(pickled))
     return (
         f"It holds objects that are not plain data ({names}). If you trust the file, allow them "
         "with torch.serialization.add_safe_globals."

@@ -84,10 +84,8 @@ class Graphs:
 
     @contextmanager
     def for_inference(self, model: Any) -> Iterator[None]:
-        from habana_frameworks.torch import hpu
-
         if self._is_stale(model):
-            self._wrapped = hpu.wrap_in_hpu_graph(
+            self._wrapped = _graphed(
                 _Forward(model),
                 disable_tensor_cache=self._disable_tensor_cache,
                 max_graphs=self._limit.get("max_graphs"),
@@ -120,9 +118,7 @@ class Graphs:
 
 def replayed(module: torch.nn.Module) -> Callable[..., Any]:
     """For a module whose state is in tensors that it changes in place. A result is overwritten."""
-    from habana_frameworks.torch import hpu
-
-    wrapped = hpu.wrap_in_hpu_graph(module)
+    wrapped = _graphed(module)
 
     def run(*inputs: Any) -> Any:
         try:
@@ -131,6 +127,13 @@ def replayed(module: torch.nn.Module) -> Callable[..., Any]:
             raise _failed_inside(error, "use_hpu_graphs_for_inference") from error
 
     return run
+
+
+def _graphed(module: torch.nn.Module, **options: Any) -> Any:
+    """The SDK's `forward` refers to the module. Left on it, only the collector would free both."""
+    from habana_frameworks.torch import hpu
+
+    return vars(hpu.wrap_in_hpu_graph(module, **options)).pop("forward")
 
 
 def _failed_inside(error: RuntimeError, flag: str) -> GaudiError:

@@ -55,21 +55,29 @@ def card_count() -> int:
 
 
 def load(mode: SdkMode, autocast_ops: OpLists, max_ops_per_graph: int | None = None) -> None:
-    """Load the SDK in this mode, with these lists. Once it is loaded, only variables are set."""
+    """Load the SDK in this mode, with these lists. Once it is loaded, those stay as they are."""
     with environment.restored_on_failure():
         # Written even when unset means the same: Transformers and Accelerate read unset as lazy.
         environment.write({LAZY_MODE_VARIABLE: VARIABLE_VALUES[mode]})
         if max_ops_per_graph:
             os.environ.setdefault("PT_HPU_MAX_COMPOUND_OP_SIZE", str(max_ops_per_graph))
-        if is_loaded():
-            return
-        if mode == "lazy":
-            recipe_cache.turn_on()
-        with autocast_lists.declared(autocast_ops):
-            try:
-                importlib.import_module(_SDK)
-            except Exception as error:
-                raise GaudiError(_load_failure(mode, error)) from error
+        if not is_loaded():
+            _import(mode, autocast_ops)
+    if loaded_mode() == "lazy":
+        from optimum_gaudi_ext.runtime import freeing, reading  # They import torch.
+
+        freeing.let_parameters_go()
+        reading.use_torchs_reader()
+
+
+def _import(mode: SdkMode, autocast_ops: OpLists) -> None:
+    if mode == "lazy":
+        recipe_cache.turn_on()
+    with autocast_lists.declared(autocast_ops):
+        try:
+            importlib.import_module(_SDK)
+        except Exception as error:
+            raise GaudiError(_load_failure(mode, error)) from error
 
 
 def _load_failure(mode: SdkMode, error: Exception) -> str:

@@ -36,7 +36,7 @@ def test_training_graphs_keep_the_results_and_leave_the_model_as_it_was(flags):
 def test_inference_graphs_keep_each_batchs_outputs_and_are_captured_once(flag):
     expected = tiny.trainer(**LAZY).predict(tiny.rows(12))
     flags = {flag: True, "disable_tensor_cache_hpu_graphs": True, "max_hpu_graphs": 3}
-    trainer = tiny.trainer(**LAZY, **flags)
+    trainer = tiny.trainer(**LAZY, **flags, eval_on_start=True)
     wrap = torch.hpu.wrap_in_hpu_graph
     with mock.patch.object(torch.hpu, "wrap_in_hpu_graph", wraps=wrap) as wrapped:
         found = trainer.predict(tiny.rows(12))
@@ -44,7 +44,8 @@ def test_inference_graphs_keep_each_batchs_outputs_and_are_captured_once(flag):
         assert trainer.evaluate(tiny.rows(12))["eval_loss"] < found.metrics["test_loss"]
     tiny.assert_same(found.predictions, expected.predictions)
     assert found.metrics["test_loss"] == expected.metrics["test_loss"]
-    wrapped.assert_called_once_with(mock.ANY, disable_tensor_cache=True, max_graphs=3)
+    once = mock.call(mock.ANY, disable_tensor_cache=True, max_graphs=3)
+    assert wrapped.call_args_list == [once, once], "before train(), and from then on"
 
 
 @pytest.mark.simulated

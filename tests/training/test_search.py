@@ -28,7 +28,8 @@ def searcher(trainer_class=GaudiTrainer, **flags):
 
 
 def search(trainer, space, trials=3):
-    gc.freeze()  # Transformers collects garbage after each trial, which would take a second.
+    if not (was_frozen := gc.get_freeze_count()):  # As it is in a forked test.
+        gc.freeze()  # Transformers collects garbage after each trial, which would take a second.
     storage = optuna.storages.InMemoryStorage()
     best = trainer.hyperparameter_search(
         space,
@@ -39,7 +40,8 @@ def search(trainer, space, trials=3):
         sampler=optuna.samplers.RandomSampler(0),
         pruner=PruneTheSecond(),
     )
-    gc.unfreeze()
+    if not was_frozen:
+        gc.unfreeze()
     return best, best and optuna.load_study(study_name="test", storage=storage).trials
 
 
