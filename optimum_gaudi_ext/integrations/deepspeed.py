@@ -11,6 +11,7 @@ from typing import Any
 from optimum_gaudi_ext.parallel.parameters import parameter_groups  # isort: skip  # Before torch.
 import torch
 
+from optimum_gaudi_ext.integrations.zero3_checkpointing import mend_checkpointing
 from optimum_gaudi_ext.planning.messages import GaudiError
 from optimum_gaudi_ext.runtime import environment
 
@@ -40,6 +41,8 @@ def start_deepspeed(
 
     import deepspeed
 
+    if is_zero3(settings):
+        mend_checkpointing(model)
     engine, optimizer, loader, scheduler = deepspeed.initialize(
         model=model, config=settings, mpu=mpu, **options
     )

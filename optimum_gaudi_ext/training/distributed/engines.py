@@ -8,6 +8,7 @@ from torch.distributed.fsdp import FSDPModule
 from transformers.trainer_callback import TrainerCallback
 
 from optimum_gaudi_ext.integrations.deepspeed import promote_to_leaves
+from optimum_gaudi_ext.integrations.zero3_checkpointing import mend_checkpointing
 from optimum_gaudi_ext.modeling import weights
 from optimum_gaudi_ext.planning.messages import GaudiError
 from optimum_gaudi_ext.planning.plan import Plan
@@ -17,9 +18,15 @@ from optimum_gaudi_ext.planning.speed import SpeedFlags
 def prepare(model: torch.nn.Module, accelerator: Any, flags: SpeedFlags) -> list[str]:
     """Returns what to tell the user."""
     _use_stock_layer_names(getattr(accelerator.state, "fsdp_plugin", None), model)
+    allow_checkpointing(model, accelerator)
     if flags.use_zero3_leaf_promotion and not promote_to_leaves(model):
         return [f"--use_zero3_leaf_promotion finds no layers in {type(model).__name__}. Drop it."]
     return []
+
+
+def allow_checkpointing(model: torch.nn.Module, accelerator: Any) -> None:
+    if getattr(accelerator.deepspeed_plugin, "zero_stage", None) == 3:
+        mend_checkpointing(model)
 
 
 def set_up(args: Any, handler: Any, uses_fsdp: bool) -> list[str]:
