@@ -40,3 +40,14 @@ events.torch_has_loaded()  # In case torch's autoloading is off.
 if events.listener is not None:
     fused_operators.impl("announce", events.listener.device_event, "CPU")
     native.start_announcing()
+
+
+def _one_hot(indices: torch.Tensor, num_classes: int = -1) -> torch.Tensor:
+    classes = int(indices.max()) + 1 if num_classes == -1 else num_classes
+    return indices.new_zeros((*indices.shape, classes)).scatter_(-1, indices[..., None], 1)
+
+
+# The SDK has a kernel for it. Older torch's own reads the indices, to check their range.
+_aten = torch.library.Library("aten", "IMPL")
+if torch.__version__ < "2.13":
+    _aten.impl("one_hot", _one_hot, "AutogradHPU")
