@@ -18,6 +18,13 @@ MODELS = """
         print(end="")  # fault: graph_break # fixed: torch.compiler.is_compiling() or print()
         return x * self.weight
 
+    def formats(self, x, step):
+        x = x * self.weight
+        print(end=f"{x[0]:.1f}")  # fault: graph_break host_read # fixed: pass
+        x = x * self.weight
+        print(end=f"{x[1]:.1f}")  # fault: graph_break host_read # fixed: pass
+        return x
+
     def logs(self, x, step):
         for _ in range(2):
             LOG.info("here")  # fault: graph_break # fixed: pass
@@ -63,7 +70,8 @@ MODELS = """
         return torch.compile(model.to("hpu"), backend="hpu_backend", dynamic=False)
 
     LOG, SEEN, torch._dynamo.config.recompile_limit = logging.getLogger(), [], 2
-    models = [*map(build, (prints, logs, times, reads, branches, counts, hooked, scales, strays))]
+    models = [*map(build, (prints, formats, logs, times, reads, branches))]
+    models += map(build, (counts, hooked, scales, strays))
     optimizer = torch.optim.SGD([model.weight for model in models])
     for step in range(1, 5):
         x, STEP = torch.ones(4).to("hpu"), torch.tensor(step).to("hpu")
@@ -92,7 +100,7 @@ def test_each_break_and_recompilation_has_its_line_and_its_cause():
     (rank,) = report["ranks"]
     assert (rank["mode"], len(rank["graph_breaks"]), len(rank["recompilations"])) == (
         "compile",
-        5,
+        7,
         4,
     )
     assert "4 optimizer steps, in compile mode" in printed
@@ -105,7 +113,7 @@ def test_the_fixes_work():
     report, printed = rehearse_in_this_process(script(fixed))
     (rank,) = report["ranks"]
     assert (report["findings"], rank["graph_breaks"], rank["recompilations"]) == ([], [], [])
-    assert rank["compiled_graphs"] == 9
+    assert rank["compiled_graphs"] == 10
     assert 0 < rank["compiled_share"] < 1  # The loss and the optimizer are outside.
     assert f"Compiled share       {rank['compiled_share']:.0%}" in printed
 

@@ -74,6 +74,7 @@ def first_error(error: BaseException) -> str:
 def for_break(reason: str, inside: str | None) -> tuple[str, str]:
     title, _, rest = reason.partition("\n")
     named = re.search(r"`([\w.]+?)\.?`", rest.partition("\n")[0])
+    named = named or re.search(r"qualname: ([\w.]+)", rest)
     other = f"Dynamo can't compile {named[1] if named else 'this'} ({title.rstrip('.')})"
     known = (words for pattern, *words in _BREAKS if re.search(pattern, reason))
     what, fix = next(known, (other, _OTHER_BREAK))
@@ -86,13 +87,13 @@ def for_break(reason: str, inside: str | None) -> tuple[str, str]:
 
 # The first whose pattern is in the guard that failed.
 _GUARDS = {
-    "read": r"^___stack\d+(\[\d+\])* == ",
+    "read": r"^___stack\d+(\[\d+\])* [=<>]",
     "mode": r"GLOBAL_STATE|\.training\b",
     "hooks": r"_hooks\b",
     "shape": r"(size|rank) mismatch|\.size\(\)\[",
     "tensor": r"^tensor '",
     "length": r"^len\(|^not \w|___dict_contains|dict\.keys|___tuple_iterator_len",
-    "number": r"== -?[\d.]+(e[-+]?\d+)?$",
+    "number": r"[=<>]=? -?[\d.]+(e[-+]?\d+)?$|^-?[\d.]+ [<>]",
 }
 # Python state that changes as the job goes on.
 STATE = ("number", "length")
@@ -124,7 +125,7 @@ RECOMPILATIONS = {
     "number": (
         "a Python number that has changed",
         "Make it a tensor: pass torch.tensor(value), or keep it in a buffer that you change in "
-        "place (self.count += 1 on a buffer). Or move the code that reads it into the loop.",
+        "place, and choose by it with torch.where. Or move the code that reads it into the loop.",
     ),
     "length": (
         "a Python list or dict that has changed",

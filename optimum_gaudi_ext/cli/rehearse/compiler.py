@@ -133,7 +133,7 @@ class CompileRecorder:
         name = max(names, key=closeness)
         is_alike, is_same_mode = closeness(name)
         text = attempt.failed_guards[name]
-        calls = calls_of(dynamo.lines_in(text))
+        calls = calls_of(dynamo.lines_of_guard(text))
         cause = causes.of_guard(text)
         is_own_state = cause in causes.STATE and any(map(self._places.users_file, calls[:1]))
         if _is_a_wrappers(calls or calls_of([attempt.function])) and cause not in causes.STATE:
@@ -148,6 +148,10 @@ class CompileRecorder:
             cause = "mode"
         elif not is_own_state:
             cause = "shape"
+        if cause in ("shape", "mode"):  # The batch is the caller's, whichever line met it first.
+            calls = []
+        elif not calls:
+            calls = calls_of([attempt.function])
         return Recompilation(
             step=len(self._steps) + 1,
             place=self._places.of([*calls, *stack(traced=False)]),

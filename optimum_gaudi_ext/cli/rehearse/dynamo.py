@@ -10,7 +10,8 @@ import re
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from types import FrameType
+from dataclasses import dataclass, field
+from types import CodeType, FrameType
 from typing import Any, NamedTuple, Protocol
 
 TracedLine = tuple[str, int, str]  # File, line and function. Lists of them start innermost.
@@ -38,7 +39,15 @@ class Follower(Protocol):
     def attempted(self, attempt: Attempt) -> None: ...
 
 
-_attempts: list[dict[str, str]] = []  # The failed guards of those that are under way.
+@dataclass
+class _UnderWay:
+    failed_guards: dict[str, str] = field(default_factory=dict)
+    broke_at: list[TracedLine] = field(default_factory=list)
+
+
+_attempts: list[_UnderWay] = []
+# Dynamo's code does some of a break's work, such as an f-string's, under the function's first line.
+_breaks: dict[CodeType, list[TracedLine]] = {}
 
 
 def follow(follower: Follower) -> None:
@@ -95,27 +104,33 @@ def _install(follower: Follower) -> None:
         return context
 
     def log_graph_break(original: Any, self: Any, code_options: Any, reason: str, exc: Any) -> None:
-        follower.graph_broke(reason, lines_of(exc) or _tracing_lines())
+        lines = lines_of(exc) or _tracing_lines()
+        if _attempts:
+            _attempts[-1].broke_at = lines[-1:]
+        follower.graph_broke(reason, lines)
         original(self, code_options, reason, exc)
 
     def recompilation_reasons(original: Any, *args: Any, **kwargs: Any) -> Any:
         reasons = original(*args, **kwargs)
         if _attempts:
-            _attempts[-1].update(reason.partition(": ")[::2] for reason in reasons)
+            _attempts[-1].failed_guards.update(reason.partition(": ")[::2] for reason in reasons)
         return reasons
 
     def compile_frame(original: Any, code: Any, *args: Any, **kwargs: Any) -> Any:
         before, error = stats["stats"]["unique_graphs"], None
-        _attempts.append({})
+        _attempts.append(_UnderWay())
         try:
-            return original(code, *args, **kwargs)
+            result = original(code, *args, **kwargs)
+            if made := getattr(result, "guarded_code", None):
+                _breaks[made.code] = _attempts[-1].broke_at
+            return result
         except Exception as raised:
             error = raised
             raise
         finally:
             function = (code.co_filename, code.co_firstlineno, code.co_name)
             graphs = stats["stats"]["unique_graphs"] - before
-            guards = _attempts.pop()
+            guards = _attempts.pop().failed_guards
             follower.attempted(Attempt(str(kwargs["compile_id"]), function, guards, graphs, error))
 
     _wrap(dynamo, "optimize", optimize)
@@ -151,6 +166,16 @@ def lines_in(text: str) -> list[TracedLine]:
     return [(file, int(line), function) for file, line, function in reversed(found)]
 
 
+def lines_of_guard(text: str) -> list[TracedLine]:
+    """A guard on a symbol has no stack, only a comment with the end of a file's name."""
+    comment = re.search(r"# (\S+\.py):(\d+) in (\S+)", text)
+    if (lines := lines_in(text)) or comment is None:
+        return lines
+    known = (getattr(module, "__dict__", {}).get("__file__") for module in [*sys.modules.values()])
+    files = (file for file in known if f"/{file}".endswith(f"/{comment[1]}"))
+    return [(next(files, comment[1]), int(comment[2]), comment[3])]
+
+
 def _tracing_lines() -> list[TracedLine]:
     return _lines(sys.modules["torch._guards"].TracingContext.extract_stack())
 
@@ -160,7 +185,8 @@ def lines_behind(frame: FrameType) -> list[TracedLine]:
     if frame.f_code.co_name == "compile_frame" and frame.f_globals is globals():
         return _tracing_lines()
     if not frame.f_code.co_filename.startswith("<eval_with_key>"):
-        return []
+        is_made_up = frame.f_lineno == frame.f_code.co_firstlineno
+        return _breaks.get(frame.f_code, []) if is_made_up else []
     name = linecache.getline(frame.f_code.co_filename, frame.f_lineno).split(maxsplit=1)[:1]
     nodes = (node for node in frame.f_locals["self"].graph.nodes if [node.name] == name)
     return next((lines_in(node.stack_trace or "") for node in nodes), [])
