@@ -148,9 +148,13 @@ def _holders(owners: dict[str, Any]) -> Iterator[tuple[str, Any]]:
 
 
 def _kind_of(value: Any) -> str | None:
-    if not isinstance(value, _CLASSES) or isinstance(value, random.SystemRandom):
-        return None
-    return next(kind for kind, made_by in _KINDS.items() if isinstance(value, made_by))
+    return _kind_of_class(type(value))  # type: ignore[arg-type]
+
+
+@functools.lru_cache(maxsize=256)  # Each batch asks, and torch's class is slow to answer.
+def _kind_of_class(given: type) -> str | None:
+    kinds = (kind for kind, made_by in _KINDS.items() if issubclass(given, made_by))
+    return None if issubclass(given, random.SystemRandom) else next(kinds, None)
 
 
 def _get(kind: str, generator: Any) -> Any:
