@@ -1,6 +1,6 @@
-from habana_frameworks.torch import _device
+from habana_frameworks.torch import _device, hpu
 
-__all__ = ["mark_step"]
+__all__ = ["hpu", "mark_step"]
 
 
 def mark_step(device_str: str = "", sync: bool = False) -> None:
