@@ -17,6 +17,7 @@ from optimum_gaudi_ext.cli import result, row_store
 from optimum_gaudi_ext.cli.adapter_files import AdapterFiles
 from optimum_gaudi_ext.cli.data.rows import Collator
 from optimum_gaudi_ext.cli.data.stats import counted
+from optimum_gaudi_ext.cli.full_batches import FullBatchTrainer
 from optimum_gaudi_ext.cli.job import Job
 from optimum_gaudi_ext.cli.language_model import DTYPES, LanguageModel, stop_at
 from optimum_gaudi_ext.cli.lora import lora_config, overruled_flags, with_adapter
@@ -35,7 +36,11 @@ from optimum_gaudi_ext.cli.train_checks import (
 from optimum_gaudi_ext.cli.train_defaults import fit_batches, frozen_dtype, loading_dtype
 from optimum_gaudi_ext.integrations.trial_reports import in_a_sweep
 from optimum_gaudi_ext.modeling.loss_form import measured_loss_form
-from optimum_gaudi_ext.modeling.packing import keep_records_apart, obstacle_to_packing
+from optimum_gaudi_ext.modeling.packing import (
+    keep_records_apart,
+    obstacle_to_packing,
+    short_windows,
+)
 from optimum_gaudi_ext.modeling.usage import usage_of
 from optimum_gaudi_ext.modeling.versions import require_trainer_support
 from optimum_gaudi_ext.planning.messages import GaudiError, report
@@ -43,6 +48,10 @@ from optimum_gaudi_ext.training.arguments import GaudiTrainingArguments
 from optimum_gaudi_ext.training.trainer import GaudiTrainer
 
 _BUCKETS = 4
+_ONE_LENGTH = (
+    "All are padded to {:,} tokens, so that the model compiles once. --shape_buckets 4 pads less, "
+    "and compiles for each of four lengths."
+)
 _OLD_SPLIT = (
     "This run was begun by release 0.1.0, so it goes on with the split of 0.1.0: the end of "
     "--data is held out, and never trained on. To hold out a sample of all the data, start anew."
@@ -82,7 +91,11 @@ class Run:
         self.dtype = frozen_dtype(job, arguments)
         fit_batches(job, arguments, corpus.length)
         check_loader(arguments, corpus.rows)
+        # Each shape would be compiled. A run keeps its shapes, even if it goes on in eager mode.
+        compiles = arguments.gaudi_plan.mode == "compile" and arguments.device.type == "hpu"
+        self._one_shape = compiles if provenance.one_shape is None else provenance.one_shape
         provenance.record(
+            one_shape=self._one_shape,
             held_out=corpus.held_out.digest,
             rows=corpus.rows.digest,
             length=corpus.length,
@@ -123,11 +136,15 @@ class Run:
         rows, held_out = corpus.rows, corpus.held_out
         shared = any(part.sequences > len(part) for part in (rows, held_out))
         obstacle = self._obstacle(model) if shared else None
+        length: int | None = corpus.length
         if obstacle:
-            rows, held_out = rows.unpacked(), held_out.unpacked()
-            if "shape_buckets" not in job.given:
-                arguments.shape_buckets = _BUCKETS
+            rows, held_out, length = rows.unpacked(), held_out.unpacked(), None
             say(f"Records are not packed, as {obstacle}. Each has a row of its own.")
+            if "shape_buckets" not in job.given and self._one_shape:
+                length = max(rows.longest, held_out.longest)
+                say(_ONE_LENGTH.format(length))
+            elif "shape_buckets" not in job.given:
+                arguments.shape_buckets = _BUCKETS
         packed, sliced = shared and not obstacle, arguments.context_parallel_size > 1
         # BART's decoder takes labels that are shifted already. Label smoothing shifts them itself.
         form = measured_loss_form(model) if self._can_run else None
@@ -142,17 +159,13 @@ class Run:
             self.saving.bind(model)
         if packed and not sliced:  # Context parallelism makes the whole row's mask itself.
             keep_records_apart(model)
-        collator = Collator(
-            length=None if obstacle else corpus.length,
-            positions=packed,
-            mask=not (packed and sliced),
-        )
+        collator = Collator(length, positions=packed, mask=not (packed and sliced))
 
         # Or --dataloader_drop_last could leave nothing to evaluate.
         most = max(len(held_out) // arguments.world_size, 1)
         arguments.per_device_eval_batch_size = min(arguments.per_device_eval_batch_size, most)
         with as_flag_errors():
-            trainer = GaudiTrainer(
+            trainer = (FullBatchTrainer if self._one_shape and not sliced else GaudiTrainer)(
                 model=model,
                 args=arguments,
                 data_collator=collator,
@@ -162,6 +175,7 @@ class Run:
                 callbacks=[self._provenance],
                 compute_loss_func=_next_token_loss if copies else None,
             )
+        self._provenance.follow(trainer)
         if arguments.push_to_hub:
             log_no_paths(trainer)
         say(trainer.gaudi_plan)
@@ -176,6 +190,8 @@ class Run:
     def _obstacle(self, model: Any) -> str | None:
         if self._arguments.flash_attention_causal_mask:
             return "--flash_attention_causal_mask allows no other mask"
+        if not self._provenance.packs_windows and short_windows(model, self.corpus.length):
+            return "this run was begun by a release that did not pack models with a window"
         return obstacle_to_packing(model, self.corpus.length, self._can_run)
 
     @property

@@ -3,7 +3,8 @@
 import contextlib
 import json
 import math
-from collections.abc import Iterable
+import weakref
+from collections.abc import Callable, Iterable
 from datetime import date, timedelta
 from pathlib import Path
 from typing import Any
@@ -15,6 +16,7 @@ from transformers import TrainerCallback
 from optimum_gaudi_ext.checkpoints import manifest
 from optimum_gaudi_ext.cli.data.sequences import TokenizationOptions
 from optimum_gaudi_ext.cli.output_folder import RUN_FILE
+from optimum_gaudi_ext.cli.train_mode import History
 from optimum_gaudi_ext.parallel.cpu_group import CpuGroup
 from optimum_gaudi_ext.planning.messages import GaudiError
 
@@ -38,9 +40,18 @@ class Provenance(TrainerCallback):
         self.dtype: str | None = self._before.get("dtype", "fp32" if unrecorded else None)
         # Earlier releases gave the optimizer every weight, and LoRA every linear layer.
         self.trains_all_layers: bool = self._before.get("trains_all_layers", bool(found))
+        # Nor did they pack models with a window, or give all batches one shape.
+        is_ours = bool(self._before or unrecorded)
+        self.packs_windows: bool = self._before.get("packs_windows", not is_ours)
+        self.one_shape: bool | None = self._before.get("one_shape", False if is_ours else None)
+        fell_back = self._before.get("fell_back", False)
+        self.history = History(self._before.get("mode"), fell_back) if is_ours else None
+        self._trainer: Callable[[], Any] = lambda: None
         self._now: dict[str, Any] = {
             "first_release": self.first_release,
             "second_release": self.second_release,
+            "packs_windows": self.packs_windows,
+            "fell_back": fell_back,
             "date": self.day.isoformat(),
         }
         self._loss_to_repeat: float | None = None
@@ -65,6 +76,16 @@ class Provenance(TrainerCallback):
     def record(self, **facts: Any) -> None:
         self._now.update(facts)
 
+    def follow(self, trainer: Any) -> None:
+        """Its mode becomes eager if the model fails to compile, in any step or evaluation."""
+        self._trainer = weakref.ref(trainer)
+        self._compiles = trainer.gaudi_plan.mode == "compile"
+
+    def on_step_end(self, *_: Any, **__: Any) -> None:
+        if trainer := self._trainer():
+            self._now["mode"] = mode = trainer.gaudi_plan.mode
+            self._now["fell_back"] |= self._compiles and mode != "compile"
+
     def set_base(self, model: Any, name: str, timeout: timedelta) -> None:
         """For LoRA, whose checkpoints don't hold these weights."""
         # Under FSDP, the other ranks may not have loaded any.
@@ -86,6 +107,7 @@ class Provenance(TrainerCallback):
         state.stateful_callbacks[_KEY] = self._now
 
     def on_evaluate(self, args: Any, state: Any, control: Any, **keywords: Any) -> None:
+        self.on_step_end()
         expected, self._loss_to_repeat = self._loss_to_repeat, None
         if expected and not math.isclose(keywords["metrics"]["eval_loss"], expected, rel_tol=1e-3):
             _forget_the_best(state)

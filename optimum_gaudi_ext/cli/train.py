@@ -44,6 +44,8 @@ def _run(
     from optimum_gaudi_ext.cli.inputs import require_inputs_spared
     from optimum_gaudi_ext.cli.provenance import Provenance
     from optimum_gaudi_ext.cli.train_defaults import refuses_bf16, training_arguments
+    from optimum_gaudi_ext.cli.train_mode import choose_mode
+    from optimum_gaudi_ext.runtime.host import read_host
 
     # Ranks pick the folder before they meet in the arguments, so before any of them makes it.
     if flags.output_dir is None:
@@ -52,11 +54,13 @@ def _run(
             print("A rehearsal keeps its files only if you pass --output_dir.", file=sys.stderr)
     if has_outlived_its_origin(flags):
         flags.resume_from_checkpoint = None
+    before = Provenance(likely_checkpoints(flags))
     if not (job.dtype or refuses_bf16(flags, given)):
-        job = replace(job, dtype=Provenance(likely_checkpoints(flags)).dtype)
+        job = replace(job, dtype=before.dtype)
     if flags.merge and "hub_strategy" not in given:
         flags.hub_strategy = "end"
-    arguments = training_arguments(flags, given, job.dtype)
+    mode = choose_mode(flags, given, read_host(), before.history)
+    arguments = training_arguments(flags, given, job.dtype, mode)
     check_flags(arguments, job)
     folder = OutputFolder(arguments, given, is_rehearsal=bool(rehearsal_dir))
     require_inputs_spared(Path(str(arguments.output_dir)), job, given, flags_file)

@@ -5,14 +5,17 @@ import dataclasses
 import os
 from collections.abc import Collection
 from contextlib import suppress
-from typing import Any
 
 from accelerate.utils.deepspeed import HfDeepSpeedConfig
 
 from optimum_gaudi_ext.cli.job import Job
 from optimum_gaudi_ext.cli.train_checks import as_flag_errors
+from optimum_gaudi_ext.cli.train_mode import explained, mode_flags
+from optimum_gaudi_ext.planning.decision import Decision
 from optimum_gaudi_ext.planning.device import decide_device
+from optimum_gaudi_ext.planning.inputs import Mode
 from optimum_gaudi_ext.planning.messages import GaudiError
+from optimum_gaudi_ext.planning.plan import plan_to_data
 from optimum_gaudi_ext.runtime.host import read_host
 from optimum_gaudi_ext.training.arguments import GaudiTrainingArguments
 from optimum_gaudi_ext.training.flags.options import read_options
@@ -24,30 +27,34 @@ def training_arguments(
     flags: argparse.Namespace,
     given: Collection[str],
     dtype: str | None,
+    mode: Decision[Mode] | None = None,
     arguments_class: type[GaudiTrainingArguments] = GaudiTrainingArguments,
 ) -> GaudiTrainingArguments:
-    """In bf16 on the HPU, unless the flags or `dtype` say otherwise."""
-
-    def made(**changes: Any) -> GaudiTrainingArguments:
-        names = (field.name for field in dataclasses.fields(arguments_class) if field.init)
-        with as_flag_errors():
-            return arguments_class(**{name: getattr(flags, name) for name in names} | changes)
-
+    """In bf16 on the HPU, unless the flags or `dtype` say otherwise. `mode` overrules the flags."""
     if flags.dtype == "bf16" and refuses_bf16(flags, given):
         raise GaudiError("--dtype bf16 contradicts the other settings of precision. Drop one.")
     if flags.dtype == "fp32" and flags.pure_bf16:
         raise GaudiError("--dtype fp32 and --pure_bf16 exclude each other. Drop one of the two.")
-    if dtype == "fp32" or refuses_bf16(flags, given):
-        return made()
-    device = decide_device(read_options(flags), read_host()).value
-    if dtype == "bf16" and device == "cpu":  # Transformers allows it only if the CPU is asked for.
-        return made(bf16=True, use_cpu=True)
+    with as_flag_errors():
+        device = decide_device(read_options(flags), read_host()).value
+    chosen = mode if device == "hpu" else None
+    values = vars(flags) | mode_flags(chosen)
+    if dtype != "fp32" and not refuses_bf16(flags, given):
+        values["bf16"] = flags.bf16 or dtype == "bf16" or device == "hpu"
+        if dtype == "bf16" and device == "cpu":  # Transformers allows it only with this flag.
+            values["use_cpu"] = True
+    names = (field.name for field in dataclasses.fields(arguments_class) if field.init)
     try:
-        return made(bf16=flags.bf16 or dtype == "bf16" or device == "hpu")
+        with as_flag_errors():
+            arguments = arguments_class(**{name: values[name] for name in names})
+        if device != "hpu" or arguments.gaudi_plan.device == "hpu":
+            arguments._gaudi_plan = plan_to_data(explained(arguments.gaudi_plan, chosen))
+            return arguments
     except GaudiError:
-        if device != "hpu" or read_host().cards != 0:  # Only the loaded SDK can count its cards.
+        if device != "hpu" or read_host().cards != 0:
             raise
-        return training_arguments(flags, given, dtype, arguments_class)
+    # Only the loaded SDK can count its cards, and it found none.
+    return training_arguments(flags, given, dtype, mode, arguments_class)
 
 
 def refuses_bf16(flags: argparse.Namespace, given: Collection[str]) -> bool:

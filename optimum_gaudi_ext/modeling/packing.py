@@ -3,8 +3,8 @@
 In a packed row, `position_ids` start again from 0 where a record does.
 """
 
-import functools
 import inspect
+import sys
 from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from typing import Any
@@ -13,7 +13,7 @@ from weakref import WeakKeyDictionary
 import torch
 from torch.nn.utils.rnn import pad_sequence
 from torch.utils.hooks import RemovableHandle
-from transformers import MODEL_FOR_MASKED_LM_MAPPING
+from transformers import MODEL_FOR_MASKED_LM_MAPPING, masking_utils
 
 from optimum_gaudi_ext.modeling.introspection import (
     IGNORED_LABEL,
@@ -22,13 +22,20 @@ from optimum_gaudi_ext.modeling.introspection import (
     outermost_stock_model,
     rounding_tolerance,
     stock_model,
+    stock_models,
 )
 from optimum_gaudi_ext.runtime.attributes import swapped
 
 _ATTENTION_LAYERS = {"full_attention", "sliding_attention", "chunked_attention"}
-_WINDOWS = ("sliding_window", "attention_chunk_size")
+# A config's setting, and the function with which a model applies it.
+_WINDOWS = {
+    "sliding_window": "create_sliding_window_causal_mask",
+    "attention_chunk_size": "create_chunked_causal_mask",
+}
 _OF_PACKED_ROWS = ("seq_idx", "cu_seq_lens_", "max_length_")
 _FOR_THE_ROUTER = "mask_is_for_the_router"
+# As in Transformers 5.3.
+_TAKES_PLACES = "cache_position" in inspect.signature(masking_utils.create_causal_mask).parameters
 # By model and attention, since a test batch reads from the device.
 _tried: WeakKeyDictionary[Any, dict[str, str | None]] = WeakKeyDictionary()
 
@@ -43,18 +50,36 @@ def may_be_packed(batch: Any) -> bool:
 
 def obstacle_to_packing(model: Any, length: int, can_run: bool) -> str | None:
     """Why rows of this `length` would mix their records up, even under `keep_records_apart`."""
-    return _obstacle(model, model if can_run else None, length)
+    return _counts_along_the_row(model, length) or _obstacle(
+        model, model if can_run else None, length
+    )
 
 
-def obstacle_to_own_mask(model: Any, runner: Any) -> str | None:
+def obstacle_to_own_mask(model: Any, runner: Any, length: int = 0) -> str | None:
     """The same, where the model makes its mask. `runner` is None, or can run it on a test batch."""
     model = stock_model(model) or model
     known, attention = _tried.setdefault(model, {}), model.config._attn_implementation
-    if runner is None:
-        return _obstacle(model, None, None)
-    if attention not in known:
+    if runner is not None and attention not in known:
         known[attention] = _obstacle(model, runner, None)
-    return known[attention]
+    found = _obstacle(model, None, None) if runner is None else known[attention]
+    return found or _counts_along_the_row(model, length)
+
+
+def short_windows(model: Any, length: int) -> list[str]:
+    """The settings by which a token does not see all of a row of this `length`."""
+    config = model.config.get_text_config()
+    return [name for name in _WINDOWS if 0 < (getattr(config, name, None) or 0) < length]
+
+
+def _counts_along_the_row(model: Any, length: int) -> str | None:
+    """From its start, and not from the record's. It shows only on rows too long for a test."""
+    config, name = model.config.get_text_config(), type(model).__name__
+    if getattr(config, "attn_temperature_tuning", False) and length > config.floor_scale:
+        return f"{name} scales attention by the place in a row, past {config.floor_scale} tokens"
+    restarts = hasattr(masking_utils, "remap_positions_for_packed_sequence")
+    if not restarts and "attention_chunk_size" in short_windows(model, length):
+        return f"this release of Transformers counts {name}'s chunks from the start of a row"
+    return None
 
 
 def _obstacle(model: Any, runner: Any, masked_length: int | None) -> str | None:
@@ -64,28 +89,28 @@ def _obstacle(model: Any, runner: Any, masked_length: int | None) -> str | None:
         return f"{name} takes no position_ids"
     if set(getattr(config, "layer_types", None) or ()) - _ATTENTION_LAYERS:
         return f"{name} has recurrent or other layers that no mask holds back"
-    if masked_length and any(0 < (getattr(config, w, None) or 0) < masked_length for w in _WINDOWS):
-        return f"{name}'s attention window is shorter than --max_length"
     if masked_length and getattr(config, "output_router_logits", False):
         return f"{name}'s router loss needs the padding mask"
     if type(config) in MODEL_FOR_MASKED_LM_MAPPING:  # RoBERTa's positions don't start at 0.
         return f"{name} was built as an encoder"
     if not model._can_set_attn_implementation():
         return f"{name} makes its own attention mask"
-    if runner is not None and not _packed_equals_alone(runner, bool(masked_length)):
+    if runner is not None and not _packed_equals_alone(runner, masked_length):
         return f"on a test batch, {name} gave a packed record other results than it has alone"
     return None
 
 
-def _packed_equals_alone(model: Any, masked: bool) -> bool:
+def _packed_equals_alone(model: Any, masked_length: int | None) -> bool:
     """No list of rules is complete."""
     device = next(model.parameters()).device
     tokens = (torch.arange(8) * 7 % 13 + 3)[None].to(device)
     positions = torch.tensor([[0, 1, 2, 0, 1, 2, 3, 4]]).to(device)
     with dry_run(model), torch.compiler.set_stance("force_eager"), ExitStack() as stack:
         try:
+            for window in short_windows(model, masked_length) if masked_length else ():
+                stack.enter_context(swapped(model.config.get_text_config(), window, 2))
             alone = model(input_ids=tokens[:, 3:], use_cache=False).logits
-            if masked:
+            if masked_length:
                 stack.enter_context(keep_records_apart(model))
             packed = model(input_ids=tokens, position_ids=positions, use_cache=False).logits
         except Exception:  # Each model has its own way to refuse such a batch.
@@ -96,19 +121,39 @@ def _packed_equals_alone(model: Any, masked: bool) -> bool:
 
 
 def keep_records_apart(model: Any) -> RemovableHandle:
-    """Has `model` take its attention mask from `position_ids`, whether or not it would itself."""
+    """Has `model` take its attention masks from `position_ids`, whether or not it would itself.
 
-    def with_mask(_: Any, positional: Any, batch: dict[str, Any]) -> tuple[Any, dict[str, Any]]:
+    Transformers makes them, one for each kind of layer, as it does ahead of a compiled `generate`.
+    """
+    inner = stock_model(model) or model
+    config, windows = inner.config.get_text_config(), _applied_windows(inner)
+
+    def with_masks(_: Any, positional: Any, batch: dict[str, Any]) -> tuple[Any, dict[str, Any]]:
         positions = batch["position_ids"]
-        places = torch.arange(positions.shape[1], device=positions.device)
-        distance = places[:, None] - places
-        mask = ((distance >= 0) & (distance <= positions[:, :, None]))[:, None]
-        if model.config._attn_implementation == "eager":  # Which adds its mask to the scores.
-            mask = (~mask).to(model.dtype) * torch.finfo(model.dtype).min
-        return positional, {**batch, "attention_mask": mask}
+        like_embeddings = positions.new_empty((*positions.shape, 0), dtype=inner.dtype)
+        no_cache: list[Any] = [None]
+        if _TAKES_PLACES:
+            no_cache.insert(0, torch.arange(positions.shape[1], device=positions.device))
+        make: Any = masking_utils.create_causal_mask
+        if any(window < positions.shape[1] for window in windows):
+            make = masking_utils.create_masks_for_generate
+        masks = make(config, like_embeddings, None, *no_cache, position_ids=positions)
+        return positional, {**batch, "attention_mask": masks, "use_cache": False}
 
-    handle: RemovableHandle = model.register_forward_pre_hook(with_mask, with_kwargs=True)
+    handle: RemovableHandle = model.register_forward_pre_hook(with_masks, with_kwargs=True)
     return handle
+
+
+def _applied_windows(model: Any) -> list[int]:
+    """A config may name one that its model ignores, as Moshi's and many a converted Llama's do."""
+    files = [
+        sys.modules[kind.__module__] for one in stock_models(model) for kind in type(one).__mro__
+    ]
+    return [
+        getattr(model.config.get_text_config(), name)
+        for name in short_windows(model, sys.maxsize)
+        if any(_WINDOWS[name] in vars(file) for file in files)
+    ]
 
 
 @contextmanager
@@ -117,23 +162,40 @@ def own_mask(model: Any, wrapped: Any, routed: Mapping[str, Any] | None) -> Iter
 
     `routed` is the batch, if there is a router's loss. That would count the padding.
     """
-
-    def with_mask(mask: torch.Tensor, _: Any, positional: Any, call: dict[str, Any]) -> Any:
-        if may_be_packed(call) and call["input_ids"].shape == mask.shape:
-            mask = mask.to(call["input_ids"].device)
-            call = {**call, "attention_mask": mask, _FOR_THE_ROUTER: True}
-        return positional, call
-
     inner = outermost_stock_model(model)
     with ExitStack() as stack:
         stack.enter_context(swapped(inner.config.get_text_config(), "use_cache", False))
         if routed and "labels" in routed and has_stock_forward(model):
-            backbone = inner.base_model
-            if _without_the_routers_mask not in backbone._forward_pre_hooks.values():
-                backbone.register_forward_pre_hook(_without_the_routers_mask, with_kwargs=True)
-            hook = functools.partial(with_mask, _before_the_padding(routed))
-            stack.enter_context(wrapped.register_forward_pre_hook(hook, with_kwargs=True))
+            _lasting_hook(inner.base_model, _WithoutTheRoutersMask)
+            hook = _lasting_hook(wrapped, _WithTheRoutersMask)
+            stack.enter_context(swapped(hook, "mask", _before_the_padding(routed)))
         yield
+
+
+def _lasting_hook(module: Any, kind: type) -> Any:
+    """A compiled module would be compiled again for each new hook."""
+    hook = next((one for one in module._forward_pre_hooks.values() if type(one) is kind), None)
+    if hook is None:
+        module.register_forward_pre_hook(hook := kind(), with_kwargs=True)
+    return hook
+
+
+class _WithTheRoutersMask:
+    mask: torch.Tensor | None = None
+
+    def __call__(self, _: Any, positional: Any, call: dict[str, Any]) -> Any:
+        mask = self.mask
+        if mask is not None and may_be_packed(call) and call["input_ids"].shape == mask.shape:
+            mask = mask.to(call["input_ids"].device)
+            call = {**call, "attention_mask": mask, _FOR_THE_ROUTER: True}
+        return positional, call
+
+
+class _WithoutTheRoutersMask:
+    def __call__(self, _: Any, positional: Any, call: dict[str, Any]) -> Any:
+        if call.pop(_FOR_THE_ROUTER, False):
+            call["attention_mask"] = None
+        return positional, call
 
 
 def _before_the_padding(batch: Mapping[str, Any]) -> torch.Tensor:
@@ -142,12 +204,6 @@ def _before_the_padding(batch: Mapping[str, Any]) -> torch.Tensor:
     last = (records * (batch["labels"] != IGNORED_LABEL)).amax(1, keepdim=True).clamp(min=1)
     real: torch.Tensor = records <= last
     return real.long()
-
-
-def _without_the_routers_mask(_: Any, positional: Any, batch: dict[str, Any]) -> Any:
-    if batch.pop(_FOR_THE_ROUTER, False):
-        batch["attention_mask"] = None
-    return positional, batch
 
 
 def unpacked(batch: Mapping[str, Any], with_mask: bool) -> dict[str, Any] | None:

@@ -7,15 +7,21 @@ from pathlib import Path
 import pytest
 import torch
 from transformers import AutoConfig, AutoModelForCausalLM, TrainerCallback
+from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
 
 from optimum_gaudi_ext.cli.data.columns import Columns
 from optimum_gaudi_ext.cli.data.reading import Data
 from optimum_gaudi_ext.cli.fine_tune import Run
 from optimum_gaudi_ext.cli.job import Job, Lora
+from optimum_gaudi_ext.cli.language_model import LanguageModel
 from optimum_gaudi_ext.cli.provenance import weights_digest
-from optimum_gaudi_ext.modeling.packing import obstacle_to_packing
+from optimum_gaudi_ext.modeling.packing import (
+    keep_records_apart,
+    obstacle_to_packing,
+    short_windows,
+)
 from optimum_gaudi_ext.simulator import read_counts
-from tests.support import tiny
+from tests.support import architectures, tiny
 
 _generator = random.Random(0)
 PAIRS = [
@@ -27,15 +33,38 @@ HEADS = {"num_attention_heads": 4, "num_key_value_heads": 2, "intermediate_size"
 OTHERS = {
     "mamba": {},
     "bloom": {"n_head": 4},
-    "mistral": {**HEADS, "sliding_window": 4},
     "lfm2": {**HEADS, "layer_types": ["conv", "full_attention"]},
     # Its own loss takes labels that are shifted already.
     "trocr": {"decoder_attention_heads": 4, "decoder_ffn_dim": 48, "dropout": 0.0},
 }
 LAZY = {"use_lazy_mode": True}
+WINDOW = {"sliding_window": 3}  # Most records are longer.
+WINDOWED = {
+    **dict.fromkeys(
+        ("gemma2", "gemma3", "gemma4", "mistral", "gpt_oss", "cohere2", "olmo3"), WINDOW
+    ),
+    "qwen2": {
+        **WINDOW,
+        "use_sliding_window": True,
+        "layer_types": ["full_attention", "sliding_attention"] * 2,
+    },
+    "llama4": {"attention_chunk_size": 3},
+}
+
+
+def windowed(kind):
+    """As published, with its towers."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setitem(architectures.SMALL, r"(unpadded_)?vocab_size(_per_layer_input)?", 257)
+        model = architectures.published(kind)
+    model.config.get_text_config().update({**WINDOWED[kind], "initializer_range": 0.1})
+    torch.manual_seed(0)
+    return type(model)(model.config)
 
 
 def build(kind):
+    if kind in WINDOWED:
+        return windowed(kind)
     if kind not in OTHERS:
         # With larger weights than usual, a record's neighbours would change its loss much.
         return tiny.model(kind, vocabulary=257, initializer_range=0.2)
@@ -70,12 +99,13 @@ def loss_of_each_alone(model):
 def check(kind, packed=True, **flags):
     """One step of SGD on all the data."""
     sizes = dict.fromkeys(("per_device_train_batch_size", "per_device_eval_batch_size"), 32)
+    tiny.arguments(**flags)  # Before the model's module loads the SDK.
     trainer = make(build(kind), said=(said := []), max_steps=1, **{**sizes, **flags})
     assert (len(trainer.train_dataset) < len(PAIRS) / 2) == packed
     assert any("not packed" in str(line) for line in said) != packed
     found = tiny.outcome(trainer)
 
-    oracle = build(kind)
+    oracle = LanguageModel("model").load(torch.float32) if kind in WINDOWED else build(kind)
     (loss := loss_of_each_alone(oracle)).backward()
     torch.optim.SGD(oracle.parameters(), tiny.SGD["learning_rate"]).step()
     assert found["losses"].item() == pytest.approx(loss.item(), abs=1e-4)
@@ -93,6 +123,17 @@ def test_on_the_cpu(kind, flags):
     assert trainer.evaluate()["eval_loss"] == pytest.approx(expected, abs=1e-4)
 
 
+@pytest.mark.parametrize(
+    "kind",
+    [
+        kind if kind in ("gpt_oss", "llama4") else pytest.param(kind, marks=pytest.mark.long)
+        for kind in WINDOWED
+    ],
+)
+def test_a_model_with_a_window_is_packed(kind):
+    check(kind)
+
+
 @pytest.mark.hpu
 @pytest.mark.parametrize(
     ("kind", "flags"),
@@ -101,7 +142,12 @@ def test_on_the_cpu(kind, flags):
         ("llama", LAZY),
         ("llama", {**LAZY, "use_hpu_graphs_for_training": True, "shape_buckets": 2}),
         ("llama", {**LAZY, "flash_attention_causal_mask": True, "packed": False}),
-        pytest.param("llama", {"torch_compile": True}, marks=pytest.mark.long),
+        ("gemma3", LAZY),
+        ("mistral", {"attn_implementation": "eager", "gradient_checkpointing": True}),
+        *(
+            pytest.param(kind, {"torch_compile": True}, marks=pytest.mark.long)
+            for kind in ("llama", "gemma3", "gpt_oss", "llama4")
+        ),
     ],
     ids=str,
 )
@@ -121,6 +167,13 @@ def test_on_the_hpu(kind, flags):
 )
 def test_on_two_ranks(flags):
     check("llama", **flags)
+
+
+@pytest.mark.long
+@pytest.mark.hpu(ranks=2)
+@pytest.mark.parametrize("flags", [{"context_parallel_size": 2}, {"fsdp": "full_shard"}], ids=str)
+def test_a_window_on_two_ranks(flags):
+    check("gemma2" if "fsdp" in flags else "olmo3", **flags)
 
 
 @pytest.mark.long
@@ -166,6 +219,48 @@ def test_a_model_that_drops_the_mask_is_found_out_on_a_test_batch():
     assert "on a test batch" in obstacle_to_packing(model, 32, can_run=True)
 
 
+def error_when_packed(model):
+    tokens, lengths = torch.arange(3, 27)[None], [5, 13, 6]
+    positions = torch.cat([torch.arange(length) for length in lengths])[None]
+    with torch.no_grad():
+        alone = torch.cat(
+            [model(input_ids=one, use_cache=False).logits for one in tokens.split(lengths, 1)], 1
+        )
+        with keep_records_apart(model):
+            packed = model(input_ids=tokens, position_ids=positions).logits
+    return (packed - alone).norm() / alone.norm()
+
+
+def test_a_window_that_the_model_ignores_is_not_applied():
+    assert error_when_packed(tiny.model("llama", **WINDOW)) < 1e-5
+
+
+def test_llama_4_is_not_packed_in_rows_where_it_scales_attention_by_the_place():
+    model = architectures.build("llama4_text", floor_scale=24)
+    assert obstacle_to_packing(model, 24, can_run=True) is None
+    model = architectures.build("llama4_text", floor_scale=8)
+    assert error_when_packed(model) > 1e-5
+    assert "scales attention" in obstacle_to_packing(model, 24, can_run=False)
+
+
+@pytest.mark.long
+def test_each_model_with_a_window_is_exact_where_no_test_batch_can_run():
+    exact = []
+    for kind in MODEL_FOR_CAUSAL_LM_MAPPING_NAMES:
+        try:
+            model = architectures.published(kind).eval()
+            model(input_ids=torch.arange(3, 9)[None])
+        except Exception:  # It can't be shrunk, or is no model of text alone.
+            continue
+        for name in (windows := short_windows(model, 2**30)):
+            setattr(model.config.get_text_config(), name, 4)
+        if windows and not obstacle_to_packing(model, 24, can_run=False):
+            assert error_when_packed(model) < 1e-5, kind
+            assert obstacle_to_packing(model, 24, can_run=True) is None, kind
+            exact.append(kind)
+    assert {*WINDOWED} - {"qwen2"} < {*exact}
+
+
 def test_under_lora():
     trainer = make(build("llama"), lora_rank=2, per_device_eval_batch_size=32)
     expected = loss_of_each_alone(build("llama")).item()
@@ -173,7 +268,7 @@ def test_under_lora():
 
 
 @pytest.mark.simulated
-@pytest.mark.parametrize("kind", ["gpt2", "llama"])
+@pytest.mark.parametrize("kind", ["gpt2", "llama", "mistral"])
 def test_steps_read_nothing_and_soon_meet_no_new_graph(kind):
     counts = []
 
@@ -181,6 +276,7 @@ def test_steps_read_nothing_and_soon_meet_no_new_graph(kind):
         def on_step_begin(self, *_, **__):
             counts.append(read_counts())
 
+    tiny.arguments(**LAZY)
     trainer = make(build(kind), max_steps=12, logging_steps=99, **LAZY)
     trainer.add_callback(Watch())
     trainer.train()

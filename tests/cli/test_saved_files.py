@@ -275,7 +275,7 @@ def train_on_two_ranks(kind, *flags):
 @pytest.mark.compat
 @pytest.mark.hpu(ranks=2)
 def test_fsdp_saves_the_whole_model_with_its_tower_unchanged():
-    train_on_two_ranks("gemma3", "--fsdp", "full_shard")
+    train_on_two_ranks("gemma3", "--fsdp", "full_shard", "--torch_compile", "False")
 
 
 @pytest.mark.long

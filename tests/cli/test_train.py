@@ -16,7 +16,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer, BertConfig
 from optimum_gaudi_ext import GaudiError, GaudiWarning
 from optimum_gaudi_ext.cli import train
 from optimum_gaudi_ext.cli.main import main
-from tests.cli.train_jobs import TEXT, interrupt, losses, rehearse_here, small_job
+from tests.cli.train_jobs import EAGER, TEXT, interrupt, losses, rehearse_here, small_job
 from tests.support import tiny
 from tests.support.processes import environment
 
@@ -339,14 +339,14 @@ def test_an_interrupted_rehearsal_of_train_reports_and_keeps_a_folder_that_was_n
         assert "interrupted after 6 optimizer steps" in output
         return status
 
-    interrupt([*job, "--use_habana", "--output_dir", "out", "--save_steps", "4"], 6, rehearse)
+    interrupt([*job, *EAGER, "--output_dir", "out", "--save_steps", "4"], 6, rehearse)
     assert Path("out/checkpoint-4").is_dir()
 
 
 @pytest.mark.long
 @pytest.mark.parametrize("cards", [[], ["--cards", "2"]])
 def test_ctrl_c_ends_a_rehearsal_of_train_with_its_report(job, cards):
-    command = [sys.executable, "-um", "optimum_gaudi_ext", "rehearse", *cards, *job, "--use_habana"]
+    command = [sys.executable, "-um", "optimum_gaudi_ext", "rehearse", *cards, *job, *EAGER]
     with subprocess.Popen(
         [*command, "--max_steps", "5000", "--logging_steps", "1"],
         env=environment(simulated=False),

@@ -13,7 +13,7 @@ from torch.nn.utils import parameters_to_vector
 from transformers import AutoModelForCausalLM, GenerationConfig
 
 from optimum_gaudi_ext.cli.main import main
-from tests.cli.train_jobs import losses, small_job, trained
+from tests.cli.train_jobs import EAGER, losses, small_job, trained
 from tests.support import architectures, tiny
 from tests.support.processes import python, script
 
@@ -60,7 +60,7 @@ def precision(trainer):
     ],
 )
 def test_a_card_trains_in_bf16_unless_told_otherwise(job, flags, expected):
-    assert precision(trained([*job, *flags.split()])) == expected
+    assert precision(trained([*job, *flags.split(), *EAGER])) == expected
 
 
 @pytest.mark.simulated(env={"GAUDI_SIMULATOR_CARDS": "0"})
@@ -182,7 +182,7 @@ def test_a_completion_ends_with_a_token_at_which_the_saved_model_stops(job):
 @pytest.mark.compat
 @pytest.mark.hpu(ranks=2)
 @pytest.mark.sampled(every=2)
-@pytest.mark.parametrize("flags", ["--fsdp full_shard", "--use_lazy_mode"])
+@pytest.mark.parametrize("flags", ["--fsdp full_shard --torch_compile False", "--use_lazy_mode"])
 def test_two_cards_merge(chat_job, flags):
     merge_on_two_ranks([*chat_job, *flags.split()])
 

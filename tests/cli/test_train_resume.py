@@ -13,10 +13,11 @@ import torch
 from transformers import AutoModelForCausalLM, PreTrainedTokenizerBase
 
 from optimum_gaudi_ext import GaudiWarning
+from optimum_gaudi_ext.cli import fine_tune
 from optimum_gaudi_ext.cli.main import main
 from optimum_gaudi_ext.cli.provenance import Provenance
-from tests.cli.train_jobs import interrupt, losses, small_job
-from tests.support import tiny
+from tests.cli.train_jobs import EAGER, as_released, interrupt, losses, small_job
+from tests.support import architectures, tiny
 
 STORED = Path(__file__).parents[1] / "stored" / "0.1.0" / "train"
 STORED_JOB = (
@@ -93,6 +94,24 @@ def test_a_checkpoint_keeps_the_day_on_which_its_run_began(job, monkeypatch):
         patch.setattr("optimum_gaudi_ext.cli.provenance.date", Earlier)
         main(job)
     assert Provenance([Path("outputs/tiny/checkpoint-10")]).day == datetime.date(2020, 2, 3)
+
+
+@pytest.mark.parametrize("released", [False, True], ids=["now", "by 0.2.0"])
+@pytest.mark.filterwarnings("error::optimum_gaudi_ext.GaudiWarning")
+def test_a_model_with_a_window_keeps_the_layout_of_its_rows(chat_job, released, capsys):
+    architectures.build("mistral", vocab_size=257, sliding_window=4).save_pretrained("tiny")
+    chat_job += ["--max_length", "512", "--per_device_train_batch_size", "1"]
+    with pytest.MonkeyPatch.context() as patch:
+        if released:
+            patch.setattr(fine_tune, "obstacle_to_packing", lambda *_: "of its window")
+        assert main([*chat_job, "--output_dir", "unbroken"]) == 0
+        interrupt(chat_job, after_step=6)
+    if released:
+        as_released("outputs/tiny/checkpoint-4")
+    capsys.readouterr()
+    assert main(chat_job) == 0
+    assert ("not packed" in capsys.readouterr().out) == released
+    assert_same_weights("outputs/tiny", "unbroken")
 
 
 @pytest.fixture
@@ -210,7 +229,7 @@ def test_a_restart_keeps_the_commit_of_the_hub_that_it_began_with(job, monkeypat
 
 @pytest.mark.hpu
 def test_a_run_keeps_its_precision_on_another_device(job, monkeypatch):
-    job += ["--lora_rank", "2", "--save_steps", "4", "--output_dir", "out"]
+    job += ["--lora_rank", "2", "--save_steps", "4", "--output_dir", "out", *EAGER]
     interrupt(job, after_step=6)
     monkeypatch.setenv("ACCELERATE_USE_CPU", "true")
     with pytest.warns(GaudiWarning, match="the device was hpu and is cpu"):
@@ -223,6 +242,8 @@ def test_a_run_of_the_first_release_keeps_that_releases_defaults(stored_job):
     assert Provenance([Path("outputs/tiny/checkpoint-4")]).length == 128
     with contextlib.redirect_stdout(printed := io.StringIO()), pytest.warns(GaudiWarning):
         assert main(stored_job) == 0
-    assert re.search(r"device +hpu.*mixed_precision +no ", printed.getvalue(), re.DOTALL)
+    assert re.search(
+        r"device +hpu.*mode +eager .*mixed_precision +no ", printed.getvalue(), re.DOTALL
+    )
     unbroken = json.loads(Path("unbroken.json").read_text())["held_out_loss_after"]
     assert losses(printed.getvalue())[-1] == pytest.approx(unbroken, abs=0.05)

@@ -12,11 +12,13 @@ from safetensors.torch import load_file
 from transformers import AutoConfig, AutoModelForCausalLM
 
 from optimum_gaudi_ext import GaudiTrainer, simulator
+from optimum_gaudi_ext.checkpoints import manifest
 from optimum_gaudi_ext.cli import result
 from optimum_gaudi_ext.cli.main import main
 from optimum_gaudi_ext.simulator import events
 from tests.support import tiny
 
+EAGER = ["--torch_compile", "False"]  # Compiling takes seconds.
 TEXT = "".join(f"the {n:03} fox {n:03} dog. " for n in range(120))[: 160 * 15]  # No piece repeats.
 
 
@@ -63,6 +65,15 @@ def interrupt(job, after_step, run=main):
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(GaudiTrainer, "training_step", training_step)
         assert run(job) == 130
+
+
+def as_released(checkpoint):
+    """Takes out of its record what release 0.2.0 did not write."""
+    state = json.loads((file := Path(checkpoint, "trainer_state.json")).read_text())
+    for name in ("packs_windows", "one_shape", "mode", "fell_back"):
+        del state["stateful_callbacks"]["gaudi-ext train"][name]
+    file.write_text(json.dumps(state))
+    manifest.amend(file.parent, [file.name])
 
 
 def rehearse_here(*words):

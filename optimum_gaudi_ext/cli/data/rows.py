@@ -58,6 +58,10 @@ class Rows(Dataset[Row]):
             "position_ids": places - (places * (marked & FIRST > 0)).cummax(0).values,
         }
 
+    @property
+    def longest(self) -> int:
+        return int(np.diff(self._ends).max(initial=0)) // 4
+
     def unpacked(self) -> "Rows":
         """The same, with a row for each sequence."""
         rows = map(self.tokens_of, range(len(self)))

@@ -177,7 +177,7 @@ def _for_the_trace(flags: Any, job: Job, engine: Engine, mode: str, folder: str)
         plain.gradient_checkpointing = plain.activation_checkpointing = True
     if mode == "compile" or getattr(flags, GRAPH_FLAGS[0]):
         plain.skip_replacements = [*(flags.skip_replacements or ()), "chunked_loss"]
-    arguments = training_arguments(plain, job.given, dtype, TraceArguments)
+    arguments = training_arguments(plain, job.given, dtype, None, TraceArguments)
     check_flags(arguments, replace(job, lora=None))  # An estimate needs no bitsandbytes.
     return arguments
 

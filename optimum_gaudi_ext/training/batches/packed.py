@@ -27,7 +27,7 @@ class PackedBatches:
             return
         is_stock = has_stock_forward(model)  # One of the user's own need not take a test batch.
         runner = wrapped if is_stock else None if self._is_sharded else inner
-        if obstacle := packing.obstacle_to_own_mask(inner, runner):
+        if obstacle := packing.obstacle_to_own_mask(inner, runner, batch["input_ids"].shape[-1]):
             yield self._unpacked(batch, is_stock, obstacle)
         else:
             with packing.own_mask(model, wrapped, batch if has_router_loss else None):

@@ -1,0 +1,38 @@
+"""The trainer of a compiled `gaudi-ext train`: a short batch would be compiled once more."""
+
+from typing import Any
+
+from torch.nn.functional import pad
+
+from optimum_gaudi_ext.modeling.introspection import IGNORED_LABEL
+from optimum_gaudi_ext.training.trainer import GaudiTrainer
+
+
+class FullBatchTrainer(GaudiTrainer):
+    """Fills each batch with rows of padding, but only on its way into the model.
+
+    By then the rows have been counted, and shared out among the ranks.
+    """
+
+    _rows = 0
+
+    def training_step(self, *positional: Any, **keywords: Any) -> Any:
+        self._rows = self._full(self._train_batch_size, self.train_dataset)
+        return super().training_step(*positional, **keywords)
+
+    def prediction_step(self, *positional: Any, **keywords: Any) -> Any:
+        self._rows = self._full(self.args.eval_batch_size, self.eval_dataset)
+        return super().prediction_step(*positional, **keywords)
+
+    def _full(self, size: int, data: Any) -> int:
+        ranks = self.args.world_size if self.accelerator.split_batches else 1
+        return min(size // ranks, len(data))
+
+    def _prepare_inputs(self, inputs: Any) -> Any:
+        batch = super()._prepare_inputs(inputs)
+        if (missing := self._rows - len(batch["input_ids"])) <= 0:
+            return batch
+        return {
+            key: pad(rows, (0, 0, 0, missing), value=IGNORED_LABEL if key == "labels" else 0)
+            for key, rows in batch.items()
+        }

@@ -1,0 +1,199 @@
+"""The mode that `gaudi-ext train` chooses on a Gaudi, and what it then compiles."""
+
+import contextlib
+import io
+import json
+import os
+import re
+import warnings
+from dataclasses import replace
+from pathlib import Path
+
+import pytest
+import torch
+
+from optimum_gaudi_ext import GaudiTrainer, GaudiWarning
+from optimum_gaudi_ext.cli import train_flags
+from optimum_gaudi_ext.cli.main import main
+from optimum_gaudi_ext.cli.train_mode import History, choose_mode, explained, mode_flags
+from optimum_gaudi_ext.planning.inputs import Host
+from optimum_gaudi_ext.planning.plan import make_plan
+from optimum_gaudi_ext.simulator import read_counts
+from optimum_gaudi_ext.training.flags.options import read_options
+from tests.cli.test_packing import build, make
+from tests.cli.train_jobs import as_released, interrupt, small_job, trained
+from tests.support import tiny
+
+GAUDI = Host(sdk_installed=True, cards=8)
+OLD_SDK = replace(GAUDI, sdk_version=(1, 19))
+RELEASED, FELL_BACK = History(None, False), History("eager", True)
+
+
+def zero(stage):
+    return f"--deepspeed {json.dumps({'zero_optimization': {'stage': stage}}, separators=',:')}"
+
+
+def exported(value, loaded=None):
+    return replace(GAUDI, lazy_mode_variable=value, loaded_mode=loaded)
+
+
+def test_the_mode_and_its_reason():
+    Path("job.yaml").write_text("torch_compile: false")
+    for words, host, history, mode, reason in [
+        ("", GAUDI, None, "compile", "train's default"),
+        ("", OLD_SDK, None, "compile", "train's default"),
+        ("", exported("0", loaded="eager"), None, "compile", "train's default"),
+        ("--use_regional_compilation", GAUDI, None, "compile", "train's default"),
+        ("--fsdp full_shard", GAUDI, None, "compile", "train's default"),
+        ("--lora_rank 2 --load_in_4bit", GAUDI, None, "compile", "train's default"),
+        (zero(2), GAUDI, None, "compile", "train's default"),
+        (zero(3), GAUDI, None, "eager", "ZeRO-3"),
+        (f"{zero(3)} --torch_compile", GAUDI, None, "compile", "--torch_compile"),
+        ("--fp8", GAUDI, None, "eager", "fp8"),
+        ("--context_parallel_size 2", GAUDI, None, "eager", "context parallelism"),
+        ("--torch_compile False", OLD_SDK, None, "eager", "--torch_compile False"),
+        ("job.yaml", GAUDI, None, "eager", "--torch_compile False"),
+        ("--use_lazy_mode False", GAUDI, None, "eager", "--use_lazy_mode False"),
+        ("--use_lazy_mode", GAUDI, None, "lazy", "--use_lazy_mode"),
+        ("--use_hpu_graphs", GAUDI, None, "eager", "--use_hpu_graphs"),
+        ("--use_hpu_graphs", OLD_SDK, None, "lazy", "--use_hpu_graphs"),
+        ("", exported("0"), None, "eager", "PT_HPU_LAZY_MODE=0"),
+        ("", exported("1"), None, "lazy", "PT_HPU_LAZY_MODE=1"),
+        ("", exported(None, loaded="lazy"), None, "lazy", "already loaded"),
+        ("", GAUDI, RELEASED, "eager", "begun without compiling"),
+        ("", OLD_SDK, RELEASED, "lazy", "begun without compiling"),
+        ("", GAUDI, History("lazy", False), "lazy", "keeps its mode"),
+        ("", exported("0"), History("compile", False), "compile", "keeps its mode"),
+        ("--torch_compile False", GAUDI, History("compile", False), "eager", "False"),
+        ("--torch_compile_backend hpu_backend", GAUDI, FELL_BACK, "eager", "failed to compile"),
+    ]:
+        flags, given = train_flags.parse(words.split())
+        chosen = choose_mode(flags, given, host, history)
+        vars(flags).update(mode_flags(chosen))
+        plan = explained(make_plan(read_options(flags), None, host), chosen)
+        assert (plan.mode, plan.notices) == (mode, ()), words
+        assert reason in dict(plan.reasons)["mode"], words
+
+
+@pytest.mark.simulated(env={"GAUDI_SIMULATOR_CARDS": "0"})
+def test_an_sdk_with_no_card_compiles_nothing():
+    trainer = trained([*small_job(), "--dtype", "fp32", "--max_steps", "1"])
+    assert (trainer.gaudi_plan.mode, trainer.args.torch_compile) == ("eager", False)
+
+
+def save_job(kind):
+    """With records of many lengths, and short last batches in training and in evaluation."""
+    records = (json.dumps({"text": f"{n:02}" + "abcdefg"[: n % 7] * 2}) + "\n" for n in range(99))
+    Path("a.jsonl").write_text("".join(next(records) for _ in range(26)))
+    Path("b.jsonl").write_text("".join(next(records) for _ in range(13)))
+    tiny.arguments()  # Before the model's module loads the SDK.
+    build(kind).save_pretrained("model")
+    tiny.byte_tokenizer().save_pretrained("model")
+
+
+def printed_by(job, run=main):
+    with contextlib.redirect_stdout(printed := io.StringIO()), warnings.catch_warnings():
+        warnings.simplefilter("error", GaudiWarning)
+        run(job)
+    return printed.getvalue()
+
+
+def mode_in(printed):
+    return re.search(r"\n  mode +(\w+)", printed)[1]
+
+
+JOB = (
+    "train --model model --data a.jsonl --eval_data b.jsonl --max_length 32 --num_train_epochs 2 "
+    "--per_device_train_batch_size 4 --per_device_eval_batch_size 3 --report_to none "
+    "--eval_strategy epoch --sample_length 3 --output_dir out"
+)
+
+
+def check_compiles_whole(kind, flags):
+    from torch._dynamo.utils import counters
+
+    graphs, sizes, usual = [], set(), GaudiTrainer.training_step
+
+    def training_step(self, model, batch, *rest):
+        if not graphs:
+            sizes.update((len(self.train_dataset) % 4, len(self.eval_dataset) % 3))
+        loss = usual(self, model, batch, *rest)
+        graphs.append(read_counts().compiled_graphs)
+        return loss
+
+    def evaluate(self, *positional, own=GaudiTrainer.evaluate, **keywords):
+        before.append(read_counts().compiled_graphs)
+        return own(self, *positional, **keywords)
+
+    before = []
+    GaudiTrainer.training_step, GaudiTrainer.evaluate = training_step, evaluate
+    printed = printed_by([*JOB.split(), *flags.split()])
+    assert 0 not in sizes
+    assert graphs[0] == read_counts().compiled_graphs
+    if "RANK" not in os.environ:
+        assert mode_in(printed) == "compile"
+        assert ("not packed" in printed) == (kind == "bloom")
+        assert not counters["graph_break"]
+        assert graphs[0] - before[0] == 2
+
+
+def long(*values):
+    return pytest.param(*values, marks=pytest.mark.long)
+
+
+@pytest.mark.simulated
+@pytest.mark.parametrize(
+    ("kind", "flags"),
+    [
+        ("gemma3", "--lora_rank 2 --gradient_checkpointing"),
+        long("llama", ""),
+        long("llama", "--gradient_accumulation_steps 2"),
+        long("gpt_oss", ""),
+        long("bloom", ""),
+    ],
+)
+def test_by_default_one_graph_trains_and_one_evaluates(kind, flags):
+    save_job(kind)
+    check_compiles_whole(kind, flags)
+
+
+@pytest.fixture
+def _saved():
+    save_job("llama")
+
+
+@pytest.mark.long
+@pytest.mark.simulated(ranks=2)
+@pytest.mark.usefixtures("_saved")
+@pytest.mark.parametrize("flags", ["", "--fsdp full_shard"])
+def test_on_two_cards_no_graph_comes_late(flags):
+    check_compiles_whole("llama", flags)
+
+
+@pytest.mark.simulated
+@pytest.mark.parametrize(
+    ("kind", "size"), [("llama", 8), long("bloom", 16), long("trocr", 16), long("mamba", 16)]
+)
+def test_the_rows_that_fill_a_batch_change_nothing(kind, size):
+    sizes = {f"per_device_{use}_batch_size": size for use in ("train", "eval")}
+    flags = {**sizes, "max_steps": 2, "gradient_accumulation_steps": 2, "shape_buckets": 0}
+    outcomes = []
+    with torch.compiler.set_stance("force_eager"):
+        for compiles in (True, False):
+            trainer = make(build(kind), torch_compile=compiles, **flags)
+            assert len(trainer.train_dataset) % size
+            assert (type(trainer) is GaudiTrainer) != compiles
+            outcomes.append({**tiny.outcome(trainer), "held": trainer.evaluate()["eval_loss"]})
+    tiny.assert_same(*outcomes, tolerance=1e-5)
+
+
+@pytest.mark.simulated
+def test_a_resumed_run_keeps_its_mode():
+    job = [*small_job(), "--save_steps", "2", "--max_steps", "6", "--output_dir", "out"]
+    with torch.compiler.set_stance("force_eager"):  # Only the choice is tested.
+        assert mode_in(printed_by(job, lambda job: interrupt(job, after_step=3))) == "compile"
+        assert mode_in(printed_by(job, lambda job: interrupt(job, after_step=3))) == "compile"
+        as_released("out/checkpoint-2")
+        assert mode_in(printed_by(job, lambda job: interrupt(job, after_step=5))) == "eager"
+        assert mode_in(printed := printed_by(job)) == "eager"
+    assert "Resuming after step 4" in printed
