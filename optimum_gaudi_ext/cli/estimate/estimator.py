@@ -4,7 +4,7 @@ import argparse
 import copy
 import json
 import tempfile
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -34,11 +34,13 @@ from optimum_gaudi_ext.cli.train_defaults import (
     training_arguments,
 )
 from optimum_gaudi_ext.cli.train_flags import parse
+from optimum_gaudi_ext.cli.train_mode import choose_mode, mode_flags
 from optimum_gaudi_ext.modeling.packing import keep_records_apart, obstacle_to_packing
-from optimum_gaudi_ext.planning.inputs import Host
+from optimum_gaudi_ext.planning.inputs import Host, Mode
 from optimum_gaudi_ext.planning.messages import GaudiError
 from optimum_gaudi_ext.planning.plan import make_plan
-from optimum_gaudi_ext.planning.speed import GRAPH_FLAGS, SpeedFlags
+from optimum_gaudi_ext.planning.speed import GRAPH_FLAGS, Run, SpeedFlags, effective_flags
+from optimum_gaudi_ext.runtime.host import read_host
 from optimum_gaudi_ext.training.flags.options import read_options, recomputes
 
 # The trace is one plain step in one process, and leaves nothing behind.
@@ -75,11 +77,15 @@ class Estimate:
     rows: int
     accumulation: int
     may_add_recomputation: bool
-    is_lazy: bool
+    mode: Mode
     weights: Weights
     step: Step
     memory: Memory
     notes: tuple[str, ...]
+
+    @property
+    def is_lazy(self) -> bool:
+        return self.mode == "lazy"
 
     @property
     def needed(self) -> float:
@@ -104,7 +110,9 @@ class Estimator:
             raise GaudiError(
                 "estimate is of training on a card. Drop --preview and the CPU's flags."
             )
-        job = read_job(flags, given)
+        job, host = read_job(flags, given), read_host()
+        # Loading the SDK sets it too.
+        self._variable = None if host.loaded_mode == "eager" else host.lazy_mode_variable
         self._model = LanguageModel(job.model, job.length)
         self._length, self._notes = job.length or longest_allowed(self._model.positions), []
         if flags.data and not job.length:
@@ -126,13 +134,13 @@ class Estimator:
                 "--gradient_accumulation_steps and --context_parallel_size must be 1 or more, and "
                 "--cards a multiple of the second."
             )
-        host = Host(sdk_installed=True, cards=cards)
-        mode = make_plan(read_options(flags), None, host).mode
+        variable = None if "--use_lazy_mode" in changes else self._variable
+        mode, speed = _planned(flags, given, Host(True, cards=cards, lazy_mode_variable=variable))
         if engine.in_4bit:
             check_4bit(mode, engine.shards_weights)
 
         with tempfile.TemporaryDirectory(prefix="gaudi-estimate-") as folder:
-            arguments = _for_the_trace(flags, job, engine, mode, folder)
+            arguments = _for_the_trace(flags, job, engine, speed, folder)
             fit_batches(job, arguments, length)
             skeleton = self._model.skeleton(DTYPES[loading_dtype(job, arguments)])
             unpacked = obstacle_to_packing(skeleton, length, can_run=False)
@@ -148,7 +156,13 @@ class Estimator:
                 del row["position_ids"]
             else:
                 keep_records_apart(skeleton)
-            step = trace(skeleton, arguments, row, self._short_rows)
+            step = trace(
+                skeleton,
+                arguments.in_mode(mode),
+                row,
+                self._short_rows,
+                speed.use_hpu_graphs_for_inference,
+            )
         weights = Weights.of(skeleton)
         return Estimate(
             job,
@@ -159,15 +173,24 @@ class Estimator:
             arguments.per_device_train_batch_size,
             flags.gradient_accumulation_steps,
             skeleton.supports_gradient_checkpointing and not recomputes(arguments),
-            mode == "lazy",
+            mode,
             weights,
             step,
             memory_of(step, weights, engine),
-            (*self._notes, *_notes(flags, mode)),
+            (*self._notes, *_notes(flags, mode, speed, self._variable)),
         )
 
 
-def _for_the_trace(flags: Any, job: Job, engine: Engine, mode: str, folder: str) -> Any:
+def _planned(flags: Any, given: Collection[str], host: Host) -> tuple[Mode, SpeedFlags]:
+    """The mode that `train` would run in, and the flags that would take effect in it."""
+    chosen = mode_flags(choose_mode(flags, given, host))
+    options = read_options(argparse.Namespace(**vars(flags) | chosen))
+    plan = make_plan(options, None, host)
+    run = Run(splits_sequences=flags.context_parallel_size > 1, recomputes=recomputes(flags))
+    return plan.mode, effective_flags(SpeedFlags.of(flags), plan, options, run)[0]
+
+
+def _for_the_trace(flags: Any, job: Job, engine: Engine, speed: SpeedFlags, folder: str) -> Any:
     plain = argparse.Namespace(**vars(flags) | _FOR_THE_TRACE | {"output_dir": folder})
     dtype = job.dtype or ("fp32" if refuses_bf16(flags, job.given) else None)
     has_engine = engine.zero is not None or engine.fsdp is not None
@@ -175,7 +198,7 @@ def _for_the_trace(flags: Any, job: Job, engine: Engine, mode: str, folder: str)
     plain.dtype = None if has_engine else flags.dtype
     if (engine.fsdp or {}).get("activation_checkpointing") in (True, "true", "True"):
         plain.gradient_checkpointing = plain.activation_checkpointing = True
-    if mode == "compile" or getattr(flags, GRAPH_FLAGS[0]):
+    if speed.use_hpu_graphs_for_training:
         plain.skip_replacements = [*(flags.skip_replacements or ()), "chunked_loss"]
     arguments = training_arguments(plain, job.given, dtype, None, TraceArguments)
     check_flags(arguments, replace(job, lora=None))  # An estimate needs no bitsandbytes.
@@ -215,9 +238,12 @@ def _settings(value: Any) -> dict[str, Any]:
     return dict(json.loads(value) if isinstance(value, str) else copy.copy(value) or {})
 
 
-def _notes(flags: Any, mode: str) -> list[str]:
-    graphs = flags.use_hpu_graphs or any(getattr(flags, name) for name in GRAPH_FLAGS)
+def _notes(flags: Any, mode: Mode, speed: SpeedFlags, variable: str | None) -> list[str]:
+    graphs = any(getattr(speed, name) for name in GRAPH_FLAGS)
     notes = {
+        "PT_HPU_LAZY_MODE=1 is set here. Unset it to compile, or for FSDP or 4 bits.": (
+            variable == "1"
+        ),
         "The graph compiler may keep or fuse other tensors than this trace does.": mode != "eager",
         "HPU graphs hold tensors of their own, which are not counted.": graphs,
         "--fp8 is counted as bf16.": flags.fp8,

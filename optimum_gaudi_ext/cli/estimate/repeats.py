@@ -29,7 +29,7 @@ def _kind(layer: torch.nn.Module) -> tuple[Any, ...]:
         (type(part), name, value)
         for part in layer.modules()
         for name, value in vars(part).items()
-        if isinstance(value, bool | str | None)
+        if isinstance(value, bool | str | None) and name != "custom_name"  # The SDK numbers them.
     )
     return (*settings, *((weight.shape, weight.requires_grad) for weight in layer.parameters()))
 

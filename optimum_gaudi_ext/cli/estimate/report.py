@@ -20,6 +20,7 @@ def make_report(estimate: Estimate, advice: list[Estimate]) -> dict[str, Any]:
         "model": estimate.job.model,
         "card": card.name,
         "cards": estimate.engine.cards,
+        "mode": estimate.mode,
         "parameters": estimate.weights.total,
         "trained_parameters": estimate.weights.trained,
         "max_length": estimate.length,
@@ -45,8 +46,8 @@ def as_text(report: dict[str, Any]) -> str:
     most = report["largest_activations_gib"]
     is_close = report["peak_gib"] <= report["usable_gib"]
     lines = [
-        f"{report['model']} on {report['cards']} x {report['card']}, with {rows} of "
-        f"{report['max_length']:,} tokens on each card.",
+        f"{report['model']} on {report['cards']} x {report['card']} in {report['mode']} mode, "
+        f"with {rows} of {report['max_length']:,} tokens on each card.",
         f"{report['trained_parameters']:,} of {report['parameters']:,} weights train.",
         "",
         *map(line, _PARTS),

@@ -15,6 +15,7 @@ from optimum_gaudi_ext.cli.estimate.loss_chunks import repeated_chunks_skipped
 from optimum_gaudi_ext.cli.estimate.meter import Meter
 from optimum_gaudi_ext.cli.estimate.recurrences import ShortRows, fold_recurrences
 from optimum_gaudi_ext.cli.estimate.repeats import skip_repeated_layers
+from optimum_gaudi_ext.planning.inputs import Mode
 from optimum_gaudi_ext.planning.messages import GaudiError
 from optimum_gaudi_ext.training.arguments import GaudiTrainingArguments
 from optimum_gaudi_ext.training.trainer import GaudiTrainer
@@ -24,6 +25,11 @@ class TraceArguments(GaudiTrainingArguments):
     @property
     def place_model_on_device(self) -> bool:
         return False
+
+    def in_mode(self, mode: Mode) -> "TraceArguments":
+        """The model gets that mode's replacements, whichever mode this process's SDK is in."""
+        self._gaudi_plan["mode"] = mode
+        return self
 
 
 @dataclass(frozen=True)
@@ -76,19 +82,22 @@ class _Watch(TrainerCallback):
         return most - held
 
 
+@torch.compiler.set_stance("force_eager")
 def trace(
     skeleton: Any,
     arguments: TraceArguments,
     row: Mapping[str, torch.Tensor],
     short_rows: ShortRows | None = None,
+    evaluates_logits: bool = False,
 ) -> Step:
     """The batches repeat `row`. `skeleton` has fake weights afterwards, in the trainer's dtypes."""
 
     def evaluate() -> None:
-        if (rows := arguments.per_device_eval_batch_size) > arguments.per_device_train_batch_size:
+        rows = arguments.per_device_eval_batch_size
+        if evaluates_logits or rows > arguments.per_device_train_batch_size:
             sizes = {key: ((rows, *value.shape), value.dtype) for key, value in row.items()}
             batch = {key: torch.zeros(size, dtype=kind) for key, (size, kind) in sizes.items()}
-            trainer.prediction_step(trainer.model_wrapped.eval(), batch, prediction_loss_only=True)
+            trainer.prediction_step(trainer.model_wrapped.eval(), batch, not evaluates_logits)
 
     data: Any = [row] * arguments.per_device_train_batch_size
     trainer, meter = GaudiTrainer(model=skeleton, args=arguments, train_dataset=data), Meter()
