@@ -13,7 +13,7 @@ from optimum_gaudi_ext.cli.train_checks import as_flag_errors
 from optimum_gaudi_ext.cli.train_mode import explained, mode_flags
 from optimum_gaudi_ext.planning.decision import Decision
 from optimum_gaudi_ext.planning.device import decide_device
-from optimum_gaudi_ext.planning.inputs import Mode
+from optimum_gaudi_ext.planning.inputs import Host, Mode
 from optimum_gaudi_ext.planning.messages import GaudiError
 from optimum_gaudi_ext.planning.plan import plan_to_data
 from optimum_gaudi_ext.runtime.host import read_host
@@ -31,18 +31,9 @@ def training_arguments(
     arguments_class: type[GaudiTrainingArguments] = GaudiTrainingArguments,
 ) -> GaudiTrainingArguments:
     """In bf16 on the HPU, unless the flags or `dtype` say otherwise. `mode` overrules the flags."""
-    if flags.dtype == "bf16" and refuses_bf16(flags, given):
-        raise GaudiError("--dtype bf16 contradicts the other settings of precision. Drop one.")
-    if flags.dtype == "fp32" and flags.pure_bf16:
-        raise GaudiError("--dtype fp32 and --pure_bf16 exclude each other. Drop one of the two.")
-    with as_flag_errors():
-        device = decide_device(read_options(flags), read_host()).value
+    device = planned_device(flags, read_host())
     chosen = mode if device == "hpu" else None
-    values = vars(flags) | mode_flags(chosen)
-    if dtype != "fp32" and not refuses_bf16(flags, given):
-        values["bf16"] = flags.bf16 or dtype == "bf16" or device == "hpu"
-        if dtype == "bf16" and device == "cpu":  # Transformers allows it only with this flag.
-            values["use_cpu"] = True
+    values = vars(flags) | mode_flags(chosen) | precision_flags(flags, given, dtype, device)
     names = (field.name for field in dataclasses.fields(arguments_class) if field.init)
     try:
         with as_flag_errors():
@@ -55,6 +46,25 @@ def training_arguments(
             raise
     # Only the loaded SDK can count its cards, and it found none.
     return training_arguments(flags, given, dtype, mode, arguments_class)
+
+
+def planned_device(flags: argparse.Namespace, host: Host) -> str:
+    with as_flag_errors():
+        return decide_device(read_options(flags), host).value
+
+
+def precision_flags(
+    flags: argparse.Namespace, given: Collection[str], dtype: str | None, device: str
+) -> dict[str, bool]:
+    if flags.dtype == "bf16" and refuses_bf16(flags, given):
+        raise GaudiError("--dtype bf16 contradicts the other settings of precision. Drop one.")
+    if flags.dtype == "fp32" and flags.pure_bf16:
+        raise GaudiError("--dtype fp32 and --pure_bf16 exclude each other. Drop one of the two.")
+    if dtype == "fp32" or refuses_bf16(flags, given):
+        return {}
+    if dtype == "bf16" and device == "cpu":  # Transformers allows it only if the CPU is asked for.
+        return {"bf16": True, "use_cpu": True}
+    return {"bf16": flags.bf16 or dtype == "bf16" or device == "hpu"}
 
 
 def refuses_bf16(flags: argparse.Namespace, given: Collection[str]) -> bool:

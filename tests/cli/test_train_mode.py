@@ -197,3 +197,32 @@ def test_a_resumed_run_keeps_its_mode():
         assert mode_in(printed_by(job, lambda job: interrupt(job, after_step=5))) == "eager"
         assert mode_in(printed := printed_by(job)) == "eager"
     assert "Resuming after step 4" in printed
+
+
+@pytest.mark.long
+@pytest.mark.without_sdk(ranks=2, env={"DS_ACCELERATOR": "cpu"})
+@pytest.mark.usefixtures("_saved")
+@pytest.mark.parametrize("stage", [2, 3])
+def test_zero_2_compiles_whole_and_zero_3_does_not(stage):
+    """On the CPU, since DeepSpeed does not run on the simulator."""
+    import deepspeed
+    from torch._dynamo.utils import counters
+
+    deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False  # It would compile C++.
+    config = {"zero_optimization": {"stage": stage}, "train_micro_batch_size_per_gpu": "auto"}
+    flags = ["--deepspeed", json.dumps(config), "--torch_compile_backend", "eager", "--use_cpu"]
+    flags += ["--optim", "adamw_torch", "--dataloader_drop_last", "--sample_length", "0"]
+    assert main([*JOB.split(), *flags, "--save_strategy", "no"]) == 0
+    open(f"/tmp/train/z{stage}", "w").write(
+        str(({k[:150]: v for k, v in counters["graph_break"].items()}, counters["stats"]))
+    )
+    assert (counters["stats"]["unique_graphs"] == 2 and not counters["graph_break"]) == (stage == 2)
+
+
+@pytest.mark.simulated
+def test_doctor_plans_as_train_does():
+    from tests.cli.test_doctor import probed
+
+    plan = probed(["train", "--lora_rank", "2"]).plan
+    assert (plan["mode"], plan["mixed_precision"]) == ("compile", "bf16")
+    assert probed(["--bf16"]).plan["mode"] == "eager"

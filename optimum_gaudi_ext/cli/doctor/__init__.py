@@ -19,7 +19,7 @@ from optimum_gaudi_ext.planning.secrets import without_secrets
 def main(argv: list[str]) -> None:
     parser = Parser(
         prog="gaudi-ext doctor",
-        usage="%(prog)s [--json] [--kernels] [--timeout SECONDS] [training flags]",
+        usage="%(prog)s [--json] [--kernels] [--timeout SECONDS] [train] [training flags]",
         description="Print this host's facts, the plan that the flags would give, and each problem "
         "with its fix. It takes a card only for --kernels. The exit status is 1 if it finds a "
         "problem.",

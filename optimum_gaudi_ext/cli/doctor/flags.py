@@ -8,10 +8,14 @@ from typing import Any, NoReturn
 
 from transformers.hf_argparser import HfArgumentParser
 
+from optimum_gaudi_ext.cli import train_flags
 from optimum_gaudi_ext.cli.doctor.import_check import ImportCheck
+from optimum_gaudi_ext.cli.train_defaults import planned_device, precision_flags
+from optimum_gaudi_ext.cli.train_mode import choose_mode, explained, mode_flags
 from optimum_gaudi_ext.integrations import optimum_habana
 from optimum_gaudi_ext.planning.config import GaudiConfig
-from optimum_gaudi_ext.planning.inputs import Host, OpLists, Options
+from optimum_gaudi_ext.planning.decision import Decision
+from optimum_gaudi_ext.planning.inputs import Host, Mode, OpLists, Options
 from optimum_gaudi_ext.planning.messages import GaudiError
 from optimum_gaudi_ext.planning.plan import Plan, make_plan, plan_to_data
 from optimum_gaudi_ext.planning.speed import Run, SpeedFlags, effective_flags
@@ -40,10 +44,11 @@ class Request:
     options: Options
     config: GaudiConfig | None
     notices: list[str]
+    mode: Decision[Mode] | None  # What `train` has chosen.
 
     def plan(self, host: Host, check: ImportCheck) -> Plan:
         check.plan = None
-        plan = make_plan(self.options, self.config, host)
+        plan = explained(make_plan(self.options, self.config, host), self.mode)
         check.plan = plan_to_data(plan)
         check.notices = [*self.notices, *plan.notices, *self._unused_speed_flags(plan)]
         return plan
@@ -65,7 +70,10 @@ class Request:
 
 def read_request(flags: list[str], host: Host, check: ImportCheck) -> Request | None:
     try:
-        arguments = _parse(flags, check)
+        of_train = flags[:1] == ["train"]
+        arguments, mode = (
+            _parse_train(flags[1:], host) if of_train else (_parse(flags, check), None)
+        )
         check_values(arguments)
     except GaudiError as error:
         check.bad_flag = str(error).rstrip(".")
@@ -75,7 +83,17 @@ def read_request(flags: list[str], host: Host, check: ImportCheck) -> Request | 
     if optimum_habana.is_available():  # In its trainer, the Gaudi config beats --optim.
         options = replace(options, chosen_optimizer=None)
     config, config_notices = named_config(options, host)
-    return Request(arguments, options, config, [*notices, *config_notices])
+    return Request(arguments, options, config, [*notices, *config_notices], mode)
+
+
+def _parse_train(words: list[str], host: Host) -> tuple[Any, Decision[Mode] | None]:
+    """With that command's own defaults, for a new run."""
+    flags, given = train_flags.parse(words)
+    device = planned_device(flags, host)
+    mode = choose_mode(flags, given, host) if device == "hpu" else None
+    values = vars(flags) | mode_flags(mode) | precision_flags(flags, given, flags.dtype, device)
+    names = {field.name for field in fields(_Fields) if field.init} & values.keys()
+    return _Fields(**{name: values[name] for name in names}), mode
 
 
 def _parse(flags: list[str], check: ImportCheck) -> Any:

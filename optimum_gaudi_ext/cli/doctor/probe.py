@@ -48,6 +48,8 @@ def main(flags: list[str], answer: str, kernels: bool = False) -> None:
                 check.cards = host.cards
             if request and plan and "sdk" not in check.failures:
                 with stage("plan"):
+                    if flags[:1] == ["train"] and not host.cards:  # Its defaults are a card's.
+                        request = read_request(flags, host, check) or request
                     plan = request.plan(host, check)
         if kernels and plan and not check.failures:
             with stage("kernels"):
