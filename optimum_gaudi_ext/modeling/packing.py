@@ -12,7 +12,6 @@ from weakref import WeakKeyDictionary
 
 import torch
 from torch.nn.utils.rnn import pad_sequence
-from torch.utils.hooks import RemovableHandle
 from transformers import MODEL_FOR_MASKED_LM_MAPPING, masking_utils
 
 from optimum_gaudi_ext.modeling.introspection import (
@@ -120,16 +119,21 @@ def _packed_equals_alone(model: Any, masked_length: int | None) -> bool:
     return bool(error <= rounding_tolerance(model, autocast) * alone.float().norm())
 
 
-def keep_records_apart(model: Any) -> RemovableHandle:
+def keep_records_apart(model: Any) -> ExitStack:
     """Has `model` take its attention masks from `position_ids`, whether or not it would itself.
 
     Transformers makes them, one for each kind of layer, as it does ahead of a compiled `generate`.
+    Closing the result undoes this.
     """
     inner = stock_model(model) or model
     config, windows = inner.config.get_text_config(), _applied_windows(inner)
 
-    def with_masks(_: Any, positional: Any, batch: dict[str, Any]) -> tuple[Any, dict[str, Any]]:
-        positions = batch["position_ids"]
+    def with_masks(_: Any, positional: Any, batch: dict[str, Any]) -> Any:
+        positions, mask = batch.get("position_ids"), batch.get("attention_mask")
+        is_made = mask is not None and not (torch.is_tensor(mask) and mask.dim() == 2)
+        generates = any(batch.get(name) is not None for name in ("cache", "past_key_values"))
+        if positions is None or is_made or generates:
+            return None
         like_embeddings = positions.new_empty((*positions.shape, 0), dtype=inner.dtype)
         no_cache: list[Any] = [None]
         if _TAKES_PLACES:
@@ -140,8 +144,11 @@ def keep_records_apart(model: Any) -> RemovableHandle:
         masks = make(config, like_embeddings, None, *no_cache, position_ids=positions)
         return positional, {**batch, "attention_mask": masks, "use_cache": False}
 
-    handle: RemovableHandle = model.register_forward_pre_hook(with_masks, with_kwargs=True)
-    return handle
+    # A hook on the outermost module would be compiled as a graph of its own.
+    hooks = ExitStack()
+    for backbone in stock_models(inner)[1:] or [inner]:
+        hooks.enter_context(backbone.register_forward_pre_hook(with_masks, with_kwargs=True))
+    return hooks
 
 
 def _applied_windows(model: Any) -> list[int]:

@@ -40,9 +40,13 @@ OTHERS = {
 LAZY = {"use_lazy_mode": True}
 WINDOW = {"sliding_window": 3}  # Most records are longer.
 WINDOWED = {
-    **dict.fromkeys(
-        ("gemma2", "gemma3", "gemma4", "mistral", "gpt_oss", "cohere2", "olmo3"), WINDOW
-    ),
+    **dict.fromkeys(("gemma2", "gemma4", "gpt_oss", "cohere2", "olmo3"), WINDOW),
+    "mistral": {**WINDOW, "num_hidden_layers": 2},
+    "gemma3": {
+        **WINDOW,
+        "num_hidden_layers": 2,
+        "layer_types": ["sliding_attention", "full_attention"],
+    },
     "qwen2": {
         **WINDOW,
         "use_sliding_window": True,

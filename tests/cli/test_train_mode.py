@@ -84,7 +84,7 @@ def test_an_sdk_with_no_card_compiles_nothing():
 def save_job(kind):
     """With records of many lengths, and short last batches in training and in evaluation."""
     records = (json.dumps({"text": f"{n:02}" + "abcdefg"[: n % 7] * 2}) + "\n" for n in range(99))
-    Path("a.jsonl").write_text("".join(next(records) for _ in range(26)))
+    Path("a.jsonl").write_text("".join(next(records) for _ in range(29)))
     Path("b.jsonl").write_text("".join(next(records) for _ in range(13)))
     tiny.arguments()  # Before the model's module loads the SDK.
     build(kind).save_pretrained("model")
@@ -145,8 +145,8 @@ def long(*values):
 @pytest.mark.parametrize(
     ("kind", "flags"),
     [
-        ("gemma3", "--lora_rank 2 --gradient_checkpointing"),
-        long("llama", ""),
+        ("mistral", ""),
+        long("gemma3", "--lora_rank 2 --gradient_checkpointing"),
         long("llama", "--gradient_accumulation_steps 2"),
         long("gpt_oss", ""),
         long("bloom", ""),
