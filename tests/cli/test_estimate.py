@@ -11,7 +11,7 @@ import torch
 from transformers import LlamaConfig
 
 from optimum_gaudi_ext import GaudiError
-from tests.cli.train_jobs import estimate_here, measured_peak, save_for_estimates
+from tests.cli.train_jobs import EAGER, estimate_here, measured_peak, save_for_estimates
 from tests.support import architectures, tiny
 from tests.support.cpu_memory import peak_bytes
 from tests.support.processes import gaudi_ext
@@ -24,12 +24,16 @@ LLAMA_8B = {"hidden_size": 4096, "intermediate_size": 14336, "num_key_value_head
 LLAMA_8B |= {"vocab_size": 128256, "max_position_embeddings": 8192}
 
 
-def check(flags):
-    words = [*JOB, *shlex.split(flags)]
+def check(flags, mode=EAGER):
+    words = [*JOB, *shlex.split(flags), *mode]
     measured = measured_peak(*words)
     found = estimate_here(*words, "--card", "gaudi2")
+    open("/tmp/train/est", "a").write(
+        f"{flags} {found['mode']} {found['peak_gib']:.4f} {measured:.4f}\n"
+    )
     assert found["peak_gib"] == pytest.approx(measured, rel=0.1)
     assert sum(found[f"{part}_gib"] for part in PARTS) == pytest.approx(found["peak_gib"])
+    return found
 
 
 @pytest.fixture
@@ -64,6 +68,64 @@ def test_the_peak_is_within_a_tenth_of_the_allocators(flags):
     check(flags)
 
 
+def save_full_rows():
+    """An estimate is of full rows and batches."""
+    for name in ("a.jsonl", "b.jsonl"):
+        Path(name).write_text((json.dumps({"text": "a" * 127}) + "\n") * 8)
+
+
+MODELS = {
+    "llama": {"num_hidden_layers": 4},
+    "chunked": {"num_hidden_layers": 2, "vocab_size": 2**17, "tie_word_embeddings": True},
+    "experts": {"kind": "mixtral", "num_hidden_layers": 2, "num_local_experts": 8},
+    "window": {"kind": "mistral", "num_hidden_layers": 2, "sliding_window": 16},
+}
+
+
+@pytest.fixture
+def saved_kind(request):
+    save_for_estimates(**MODELS[request.param])
+    save_full_rows()
+
+
+@pytest.mark.long
+@pytest.mark.simulated
+@pytest.mark.parametrize(
+    ("saved_kind", "mode", "flags"),
+    [
+        ("llama", "compile", "--gradient_checkpointing"),
+        ("window", "compile", "--lora_rank 8"),
+        ("chunked", "compile", ""),
+        ("chunked", "lazy", "--use_lazy_mode"),
+        (
+            "chunked",
+            "lazy",
+            "--use_lazy_mode --use_hpu_graphs_for_training --gradient_checkpointing",
+        ),
+        ("experts", "compile", ""),
+        ("experts", "lazy", "--use_lazy_mode"),
+        ("experts", "eager", "--torch_compile False"),
+    ],
+    indirect=["saved_kind"],
+)
+def test_so_it_is_in_each_mode(saved_kind, mode, flags):
+    assert check(flags, mode=[])["mode"] == mode
+
+
+@pytest.mark.simulated
+def test_it_counts_the_chunked_loss_only_where_that_runs():
+    LlamaConfig(**MODELS["chunked"], hidden_size=64, intermediate_size=64).save_pretrained("model")
+    words, logits = [*JOB, "--card", "gaudi2", "--per_device_eval_batch_size", 4], 0.25
+    for flags, mode, is_chunked in [
+        ("", "compile", True),
+        ("--use_hpu_graphs_for_training", "eager", True),  # They need lazy mode.
+        ("--use_hpu_graphs_for_training --use_lazy_mode", "lazy", False),
+        ("--use_hpu_graphs_for_inference --use_lazy_mode", "lazy", False),
+    ]:
+        found = estimate_here(*words, *flags.split())
+        assert (found["mode"], found["largest_activations_gib"] < logits) == (mode, is_chunked)
+
+
 @pytest.mark.long
 @pytest.mark.simulated
 @pytest.mark.parametrize(
@@ -80,10 +142,8 @@ def test_the_peak_is_within_a_tenth_of_the_allocators(flags):
     ids=str,
 )
 def test_so_it_is_for_other_architectures(kind, settings):
-    """With full rows and batches, which is what an estimate is of."""
     save_for_estimates(kind=kind, **settings)
-    for name in ("a.jsonl", "b.jsonl"):
-        Path(name).write_text((json.dumps({"text": "a" * 127}) + "\n") * 8)
+    save_full_rows()
     check("")
 
 
@@ -91,7 +151,7 @@ def test_so_it_is_for_other_architectures(kind, settings):
 def on_two_cards(request):
     """The flags, and their estimate."""
     save_for_estimates(num_hidden_layers=8)
-    words = [*JOB, *request.param.split()]
+    words = [*JOB, *request.param.split(), *EAGER]
     for stage in (1, 2, 3):
         sizes = {"reduce_bucket_size": 200_000, "stage3_max_live_parameters": 200_000}
         sizes |= {"stage3_prefetch_bucket_size": 50_000, "stage3_param_persistence_threshold": 0}

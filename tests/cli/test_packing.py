@@ -6,7 +6,12 @@ from pathlib import Path
 
 import pytest
 import torch
-from transformers import AutoConfig, AutoModelForCausalLM, TrainerCallback
+from transformers import (
+    AutoConfig,
+    AutoModelForCausalLM,
+    DataCollatorWithFlattening,
+    TrainerCallback,
+)
 from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
 
 from optimum_gaudi_ext.cli.data.columns import Columns
@@ -290,3 +295,19 @@ def test_steps_read_nothing_and_soon_meet_no_new_graph(kind):
         == counts[len(trainer.get_train_dataloader()) + 1].distinct_graphs
     )
     assert counts[-1].distinct_graphs - counts[0].distinct_graphs <= 6  # After the kernels' check.
+
+
+@pytest.mark.long
+@pytest.mark.simulated
+def test_a_routers_mask_neither_breaks_the_graph_nor_compiles_it_again():
+    from torch._dynamo.utils import counters
+
+    from tests.support import oracle
+
+    rows = [{**one, "labels": one["input_ids"]} for one in oracle.records(1) * 8]
+    options = {"train_dataset": rows, "data_collator": DataCollatorWithFlattening()}
+    tiny.arguments()
+    trainer = tiny.trainer(oracle.build("experts"), options=options, torch_compile=True)
+    before = read_counts().compiled_graphs
+    trainer.train()
+    assert (read_counts().compiled_graphs - before, dict(counters["graph_break"])) == (1, {})

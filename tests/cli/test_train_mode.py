@@ -213,9 +213,6 @@ def test_zero_2_compiles_whole_and_zero_3_does_not(stage):
     flags = ["--deepspeed", json.dumps(config), "--torch_compile_backend", "eager", "--use_cpu"]
     flags += ["--optim", "adamw_torch", "--dataloader_drop_last", "--sample_length", "0"]
     assert main([*JOB.split(), *flags, "--save_strategy", "no"]) == 0
-    open(f"/tmp/train/z{stage}", "w").write(
-        str(({k[:150]: v for k, v in counters["graph_break"].items()}, counters["stats"]))
-    )
     assert (counters["stats"]["unique_graphs"] == 2 and not counters["graph_break"]) == (stage == 2)
 
 
@@ -226,3 +223,22 @@ def test_doctor_plans_as_train_does():
     plan = probed(["train", "--lora_rank", "2"]).plan
     assert (plan["mode"], plan["mixed_precision"]) == ("compile", "bf16")
     assert probed(["--bf16"]).plan["mode"] == "eager"
+
+
+@pytest.mark.simulated
+def test_a_run_that_failed_to_compile_resumes_in_eager_mode():
+    def fail(*_, **__):
+        raise RuntimeError("no such kernel")
+
+    job = [*small_job(), "--save_steps", "2", "--max_steps", "4", "--dtype", "fp32"]
+    job += ["--attn_implementation", "sdpa", "--torch_compile"]  # With no kernels to check.
+    tiny.arguments()
+    with pytest.MonkeyPatch.context() as patch, pytest.warns(GaudiWarning, match="no such kernel"):
+        patch.setattr("habana_frameworks.torch._compiler.aot_autograd", fail)
+        interrupt(job, after_step=3)
+    torch.compiler.set_stance("default")  # As in a new process.
+    printed = printed_by(job)
+    assert re.search(
+        "mode +eager +the model failed to compile.*Resuming after step 2", printed, re.S
+    )
+    assert read_counts().compiled_graphs == 0
