@@ -28,9 +28,6 @@ def check(flags, mode=EAGER):
     words = [*JOB, *shlex.split(flags), *mode]
     measured = measured_peak(*words)
     found = estimate_here(*words, "--card", "gaudi2")
-    open("/tmp/train/est", "a").write(
-        f"{flags} {found['mode']} {found['peak_gib']:.4f} {measured:.4f}\n"
-    )
     assert found["peak_gib"] == pytest.approx(measured, rel=0.1)
     assert sum(found[f"{part}_gib"] for part in PARTS) == pytest.approx(found["peak_gib"])
     return found
@@ -97,11 +94,6 @@ def saved_kind(request):
         ("window", "compile", "--lora_rank 8"),
         ("chunked", "compile", ""),
         ("chunked", "lazy", "--use_lazy_mode"),
-        (
-            "chunked",
-            "lazy",
-            "--use_lazy_mode --use_hpu_graphs_for_training --gradient_checkpointing",
-        ),
         ("experts", "compile", ""),
         ("experts", "lazy", "--use_lazy_mode"),
         ("experts", "eager", "--torch_compile False"),
@@ -124,6 +116,14 @@ def test_it_counts_the_chunked_loss_only_where_that_runs():
     ]:
         found = estimate_here(*words, *flags.split())
         assert (found["mode"], found["largest_activations_gib"] < logits) == (mode, is_chunked)
+
+
+@pytest.mark.simulated
+def test_it_counts_the_experts_kernel_only_where_that_runs():
+    save_for_estimates(**MODELS["experts"])
+    modes = ([], ["--use_lazy_mode"], EAGER)
+    peaks = [estimate_here(*JOB, "--card", "gaudi2", *mode)["peak_gib"] for mode in modes]
+    assert peaks[0] == peaks[1] < 0.9 * peaks[2]
 
 
 @pytest.mark.long

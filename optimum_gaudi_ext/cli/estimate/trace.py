@@ -6,6 +6,7 @@ import signal
 from collections.abc import Callable, Mapping
 from contextlib import ExitStack, suppress
 from dataclasses import dataclass
+from types import SimpleNamespace
 from typing import Any
 
 import torch
@@ -15,8 +16,10 @@ from optimum_gaudi_ext.cli.estimate.loss_chunks import repeated_chunks_skipped
 from optimum_gaudi_ext.cli.estimate.meter import Meter
 from optimum_gaudi_ext.cli.estimate.recurrences import ShortRows, fold_recurrences
 from optimum_gaudi_ext.cli.estimate.repeats import skip_repeated_layers
+from optimum_gaudi_ext.modeling import fused_experts
 from optimum_gaudi_ext.planning.inputs import Mode
 from optimum_gaudi_ext.planning.messages import GaudiError
+from optimum_gaudi_ext.runtime.attributes import swapped
 from optimum_gaudi_ext.training.arguments import GaudiTrainingArguments
 from optimum_gaudi_ext.training.trainer import GaudiTrainer
 
@@ -107,6 +110,9 @@ def trace(
     skip_repeated_layers(skeleton, meter)
     with ExitStack() as stack:
         stack.enter_context(repeated_chunks_skipped(skeleton, meter))
+        # They have been applied only if the job would reach their kernel, as lazy mode does.
+        as_if_lazy = SimpleNamespace(loaded_mode=lambda: "lazy")
+        stack.enter_context(swapped(fused_experts, "sdk", as_if_lazy))
         trainer.add_callback(watch := _Watch(meter, stack, evaluate))
         stack.callback(gc.enable)
         gc.disable()  # It would take a fifth of the time, and free what it finds by chance.
