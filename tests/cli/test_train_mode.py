@@ -233,9 +233,10 @@ def test_a_run_that_failed_to_compile_resumes_in_eager_mode():
     job = [*small_job(), "--save_steps", "2", "--max_steps", "4", "--dtype", "fp32"]
     job += ["--attn_implementation", "sdpa", "--torch_compile"]  # With no kernels to check.
     tiny.arguments()
-    with pytest.MonkeyPatch.context() as patch, pytest.warns(GaudiWarning, match="no such kernel"):
+    with pytest.MonkeyPatch.context() as patch:
         patch.setattr("habana_frameworks.torch._compiler.aot_autograd", fail)
-        interrupt(job, after_step=3)
+        with pytest.warns(GaudiWarning, match="no such kernel"):
+            interrupt(job, after_step=3)
     torch.compiler.set_stance("default")  # As in a new process.
     printed = printed_by(job)
     assert re.search(
