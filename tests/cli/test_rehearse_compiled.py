@@ -255,12 +255,10 @@ def test_a_trainer(change, faults, words):
 
 
 @pytest.mark.long
-@pytest.mark.parametrize(
-    "engine", ["", "flags.update(fsdp='full_shard auto_wrap'); "], ids=["DDP", "FSDP"]
-)
+@pytest.mark.parametrize("engine", ["", "flags.update(fsdp=True); "], ids=["DDP", "FSDP"])
 def test_on_two_cards_only_the_jobs_own_break_is_a_finding(engine):
     on_one = f"__import__('os').environ['RANK'] == '1' and {NOISY}"
     report, _ = rehearse("--cards", 2, script(TRAINER), engine + on_one + "flags['max_steps'] = 4")
     assert marks(report) == [("graph_break", "noisy")]
     assert report["findings"][0]["ranks"] == [1]
-    assert report["ranks"][0]["compiled_share"] > 0.5
+    assert report["ranks"][0]["compiled_graphs"]

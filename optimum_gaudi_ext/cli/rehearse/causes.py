@@ -110,13 +110,14 @@ def of_guard(text: str) -> str:
 
 
 NO_FIX = "None is needed."
+LATER = "It may go with that break. Rehearse without it, or on one card if it is FSDP's."
 FEW_SHAPES = "None is needed while the shapes stay few."
 # By cause: what the compiled code was compiled again for, and the fix.
 RECOMPILATIONS = {
     "shape": ("a new shape of batch", ""),
     "mode": ("evaluation, or another pass without gradients", NO_FIX),
     "wrapper": ("the state of DDP, FSDP or the optimizer", NO_FIX),
-    "shared": ("another use of a function that a break has cut off", "Remove that break."),
+    "shared": ("another use of a function that a break has cut off", LATER),
     "layer_kind": ("another kind of block", NO_FIX),
     "layer_number": (
         "a Python number that differs from block to block",

@@ -37,7 +37,7 @@ def of_break(found: Break) -> tuple[str, str]:
         return "DDP, FSDP, DeepSpeed or the optimizer breaks the graph for itself.", causes.NO_FIX
     what, fix = causes.for_break(found.reason, found.place.inside)
     if found.excuse:
-        return f"{what}, in code that another break has cut off.", "Remove the other break first."
+        return f"{what}, in code that another break has cut off.", causes.LATER
     skipped = ", and dynamo leaves a function around it uncompiled" * found.skips
     return f"{what}, so the graph breaks here{skipped}.", fix
 

@@ -1,6 +1,7 @@
 """Records a job's graph breaks and recompilations, and tells which of them are expected."""
 
 import inspect
+import sys
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import AbstractContextManager, ExitStack
 from typing import Any, NamedTuple
@@ -14,6 +15,7 @@ from optimum_gaudi_ext.simulator import read_counts
 _OWN_BUSINESS = ("optimum_gaudi_ext.modeling.self_check", "torch._higher_order_ops")
 # Their breaks and first recompilations come with them, and the job can't avoid them.
 _WRAPPERS = ("torch.nn.parallel", "torch.distributed", "torch.optim", "deepspeed")
+_PASSED = ("torch", *sys.stdlib_module_names)  # They work for their caller.
 
 
 class _Situation(NamedTuple):
@@ -33,7 +35,7 @@ def _shapes(value: Any, path: str = "") -> Iterator[Any]:
 
 
 def _is_a_wrappers(calls: list[Call]) -> bool:
-    inner = (call for call in calls if is_in(call, _WRAPPERS) or not is_in(call, ("torch",)))
+    inner = (call for call in calls if is_in(call, _WRAPPERS) or not is_in(call, _PASSED))
     return any(is_in(call, _WRAPPERS) for call in [*inner][:1])
 
 
@@ -49,7 +51,7 @@ class CompileRecorder:
         self._situation: _Situation | None = None  # Of the compiled call that is running.
         self._is_repeat = False  # Whether the same module or function has been called like this.
         self._seen: set[tuple[int, _Situation]] = set()
-        self._calls = 0
+        self._calls, self._model_is_cut = 0, False
         self._origins: dict[str, tuple[_Situation, int]] = {}  # Each attempt's, with its call.
 
     def compile_asked(self) -> bool:
@@ -93,13 +95,14 @@ class CompileRecorder:
             return
         place = self._places.of([*calls, *stack(traced=False)])
         new = Break(place, causes.first_reason(reason), None)
-        is_later = any(earlier.excuse is None for earlier in self._record.breaks.values())
         if _is_a_wrappers(calls):
             new.excuse = "wrapper"
-        elif is_later and not any(map(self._places.users_file, calls)):
+        elif self._model_is_cut and not any(map(self._places.users_file, calls)):
             new.excuse = "later"
+        # DDP's breaks come before the model, and FSDP's within it.
+        self._model_is_cut |= not all(is_in(call, (*_PASSED, *_WRAPPERS)) for call in calls)
         # A break is met again in each function on the way to it.
-        found = self._record.breaks.setdefault((place, *lines[:1]), new)
+        found = self._record.breaks.setdefault((place, *calls[:1]), new)
         found.skips |= causes.skips_a_function(reason)
 
     def attempted(self, attempt: dynamo.Attempt) -> None:

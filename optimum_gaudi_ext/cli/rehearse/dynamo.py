@@ -139,6 +139,12 @@ def _install(follower: Follower) -> None:
     _wrap(dynamo.convert_frame, "_compile", compile_frame)
 
 
+@functools.cache
+def own_name(function: str) -> str:
+    """Dynamo makes a new function of what follows a break."""
+    return re.sub(r"torch_dynamo_resume_in_(.+)_at_\d+", r"\1", function)
+
+
 def is_tracing() -> bool:
     return bool(_attempts)
 

@@ -37,7 +37,8 @@ def module_of(frame: FrameType) -> str:
 
 
 def call_of(frame: FrameType) -> Call:
-    return Call(frame.f_code.co_filename, frame.f_lineno, frame.f_code.co_name, module_of(frame))
+    code = frame.f_code
+    return Call(code.co_filename, frame.f_lineno, dynamo.own_name(code.co_name), module_of(frame))
 
 
 @functools.cache
@@ -47,7 +48,7 @@ def _module_in(file: str) -> str:
 
 
 def calls_of(lines: list[dynamo.TracedLine]) -> list[Call]:
-    return [Call(*line, _module_in(line[0])) for line in lines]
+    return [Call(file, line, dynamo.own_name(name), _module_in(file)) for file, line, name in lines]
 
 
 def is_in(call: Call, packages: tuple[str | None, ...]) -> bool:
