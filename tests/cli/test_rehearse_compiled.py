@@ -160,7 +160,7 @@ IN_PLACE = "[block.compile(backend='hpu_backend', dynamic=False) for block in mo
             3,
             "Pad it to a few shapes",
         ),
-        (BLOCKS.format([1, 1, 1]) + IN_PLACE, [], 2, "for evaluation"),
+        (BLOCKS.format([1, 1, 1]) + IN_PLACE, [], 2, "training and evaluation"),
         (BLOCKS.format([1, 2]) + IN_PLACE, [("recompilation", "block")], 4, "block to block"),
         ("compiled(model)", [("not_compiled", "asked")], 0, "Call what torch.compile"),
         ("model = compiled(model, 'eager')", [("not_compiled", "asked")], 0, '"hpu_backend"'),
@@ -180,6 +180,18 @@ def test_what_is_expected_and_what_is_not(change, faults, graphs, words):
     assert (rank["mode"], rank["compiled_graphs"]) == ("compile", graphs)
     assert all(one["fix"] and one["line"] for one in rank["recompilations"])
     assert words in printed
+
+
+@pytest.mark.simulated
+def test_a_torch_whose_compiler_cannot_be_followed_still_runs_and_says_so():
+    import torch._dynamo
+
+    tracer = torch._dynamo.symbolic_convert.InstructionTranslatorBase
+    tracer.log_graph_break = lambda self, other_arguments: None
+    report, printed = rehearse_in_this_process(script(LOOP), "model = compiled(model)")
+    (rank,) = report["ranks"]
+    assert (rank["mode"], rank["compiled_graphs"], rank["graph_breaks"]) == ("compile", 2, None)
+    assert "NOT SEEN" in printed
 
 
 def test_a_loop_whose_whole_step_is_compiled():

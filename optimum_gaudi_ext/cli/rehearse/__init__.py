@@ -57,8 +57,9 @@ def main(argv: list[str]) -> None:
 def _parse(argv: list[str]) -> argparse.Namespace:
     parser = Parser(
         prog="gaudi-ext rehearse",
-        description="Run a job on a simulated Gaudi, and say what will be slow on a real one: new "
-        "graphs, host reads, data-dependent shapes, padding and CUDA calls. It never takes a card.",
+        description="Run a job on a simulated Gaudi, and say what will be slow on a real one: "
+        "graph breaks, recompilations, new graphs, host reads, data-dependent shapes, padding and "
+        "CUDA calls. It never takes a card.",
     )
     parser.add_argument("--steps", type=int, metavar="N", help="stop after N optimizer steps")
     parser.add_argument("--cards", type=int, metavar="N", help="run N processes, one per card")

@@ -115,7 +115,7 @@ FEW_SHAPES = "None is needed while the shapes stay few."
 # By cause: what the compiled code was compiled again for, and the fix.
 RECOMPILATIONS = {
     "shape": ("a new shape of batch", ""),
-    "mode": ("evaluation, or another pass without gradients", NO_FIX),
+    "mode": ("a change between training and evaluation", NO_FIX),
     "wrapper": ("the state of DDP, FSDP or the optimizer", NO_FIX),
     "shared": ("another use of a function that a break has cut off", LATER),
     "layer_kind": ("another kind of block", NO_FIX),

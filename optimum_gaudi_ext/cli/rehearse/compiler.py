@@ -54,6 +54,9 @@ class CompileRecorder:
         self._calls, self._model_is_cut = 0, False
         self._origins: dict[str, tuple[_Situation, int]] = {}  # Each attempt's, with its call.
 
+    def cannot_follow(self) -> None:
+        self._record.is_followed = False
+
     def compile_asked(self) -> bool:
         calls = stack()
         imported = (call for call in calls if call.function == "<module>")

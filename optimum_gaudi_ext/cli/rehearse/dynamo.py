@@ -5,6 +5,7 @@ Its public logs give text but no stack, and its callbacks get only an id, hence 
 
 import functools
 import importlib.machinery
+import inspect
 import linecache
 import re
 import sys
@@ -37,6 +38,9 @@ class Follower(Protocol):
     def graph_broke(self, reason: str, lines: list[TracedLine]) -> None: ...
 
     def attempted(self, attempt: Attempt) -> None: ...
+
+    def cannot_follow(self) -> None:
+        """This torch lacks a name that we need. The job must run all the same."""
 
 
 @dataclass
@@ -134,9 +138,20 @@ def _install(follower: Follower) -> None:
             follower.attempted(Attempt(str(kwargs["compile_id"]), function, guards, graphs, error))
 
     _wrap(dynamo, "optimize", optimize)
-    _wrap(dynamo.symbolic_convert.InstructionTranslatorBase, "log_graph_break", log_graph_break)
-    _wrap(dynamo.convert_frame, "get_and_maybe_log_recompilation_reasons", recompilation_reasons)
-    _wrap(dynamo.convert_frame, "_compile", compile_frame)
+    tracer, convert = dynamo.symbolic_convert.InstructionTranslatorBase, dynamo.convert_frame
+    if _parameters(tracer, "log_graph_break") == ["self", "code_options", "reason", "exc"] and (
+        "compile_id" in _parameters(convert, "_compile")
+        and _parameters(convert, "get_and_maybe_log_recompilation_reasons")
+    ):
+        _wrap(tracer, "log_graph_break", log_graph_break)
+        _wrap(convert, "get_and_maybe_log_recompilation_reasons", recompilation_reasons)
+        _wrap(convert, "_compile", compile_frame)
+    else:
+        follower.cannot_follow()
+
+
+def _parameters(owner: Any, name: str) -> list[str]:
+    return [*inspect.signature(getattr(owner, name)).parameters] if hasattr(owner, name) else []
 
 
 @functools.cache

@@ -68,6 +68,7 @@ class Compiler:
     """What `torch.compile` did. Our check of the kernels is left out."""
 
     asked_at: SourceLine | None = None
+    is_followed: bool = True
     was_called: bool = False
     graphs: int = 0
     breaks: dict[object, Break] = field(default_factory=dict)

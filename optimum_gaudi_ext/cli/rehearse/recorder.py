@@ -66,6 +66,8 @@ class Recorder:
     def finish(self) -> None:
         record = self._record
         record.counts, record.mode = read_counts(), events.mode()
+        if self._trainer and self._trainer.args.torch_compile and not record.compiler.asked_at:
+            record.compiler.asked_at = record.steps[-1].place
         if record.mode == "eager" and record.compiler.asked_at:
             record.mode = "compile"
         record.has_buckets = bool(self._trainer and self._trainer.args.shape_buckets)

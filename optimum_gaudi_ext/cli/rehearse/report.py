@@ -56,8 +56,8 @@ def _compile_summary(record: Record) -> dict[str, Any]:
         "compiled_graphs": record.compiler.graphs,
         "compiled_operators": record.counts.compiled_operators,
         "compiled_share": compile_findings.compiled_share(record),
-        "graph_breaks": breaks,
-        "recompilations": recompilations,
+        "graph_breaks": breaks if record.compiler.is_followed else None,
+        "recompilations": recompilations if record.compiler.is_followed else None,
     }
 
 
@@ -112,17 +112,19 @@ def _compile_rows(rank: dict[str, Any]) -> list[tuple[str, str]]:
         ("Compiled graphs", str(rank["compiled_graphs"])),
         ("Compiled share", f"{share or 0:.0%} of operators"),
     ]
+    if rank["graph_breaks"] is None:
+        return [*rows, ("Graph breaks", "NOT SEEN, nor are recompilations. Use torch 2.11 or 2.13")]
     for name, key in (("Graph breaks", "graph_breaks"), ("Recompilations", "recompilations")):
         # The others are findings.
         expected = Counter(
-            f"{_where(one)}: {one['message'].partition(' Dynamo')[0]}"
+            (f" at {_where(one)}" if one["file"] else "", one["message"].partition(". Dynamo")[0])
             for one in rank[key]
             if one["expected"]
         )
         rows.append(
             (name, f"{len(rank[key])}" + f", {expected.total()} expected:" * bool(expected))
         )
-        rows += [("", f"{count} at {what}") for what, count in expected.items()]
+        rows += [("", f"{count}{at}: {what.rstrip('.')}") for (at, what), count in expected.items()]
     return rows
 
 
