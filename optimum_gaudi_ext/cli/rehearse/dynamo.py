@@ -193,7 +193,7 @@ def lines_of_guard(text: str) -> list[TracedLine]:
     if (lines := lines_in(text)) or comment is None:
         return lines
     known = (getattr(module, "__dict__", {}).get("__file__") for module in [*sys.modules.values()])
-    files = (file for file in known if f"/{file}".endswith(f"/{comment[1]}"))
+    files = (str(file) for file in known if f"/{file}".endswith(f"/{comment[1]}"))
     return [(next(files, comment[1]), int(comment[2]), comment[3])]
 
 
