@@ -13,7 +13,7 @@ TRAINER_TESTS := tests/test_contracts.py tests/checkpoints/test_contracts.py \
 	$(addprefix tests/training/test_,trainer_on_hpu.py attention.py buckets.py metrics.py \
 	host_reads.py lazy_mode.py optimizer.py seq2seq.py) \
 	tests/training/test_same_learning.py::test_whatever_form_the_model_has
-PEER_TESTS := tests/integrations/test_optimum_habana.py
+PEER_TESTS := tests/integrations/test_optimum_habana.py tests/project/test_extras.py
 TEST_ENVIRONMENTS := .venv/.dev .venv-4.55/.ready .venv-5.3/.ready .venv-peer/.ready \
 	.venv-extras/.ready
 
@@ -33,7 +33,7 @@ test: lint
 test-compat: environments
 	$(BIN)/python $(PYTEST) -m 'compat and not long and not gaudi'
 	.venv-peer/bin/python $(PYTEST) $(PEER_TESTS)
-	.venv-extras/bin/python $(PYTEST) tests/extras
+	.venv-extras/bin/python $(PYTEST) tests/extras tests/project/test_extras.py
 	.venv-4.55/bin/python $(PYTEST) $(ARGUMENT_TESTS)
 	.venv-5.3/bin/python $(PYTEST) $(TRAINER_TESTS)
 
@@ -81,7 +81,9 @@ format: .venv/.dev
 	scripts/make-venv .venv --editable .
 	touch $@
 
-.venv/.dev: pyproject.toml
+# The release on which Intel's fork is based.
+.venv/.dev: export DEEPSPEED_VERSION ?= 0.16.1
+.venv/.dev: pyproject.toml scripts/make-venv
 	scripts/make-venv .venv --editable '.[dev]'
 	touch $@
 
@@ -99,7 +101,14 @@ format: .venv/.dev
 	scripts/make-venv .venv-extras --editable '.[qlora,sentence-transformers]' pytest pytest-xdist
 	touch $@
 
-# The oldest Transformers that the arguments (4.55) and the trainers (5.3) support.
-.venv-%/.ready: pyproject.toml
-	scripts/make-venv .venv-$* --editable '.[peft,tensorboard,test]' 'transformers==$*.*' 'peft<1'
+# The oldest Transformers that the arguments support.
+.venv-4.55/.ready: pyproject.toml
+	scripts/make-venv .venv-4.55 --editable '.[peft,tensorboard,test]' 'transformers==4.55.*' 'peft<1'
+	touch $@
+
+# The oldest that the trainers support, on the Python and the torch of the Dockerfile's image.
+.venv-5.3/.ready: pyproject.toml scripts/make-venv
+	test -e .venv-5.3/bin/python3.12 || rm -rf .venv-5.3
+	python=$$(scripts/find-python 3.12) && PYTHON=$$python TORCH_VERSION=2.11.0 scripts/make-venv \
+		.venv-5.3 --editable '.[peft,tensorboard,test]' 'transformers==5.3.*' 'peft<1'
 	touch $@

@@ -2,13 +2,15 @@
 
 import copy
 import os
+from contextlib import contextmanager
+from unittest import mock
 
 import pytest
 import torch
 import torch.distributed as dist
 
 from optimum_gaudi_ext import GaudiError, start_deepspeed
-from optimum_gaudi_ext.modeling.chunked_loss import CHUNKED_LOSS
+from optimum_gaudi_ext.modeling import chunked_loss
 from optimum_gaudi_ext.modeling.experts import STATIC_EXPERTS
 from tests.modeling.test_chunked_loss import however_small
 from tests.support import architectures, jobs, tiny
@@ -147,6 +149,21 @@ def _a_mixture_in_one_process():
     mixture().save_pretrained("start")
 
 
+@contextmanager
+def loss_chunked_on_the_cpu(model):
+    def promise(head, hidden):
+        return chunked_loss.Logits(head, hidden, head.out_features, hidden.dtype)
+
+    replacement = chunked_loss.CHUNKED_LOSS
+    replacement.apply(next(filter(replacement.matches, model.modules())))
+    with (
+        however_small(),
+        mock.patch.object(chunked_loss._Head, "__call__", promise),
+        chunked_loss.logits_unneeded(model, model, cuts_graphs=False),
+    ):
+        yield
+
+
 def mixture(*_):
     return architectures.build("mixtral", num_hidden_layers=1, tie_word_embeddings=True)
 
@@ -157,8 +174,7 @@ def mixture(*_):
 def test_static_experts_and_the_chunked_loss(stage):
     """The simulator can't run DeepSpeed, so the replacements are applied here, on the CPU."""
     made = trainer(stage)
-    for replacement in (STATIC_EXPERTS, CHUNKED_LOSS):
-        replacement.apply(next(filter(replacement.matches, made.model.modules())))
-    with however_small():
+    STATIC_EXPERTS.apply(next(filter(STATIC_EXPERTS.matches, made.model.modules())))
+    with loss_chunked_on_the_cpu(made.model):
         found = tiny.outcome(made)
     jobs.assert_like_one_process(found)
