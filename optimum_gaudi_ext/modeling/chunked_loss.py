@@ -21,7 +21,7 @@ from optimum_gaudi_ext.modeling.experts import product_dtype
 from optimum_gaudi_ext.modeling.introspection import (
     IGNORED_LABEL,
     is_stock_class,
-    outermost_stock_model,
+    outermost_stock_model, stock_models,
     stock_model,
 )
 from optimum_gaudi_ext.modeling.replacement import Replacement
@@ -41,13 +41,18 @@ NAME = "chunked_loss"
 
 class Logits:
     def __init__(self, head: Any, hidden: Any, width: int, dtype: Any, steps: Any = ()) -> None:
-        self.head, self.hidden, self.dtype, self.steps = head, hidden, dtype, steps
-        self._width = width
+        self.head, self.hidden, self.product_dtype = head, hidden, dtype
+        self._width, self._steps = width, steps
         self.whole: torch.Tensor | None = None
 
     @property
     def shape(self) -> torch.Size:
         return torch.Size((*self.hidden.shape[:-1], self._width))
+
+    @property
+    def dtype(self) -> Any:
+        widened = any(function is _in_fp32 for function, _ in self._steps)
+        return torch.float32 if widened else self.product_dtype
 
     @property
     def device(self) -> Any:
@@ -58,22 +63,22 @@ class Logits:
 
     def finished(self, logits: Any) -> Any:
         """What the model has made of these results of its head."""
-        for function, given in self.steps:
+        for function, given in self._steps:
             logits = function(logits, *given)
         return logits
 
     def tensor(self) -> torch.Tensor:
         if self.whole is None:
             runs(NAME, "the model's forward pass reads the logits")
-            self.whole = self.finished(self.head.run(self.head.project, self.hidden))
+            self.whole = self.finished(self.head(self.hidden))
         return self.whole
 
     def _then(self, function: Callable[..., Any], *given: Any) -> Any:
         """For a function of each logit by itself."""
         if self.whole is not None or not all(isinstance(x, (int, float)) for x in given):
             return function(self.tensor(), *_computed(given))
-        dtype = torch.float32 if function is _in_fp32 else self.dtype
-        return Logits(self.head, self.hidden, self._width, dtype, (*self.steps, (function, given)))
+        steps = (*self._steps, (function, given))
+        return Logits(self.head, self.hidden, self._width, self.product_dtype, steps)
 
     def __mul__(self, factor: Any) -> Any:
         return self._then(operator.mul, factor)
@@ -131,26 +136,22 @@ class _Head:
     """Stands where the model looks for its head."""
 
     def __init__(self, head: Any, vocabulary: int) -> None:
-        self.module, self.project, self._vocabulary = head, head.forward, vocabulary
-        self._trains = torch.is_grad_enabled() and head.weight.requires_grad
+        self._head, self._vocabulary = head, vocabulary
 
     def __getattr__(self, name: str) -> Any:
-        return getattr(self.module, name)
+        return getattr(self._head, name)
 
     def __call__(self, hidden: torch.Tensor) -> Any:
-        tokens = hidden.numel() // hidden.shape[-1]
-        outweighed = self._trains and tokens < LEAST_TOKENS_BY_WIDTH * hidden.shape[-1]
-        if hidden.device.type != "hpu" or 4 * tokens * self._vocabulary < LEAST_BYTES or outweighed:
-            return self.run(self.project, hidden)
-        return Logits(self, hidden, self._vocabulary, product_dtype(hidden))
-
-    def run(self, function: Any, hidden: torch.Tensor) -> Any:
-        """As one call of the head, around which ZeRO-3 and FSDP gather its weight."""
-        return self.module(hidden, instead=function)
+        head, width = self._head, hidden.shape[-1]
+        tokens, trains = hidden.numel() // width, torch.is_grad_enabled() and head.weight.requires_grad
+        too_few = trains and tokens < LEAST_TOKENS_BY_WIDTH * width
+        if hidden.device.type != "hpu" or 4 * tokens * self._vocabulary < LEAST_BYTES or too_few:
+            return head(hidden)
+        return Logits(head, hidden, self._vocabulary, product_dtype(hidden))
 
 
 def _head_forward(self: Any, hidden: torch.Tensor, instead: Any = None) -> Any:
-    return type(self).forward(self, hidden) if instead is None else instead(hidden)
+    return self.own_forward(hidden) if instead is None else instead(hidden)
 
 
 def _loss(
@@ -168,7 +169,7 @@ def _loss(
         return ForCausalLMLoss(_computed(logits), *given)
     if shift_labels is None:
         shift_labels = torch.nn.functional.pad(labels[..., 1:], (0, 1), value=ignore_index)
-    targets = shift_labels.flatten()
+    targets, project = shift_labels.flatten(), logits.head.own_forward
     runs(NAME, None)
 
     def of_chunk(hidden: torch.Tensor, wanted: torch.Tensor) -> torch.Tensor:
@@ -178,7 +179,7 @@ def _loss(
         device = hidden.device.type
         dtype, is_on = torch.get_autocast_dtype(device), torch.is_autocast_enabled(device)
         with torch.autocast(device, dtype, is_on, cache_enabled=False):
-            scores = logits.finished(logits.head.project(hidden)).float()
+            scores = logits.finished(project(hidden)).float()
         return torch.nn.functional.cross_entropy(
             scores, wanted, ignore_index=ignore_index, reduction="sum"
         )
@@ -189,31 +190,11 @@ def _loss(
         sums = [checkpoint(of_chunk, *chunk, use_reentrant=False) for chunk in chunks]
         return torch.stack(sums).sum()
 
-    total = logits.head.run(of_all, logits.hidden)
+    # As one call of the head, around which ZeRO-3 and FSDP gather its weight.
+    total = logits.head(logits.hidden, instead=of_all)
     if num_items_in_batch is None:
         return total / (targets != ignore_index).sum()
     return total / torch.as_tensor(num_items_in_batch, device=total.device)
-
-
-@contextmanager
-def logits_unneeded(model: Any, wrapped: Any, cuts_graphs: bool) -> Iterator[None]:
-    """Around a call of `wrapped`, of which only the loss is used."""
-    inner = stock_model(model)
-    vocabulary = getattr(inner, "chunked_loss_vocabulary", None)
-    if not vocabulary or ((why := obstacle(model)) and not runs(NAME, why)):
-        yield
-        return
-    inner = outermost_stock_model(wrapped)  # Regional compilation runs a copy.
-    head = inner.lm_head
-    vars(inner)["lm_head"] = _Head(head, vocabulary)
-    try:
-        with (
-            swapped(inner, "_loss_function", functools.partial(_loss, cuts_graphs)),
-            swapped(head, "forward", MethodType(_head_forward, head)),
-        ):
-            yield
-    finally:
-        del vars(inner)["lm_head"]
 
 
 def obstacle(model: Any) -> str | None:
@@ -241,6 +222,31 @@ def _sources_of_every_modules_hooks() -> set[str]:
     """In lazy mode the SDK hooks each module that gets a parent, to name its operators."""
     child = torch.nn.Sequential(torch.nn.Identity())[0]
     return {hook.__module__ for hook in child._forward_hooks.values()}
+
+
+@contextmanager
+def logits_unneeded(model: Any, wrapped: Any, cuts_graphs: bool, obstacle: Any = obstacle) -> Iterator[None]:
+    """Around a call of `wrapped`, of which only the loss is used."""
+    inner = stock_model(model)
+    vocabulary = getattr(inner, "chunked_loss_vocabulary", None)
+    if not vocabulary or ((why := obstacle(model)) and not runs(NAME, why)):
+        yield
+        return
+    inner = outermost_stock_model(wrapped)  # Regional compilation runs a copy.
+    head = inner.lm_head
+    vars(inner)["lm_head"], vars(head)["own_forward"] = _Head(head, vocabulary), head.forward
+    try:
+        with (
+            swapped(inner, "_loss_function", functools.partial(_loss, cuts_graphs)),
+            swapped(head, "forward", MethodType(_head_forward, head)),
+        ):
+            yield
+    finally:
+        del vars(inner)["lm_head"], vars(head)["own_forward"]
+
+
+def is_applied_within(model: torch.nn.Module) -> bool:
+    return any("chunked_loss_vocabulary" in vars(inner) for inner in stock_models(model))
 
 
 def _matches(model: Any) -> bool:

@@ -38,17 +38,16 @@ def is_on(plan: Plan) -> bool:
     return plan.device == "hpu" and plan.mode == "compile"
 
 
-def configure(shapes: int = 0, limit: int | None = None) -> None:
-    """`shapes` is how many a batch can have, if that is known, and `limit` the user's own."""
+def configure(buckets: int = 0, limit: int | None = None) -> None:
+    """`limit` is the user's own, of recompilations."""
     if _process.gave_up:  # On another model. Dynamo has marked the code that it shares with this.
         torch.compiler.set_stance("default")
         torch.compiler.reset()
     _process.failure, _process.limit_reached, _process.gave_up = None, None, False
-    if limit is None and dynamo.recompile_limit in (_TORCHS_LIMIT, _process.limit):
-        _process.limit = dynamo.recompile_limit = max(_LIMIT + 3 * shapes, dynamo.recompile_limit)
-    dynamo.accumulated_recompile_limit = max(
-        dynamo.accumulated_recompile_limit, dynamo.recompile_limit
-    )
+    if limit is None:
+        _make_room_for(buckets)
+    # Or a hook is never called if it comes after the first step, or is on one block of several.
+    _set(dynamo, skip_nnmodule_hook_guards=False)
     # Transformers collects a router's logits through hooks, within the recomputed layers.
     _set(dynamo, skip_fwd_side_effects_in_bwd_under_checkpoint=True)
     # It installs them at their first use, under a lock. This has dynamo do so as it traces.
@@ -65,9 +64,18 @@ def configure(shapes: int = 0, limit: int | None = None) -> None:
     vars(_DYNAMOS_LOG)["warning"] = _note_trouble  # A handler would hear nothing of a muted log.
 
 
-def keep_shapes_static() -> None:
-    """For a model that may be compiled already, and was not told."""
+def keep_shapes_static(buckets: int) -> None:
+    """For a model that `torch.compile` may have been given already."""
     dynamo.automatic_dynamic_shapes = False
+    _make_room_for(buckets)
+
+
+def _make_room_for(buckets: int) -> None:
+    """An encoder-decoder has that many for its inputs, times that many for its targets."""
+    if dynamo.recompile_limit in (_TORCHS_LIMIT, _process.limit):
+        limit = max(_LIMIT + 2 * buckets**2, dynamo.recompile_limit)
+        _process.limit = dynamo.recompile_limit = limit
+        dynamo.accumulated_recompile_limit = max(dynamo.accumulated_recompile_limit, limit)
 
 
 def _set(settings: Any, **values: bool) -> None:

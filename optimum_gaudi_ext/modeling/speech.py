@@ -5,6 +5,7 @@ import functools
 from collections.abc import Iterator
 from types import MethodType
 from typing import Any
+from weakref import WeakValueDictionary
 
 import torch
 from transformers.loss.loss_utils import LOSS_MAPPING
@@ -15,6 +16,8 @@ from optimum_gaudi_ext.modeling.replacement import Example, Replacement, samples
 from optimum_gaudi_ext.runtime import card
 
 _STOCK_CTC: Any = LOSS_MAPPING.get("ForCTC")  # Older releases have it within each model.
+_ZERO, _EMBEDDING, _STATE = range(3)
+_models: WeakValueDictionary[int, Any] = WeakValueDictionary()
 
 
 def ctc_loss(
@@ -62,18 +65,38 @@ def _ctc_examples(model: Any) -> Iterator[Example]:
 def _mask_hidden_states(
     self: Any, states: torch.Tensor, mask_time_indices: Any = None, attention_mask: Any = None
 ) -> Any:
-    """The stock method draws the spans, on a CPU tensor that then says where each value is from."""
-    stock = type(self)._mask_hidden_states
     if states.device.type != "hpu" or not (self.training or mask_time_indices is not None):
-        return stock(self, states, mask_time_indices, attention_mask)
-    stand_in, zero, embedding, state = copy.copy(self), 0, 1, 2
-    stand_in._parameters = {"masked_spec_embed": torch.tensor(embedding)}
-    masks = (None if mask is None else mask.cpu() for mask in (mask_time_indices, attention_mask))
-    sources = stock(stand_in, torch.full(states.shape, state, dtype=torch.int8), *masks)
-    sources = sources.to(states.device)
+        return type(self)._mask_hidden_states(self, states, mask_time_indices, attention_mask)
+    _remember(self)
+    draw = _as_an_operator if torch.compiler.is_compiling() else _sources
+    sources = draw(id(self), states.detach(), mask_time_indices, attention_mask)
     if hasattr(self, "masked_spec_embed"):
-        states = torch.where(sources == embedding, self.masked_spec_embed.to(states.dtype), states)
-    return states.masked_fill(sources == zero, 0)
+        states = torch.where(sources == _EMBEDDING, self.masked_spec_embed.to(states.dtype), states)
+    return states.masked_fill(sources == _ZERO, 0)
+
+
+def _remember(model: Any) -> bool:
+    _models[id(model)] = model
+    return True
+
+
+def _sources(
+    model: int, states: torch.Tensor, spans: torch.Tensor | None, mask: torch.Tensor | None
+) -> torch.Tensor:
+    """The stock method draws the spans, on a CPU tensor that then says where each value is from."""
+    stand_in = copy.copy(_models[model])
+    stand_in._parameters = {"masked_spec_embed": torch.tensor(_EMBEDDING)}
+    masks = (None if given is None else given.cpu() for given in (spans, mask))
+    sources = stand_in.__class__._mask_hidden_states(
+        stand_in, torch.full(states.shape, _STATE, dtype=torch.int8), *masks
+    )
+    return torch.as_tensor(sources).to(states.device)
+
+
+# A graph can hold NumPy's random draws only as an operator, which takes no module.
+torch.compiler.assume_constant_result(_remember)
+_as_an_operator = torch.library.custom_op("gaudi_ext::spec_augment", _sources, mutates_args=())
+_as_an_operator.register_fake(lambda _, like, *__: like.new_empty(like.shape, dtype=torch.int8))
 
 
 def _has_spec_augment(model: Any) -> bool:

@@ -14,7 +14,7 @@ from torch.utils.weak import WeakIdKeyDictionary
 
 from optimum_gaudi_ext.checkpoints.accelerator_states import SafeStates
 from optimum_gaudi_ext.checkpoints.generators import sampler_of
-from optimum_gaudi_ext.modeling import twins
+from optimum_gaudi_ext.modeling import chunked_loss, compiling, deferred_logits, standing, twins
 from optimum_gaudi_ext.modeling.fp8 import Recipe
 from optimum_gaudi_ext.modeling.prepare import check_replacement_names, prepare_model
 from optimum_gaudi_ext.modeling.weights import TiedWeights, widen_trainable
@@ -75,6 +75,9 @@ class GaudiAccelerator(SafeStates, Accelerator):  # type: ignore[misc]
             self.te_recipe_handler = Recipe(
                 **{f.name: getattr(recipe, f.name) for f in fields(Recipe)}
             )
+        self._has_stepped, self._said = False, set[str]()
+        if compiling.is_on(self.gaudi_plan):
+            compiling.configure()
         if self._on_hpu and self.gaudi_config.use_dynamic_shapes:
             card.enable_dynamic_shapes()
 
@@ -92,6 +95,9 @@ class GaudiAccelerator(SafeStates, Accelerator):  # type: ignore[misc]
         prepared = super().prepare(*objects, device_placement=device_placement)
         for model in networks if self._on_hpu else ():
             engines.reduce_by_sum(model)
+        for given, made in zip(objects, prepared if len(objects) != 1 else [prepared], strict=True):
+            if isinstance(given, torch.nn.Module):
+                self._chunk_loss(given, made)
         return prepared
 
     def prepare_model(
@@ -104,7 +110,20 @@ class GaudiAccelerator(SafeStates, Accelerator):  # type: ignore[misc]
         places = self.device_placement if device_placement is None else device_placement
         if self.gaudi_plan.mode == "lazy" and places and self.distributed_type not in _SHARDING:
             self._move(model)
-        return super().prepare_model(model, device_placement, evaluation_mode)
+        wrapped = super().prepare_model(model, device_placement, evaluation_mode)
+        self._chunk_loss(model, wrapped)
+        return wrapped
+
+    def _chunk_loss(self, model: torch.nn.Module, wrapped: torch.nn.Module) -> None:
+        if not self._on_hpu or not chunked_loss.is_applied_within(model):
+            return
+        zero3 = getattr(self.deepspeed_plugin, "zero_stage", None) == 3
+        why = deferred_logits.obstacle(model)
+        if zero3 or self.distributed_type == DistributedType.FSDP:
+            why = "the head is sharded, and a loop may read the logits at any time"
+        self.gaudi_plan = standing.with_obstacle(self.gaudi_plan, chunked_loss.NAME, why)
+        if not why:
+            deferred_logits.install(wrapped, self.gaudi_plan.mode == "lazy")
 
     def _ready_model(self, model: torch.nn.Module) -> None:
         if not self._on_hpu or vars(model).get("_is_ready_for_gaudi"):
@@ -149,6 +168,12 @@ class GaudiAccelerator(SafeStates, Accelerator):  # type: ignore[misc]
                     widen_trainable(model, self.gaudi_plan, self._optimizers)
         if self.gaudi_plan.mode == "lazy":
             card.mark_step()
+        # Later on, the ranks of a loop need not make equally many backward passes.
+        group, self._has_stepped = None if self._has_stepped else self._cpu_group, True
+        plan, notices = compiling.after_step(self.gaudi_plan, group)
+        self.gaudi_plan = standing.as_it_ran(plan)
+        report([notice for notice in notices if notice not in self._said])
+        self._said.update(notices)
 
     def clip_grad_norm_(self, parameters: Any, max_norm: float, norm_type: float = 2) -> Any:
         weights = [parameters] if torch.is_tensor(parameters) else list(parameters)
@@ -199,6 +224,8 @@ class GaudiAccelerator(SafeStates, Accelerator):  # type: ignore[misc]
             checked_model=None if self.distributed_type in _SHARDING else model,
         ):
             plain.collate_fn = collator
+            if compiling.is_on(self.gaudi_plan):
+                compiling.keep_shapes_static(buckets)
         else:
             report([f"use_shape_buckets has no effect: it {NO_EFFECT}. Drop the call."])
 

@@ -17,7 +17,9 @@ from optimum_gaudi_ext import GaudiAccelerator, GaudiConfig, GaudiError, GaudiWa
 from optimum_gaudi_ext.simulator import read_counts
 from tests.checkpoints.test_whole_saves import kills
 from tests.parallel.test_deepspeed import ON_CPU, zero
-from tests.support import runs, tiny
+from tests.modeling.test_chunked_loss import any_size
+from tests.support import architectures, runs, tiny
+from tests.support.counting import breaks
 
 ROWS = [{"input_ids": row["input_ids"], "labels": row["input_ids"]} for row in tiny.rows()]
 
@@ -243,3 +245,42 @@ def test_numbered_states():
     loop = start()
     loop.accelerator.load_state("stock")
     tiny.assert_same(loop.weights(), unbroken)
+
+
+class Doubling(torch.autograd.Function):
+    forward = staticmethod(lambda ctx, x: 2 * x)
+    backward = staticmethod(lambda ctx, gradient: 2 * gradient)
+
+
+def reading_loop(accelerator):
+    """It adds a loss of its own in two ways, and reads other logits only after the step."""
+    model = architectures.build("gemma2", num_hidden_layers=1, final_logit_softcapping=2.0)
+    optimizer = torch.optim.SGD(model.parameters(), lr=1.0)
+    model, optimizer, loader = accelerator.prepare(model, optimizer, DataLoader(tiny.rows(12), 4))
+    read = []
+    for penalty, batch in zip((None, torch.square, Doubling.apply), loader, strict=True):
+        outputs = model(**batch)
+        accelerator.backward(outputs.loss + (penalty(outputs.logits).mean() if penalty else 0))
+        optimizer.step()
+        optimizer.zero_grad()
+        logits = accelerator.gather_for_metrics(outputs.logits)
+        read += [logits.detach().cpu().numpy(), outputs.logits[0, 0].tolist()]
+    return read, outputs.logits
+
+
+@pytest.fixture
+def _read_on_the_cpu():
+    Path("read").write_bytes(pickle.dumps(reading_loop(fresh(Accelerator, cpu=True))[0]))
+    AcceleratorState._reset_state(reset_partial_state=True)
+
+
+@pytest.mark.hpu
+@pytest.mark.usefixtures("_read_on_the_cpu")
+@pytest.mark.parametrize("keywords", [{"use_lazy_mode": True}, {"torch_compile": True}], ids=str)
+def test_beside_a_chunked_loss_the_logits_are_those_of_the_forward_pass(keywords):
+    with any_size():
+        read, logits = reading_loop(GaudiAccelerator(**keywords))
+    assert not breaks()
+    tiny.assert_same(read, expected("read"), 1e-4)
+    with pytest.raises(GaudiError, match="skip_replacements"):
+        logits.retain_grad()

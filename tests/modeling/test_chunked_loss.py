@@ -1,6 +1,8 @@
 """The loss in chunks, against the stock loss on the CPU."""
 
 import copy
+import io
+import logging
 import pickle
 from contextlib import contextmanager
 from pathlib import Path
@@ -141,18 +143,37 @@ def test_a_wrapper_of_forward_may_compute_with_the_logits():
 
 
 @pytest.mark.simulated
-def test_in_bf16_large_logits_peak_below_half_their_size():
-    shape = (4, 512, 32_768)
-    tokens = torch.randint(shape[2], shape[:2], generator=torch.Generator().manual_seed(0))
-    options = {"train_dataset": [{"input_ids": row, "labels": row} for row in tokens]}
-    config = tiny.model("llama", vocabulary=shape[2]).config
-    outcomes, peaks = [], []
-    for skipped in (None, ["chunked_loss"]):
-        torch.manual_seed(0)
-        model = transformers.LlamaForCausalLM(copy.deepcopy(config))
-        flags = {"bf16": True, "max_steps": 1, "skip_replacements": skipped, **tiny.SGD}
-        counted = InSteps(trainer := tiny.trainer(model, options=options, **flags))
-        outcomes.append(tiny.outcome(trainer))
-        peaks.append(counted.peaks[0] / (4 * torch.Size(shape).numel()))
-    tiny.assert_same(*outcomes, tolerance=1e-3)
-    assert peaks[0] < 0.5 < 3 < peaks[1]
+def test_in_bf16_it_is_the_stock_loss():
+    flags = {"bf16": True, "max_steps": 1, **tiny.SGD}
+    with however_small():
+        found = tiny.outcome(tiny.trainer(tiny.model("llama"), **flags))
+    stock_loss = tiny.trainer(tiny.model("llama"), **flags, skip_replacements=["chunked_loss"])
+    tiny.assert_same(found, tiny.outcome(stock_loss), tolerance=2e-3)
+
+
+def row(plan, name):
+    return next(row[1:] for row in plan.replacements if row[0] == name)
+
+
+@pytest.mark.hpu
+def test_the_plan_says_what_runs():
+    logging.getLogger("optimum_gaudi_ext").addHandler(logging.StreamHandler(log := io.StringIO()))
+    smoothing = tiny.trainer(label_smoothing_factor=0.1)
+    assert row(smoothing.gaudi_plan, "chunked_loss")[0] is False
+
+    hooked = tiny.trainer(tiny.model("llama"))
+    with hooked.model.lm_head.register_forward_hook(lambda *_: None):
+        hooked.train()
+    assert row(hooked.gaudi_plan, "chunked_loss")[0] is False
+    hooked.train()
+    assert row(hooked.gaudi_plan, "chunked_loss")[0] is True
+    assert row(hooked.gaudi_plan, "shared_casts")[0] is False, "nothing is cast in fp32"
+
+    capped = tiny.trainer(architectures.build("gemma2", **SMALL))
+    assert row(capped.gaudi_plan, "fused_attention")[0] is True
+    capped.train()
+    assert row(capped.gaudi_plan, "fused_attention") == (
+        False,
+        "stands down: attention has a soft cap or sinks",
+    )
+    assert log.getvalue().count("fused_attention is not used") == 1

@@ -1,9 +1,27 @@
 """What the simulator counts within a trainer's steps."""
 
+import re
+
 import torch
+from torch._dynamo.utils import counters
 from transformers import TrainerCallback
 
 from optimum_gaudi_ext.simulator import read_counts
+
+_DDPS_OWN = "XXX"
+
+
+def breaks():
+    """Dynamo's causes, but for those of DDP's own `forward`."""
+    causes = [*counters["graph_break"], *counters["unimplemented"]]
+    return [cause for cause in causes if not re.search(_DDPS_OWN, cause)]
+
+
+def compiled_share(before):
+    """Of the operators since these counts."""
+    now = read_counts()
+    compiled = now.compiled_operators - before.compiled_operators
+    return compiled / (now.operators - before.operators)
 
 
 class InSteps(TrainerCallback):

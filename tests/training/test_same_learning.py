@@ -12,6 +12,7 @@ from transformers import DataCollatorForSeq2Seq, DataCollatorWithFlattening, Lla
 
 from optimum_gaudi_ext import GaudiError, GaudiTrainer, GaudiWarning
 from tests.support import jobs, oracle, tiny
+from tests.support.counting import breaks
 
 IN_ORDER = {**tiny.SGD, "train_sampling_strategy": "sequential", "lr_scheduler_type": "constant"}
 IN_ORDER |= {"max_steps": -1, "num_train_epochs": 1}
@@ -48,11 +49,6 @@ def pairs_of(case):
     return set(itertools.combinations(case.items(), 2))
 
 
-def is_on_the_cpu(case):
-    """Dynamo can't trace the simulator's process group."""
-    return (case["mode"], case["ranks"]) == ("compile", 2)
-
-
 def combinations():
     """Seeded. The first few hold every pair of choices, and the long tests go on from there."""
     cases = [dict(zip(CHOICES, one, strict=True)) for one in itertools.product(*CHOICES.values())]
@@ -62,8 +58,8 @@ def combinations():
         chosen.append(best := max(cases, key=lambda case: len(pairs_of(case) & missing)))
         missing -= pairs_of(best)
     for place, case in enumerate(chosen + [one for one in cases if one not in chosen][:24]):
-        host = pytest.mark.without_sdk if is_on_the_cpu(case) else pytest.mark.simulated
-        marks = [host(ranks=case["ranks"])] + [pytest.mark.long] * (place >= len(chosen))
+        marks = [pytest.mark.simulated(ranks=case["ranks"])]
+        marks += [pytest.mark.long] * (place >= len(chosen))
         name = "-".join(v if isinstance(v, str) else f"{k}={v}" for k, v in case.items() if v)
         yield pytest.param(case, marks=marks, id=name)
 
@@ -72,8 +68,7 @@ def combinations():
 def test_any_combination_learns_what_plain_torch_does(case):
     """The second step is short: it has a record and no more on the last of its micro-batches."""
     kind, accumulation, ranks = case["kind"], case["accumulation"], case["ranks"]
-    on_the_cpu = {"use_cpu": True, "torch_compile_backend": "eager"}
-    tiny.arguments(**(mode := on_the_cpu if is_on_the_cpu(case) else MODES[case["mode"]]))
+    tiny.arguments(**(mode := MODES[case["mode"]]))
     records = oracle.records(2 * ranks * (accumulation + (accumulation > 1)) + 1)
     expected = oracle.after_steps(
         oracle.build(kind, case["lora"]), steps_of(records, accumulation, ranks), case["smoothing"]
@@ -85,6 +80,9 @@ def test_any_combination_learns_what_plain_torch_does(case):
     is_told = case["packed"] and kind == "recurrent" and not int(os.environ.get("RANK", 0))
     with pytest.warns(GaudiWarning, match="taken apart") if is_told else contextlib.nullcontext():
         oracle.assert_learnt(trainer, expected, tolerance=1e-4)
+    assert trainer.gaudi_plan.mode == case["mode"]
+    if case["mode"] == "compile":
+        assert not breaks()
 
 
 class Subclassed(LlamaForCausalLM):
