@@ -1,12 +1,13 @@
 """Keeps rotary angles in fp32. bf16 can't tell neighbouring positions apart beyond 256."""
 
+import copy
 from contextlib import suppress
 from dataclasses import replace
 from typing import Any
 
 import torch
 
-from optimum_gaudi_ext.modeling.replacement import forward_replacement
+from optimum_gaudi_ext.modeling.replacement import computes, forward_replacement, sample
 
 
 def matches(layer: torch.nn.Module) -> bool:
@@ -19,7 +20,34 @@ def forward(self: Any, *positional: Any, **keywords: Any) -> Any:
         if held.dtype != torch.float32:  # DeepSpeed and --bf16_full_eval cast buffers too.
             setattr(self, name, exact.to(held.device))
     with torch.autocast("hpu", enabled=False):  # The user's own lists may name `mul` or `cos`.
+        given = (
+            (*positional, keywords["position_ids"]) if "position_ids" in keywords else positional
+        )
+        is_usual = len(given) == len(positional) + len(keywords) == 2 and self.has_plain_angles
+        if is_usual and torch.is_tensor(given[1]) and given[1].dim() == 2:
+            return _plain(self, *given)
         return type(self).forward(self, *positional, **keywords)
+
+
+def _plain(self: Any, x: torch.Tensor, positions: torch.Tensor) -> tuple[torch.Tensor, ...]:
+    """What most models compute, in five operators where they take nine."""
+    angles = (positions[..., None, None] * self.inv_freq.to(x.device).expand(2, -1)).flatten(-2)
+    return angles.cos().to(x.dtype), angles.sin().to(x.dtype)
+
+
+def _has_plain_angles(layer: Any) -> bool:
+    """Other types of RoPE scale the result, or choose their frequencies by the row's length."""
+    is_stock = type(layer).__module__.startswith("transformers.models.")
+    if not (is_stock and getattr(layer, "rope_type", None) in ("default", "linear", "llama3")):
+        return False
+    if getattr(getattr(layer, "inv_freq", None), "ndim", None) != 1:
+        return False
+    probe = copy.copy(layer)
+    probe._buffers = {**layer._buffers, "inv_freq": sample(len(layer.inv_freq))}
+    given = sample(2, 3, 4).bfloat16(), (99 * sample(2, 3)).long().abs()
+    return computes(
+        torch.stack(_plain(probe, *given)), lambda: torch.stack(type(layer).forward(probe, *given))
+    )
 
 
 def apply(layer: Any) -> None:
@@ -34,6 +62,7 @@ def apply(layer: Any) -> None:
             }
     exact = {k: v.clone() for k, v in held.items() if v.dtype == torch.float32 and not v.is_meta}
     layer.fp32_frequencies = getattr(layer, "fp32_frequencies", {}) | exact
+    layer.has_plain_angles = _has_plain_angles(layer)
     _NEW_FORWARD.apply(layer)
 
 

@@ -32,12 +32,14 @@ from optimum_gaudi_ext.modeling import (
     routers,
     standing,
     twins,
+    walks,
     weights,
 )
 from optimum_gaudi_ext.modeling.generation import static_cache_settings
 from optimum_gaudi_ext.modeling.generation_config import any_generation_config_saved
 from optimum_gaudi_ext.modeling.introspection import is_encoder_decoder, stock_model
 from optimum_gaudi_ext.modeling.loss_form import LossForm, loss_form
+from optimum_gaudi_ext.modeling.packing import may_be_packed
 from optimum_gaudi_ext.modeling.versions import require_trainer_support
 from optimum_gaudi_ext.parallel.cpu_group import CpuGroup
 from optimum_gaudi_ext.planning.config import GaudiConfig
@@ -58,6 +60,7 @@ from optimum_gaudi_ext.training.distributed.epoch_ends import EpochEnds
 from optimum_gaudi_ext.training.flags.isolation import engine_variables_held
 from optimum_gaudi_ext.training.flags.planner import TrainerPlanner, accelerator_args
 from optimum_gaudi_ext.training.guard.guard import Guard, NotFiniteError
+from optimum_gaudi_ext.training.loss.host_labels import originals_kept
 from optimum_gaudi_ext.training.loss.labels import (
     EvaluationLosses,
     for_counting,
@@ -157,6 +160,8 @@ class GaudiTrainerMixin(_Trainer):
 
     def __follow_the_run(self) -> None:
         """All ranks come here between two steps."""
+        if self.gaudi_plan.device != "hpu":
+            return
         plan, notices = compiling.after_step(self.gaudi_plan, CpuGroup())
         self.gaudi_plan = standing.as_it_ran(plan)
         self.__planner.report(notices)
@@ -297,7 +302,7 @@ class GaudiTrainerMixin(_Trainer):
             self.__match_twins()
             if self.__flags.use_hpu_graphs_for_training:  # Recomputation may be on by now.
                 self.__flags = self.__speed_flags(self.__flags, model)
-        self.__steps.start(self.__flags, self.gaudi_config)
+        self.__steps.start(self.__flags, self.gaudi_config, self.model_init is not None)
         self.__revise_chunked_loss()
         standing.forget_calls()
         # Accelerate prepares a model once: after `evaluate()` it would skip DDP and compiling.
@@ -426,7 +431,8 @@ class GaudiTrainerMixin(_Trainer):
     ) -> Any:
         batches = self.__epoch_ends.watched(self.__checkpoints.progress.batches(epoch_iterator))
         batches = self.__ranks.rows.real_batches(batches, num_batches, self._train_batch_size)
-        taken = list(batches)
+        with originals_kept() if self.gaudi_plan.device == "hpu" else nullcontext():
+            taken = list(batches)
         self.__ranks.step_is_even = self.__epoch_ends.is_even(len(taken))
         with self.__count_taken():
             samples, count = super().get_batch_samples(iter(taken), num_batches, device)
@@ -459,7 +465,7 @@ class GaudiTrainerMixin(_Trainer):
             zero3 = getattr(self.args.deepspeed_plugin, "zero_stage", None) == 3
             routers.keep_gradient(self.model, self.gaudi_plan.uses_fp8, zero3)
         if self.__flags.use_regional_compilation:
-            self.model.train()  # The step tells only the compiled copy.
+            walks.start_training(self.model)  # The step tells only the compiled copy.
         takes_count, place = self.model_accepts_loss_kwargs, self.__steps.micro_batch
         with (
             self.__records_kept_apart(model, inputs) as inputs,
@@ -479,6 +485,7 @@ class GaudiTrainerMixin(_Trainer):
                 self.__mean_loss_divided(scaling),
                 self.__steps.loss_alone(kind.reads_no_logits),
                 self.__neftune.measuring(model),
+                walks.QuickTrain(model),
                 ranks.sequences.sliced(model, batch) as local,
             ):
                 if self.__ddp_is_new:
@@ -490,7 +497,8 @@ class GaudiTrainerMixin(_Trainer):
         return loss
 
     def __records_kept_apart(self, wrapped: Any, batch: Any) -> Any:
-        if self.__loss(wrapped).is_split:  # Each of those has its own way to part records.
+        # Each way to split rows has its own way to part records.
+        if self.__ranks.splits_rows or not may_be_packed(batch):
             return nullcontext(batch)
         return self.__packed.kept_apart(batch, self.model, wrapped, self.__has_router_loss)
 
@@ -504,20 +512,21 @@ class GaudiTrainerMixin(_Trainer):
     def __step_is_cut(self) -> bool:
         return bool(self.args.gradient_accumulation_steps * self.args.world_size > 1)
 
-    @contextmanager
-    def __count_taken(self) -> Iterator[None]:
+    def __count_taken(self) -> Any:
         """The stock loss then counts labels for any model. `LossShare` applies the count."""
-        loss = self.__loss(self.model)
-        uses_count = loss.is_stock or (loss.scales_for_ranks and has_declared_loss(self))
-        with ExitStack() as stack:
-            if uses_count and loss.is_rescaled and self.__step_is_cut and not loss.takes_count:
-                stack.enter_context(swapped(self, "model_accepts_loss_kwargs", True))
-            yield
+        if not self.model_accepts_loss_kwargs and self.__step_is_cut:
+            loss = self.__loss(self.model)
+            uses_count = loss.is_stock or (loss.scales_for_ranks and has_declared_loss(self))
+            if uses_count and loss.is_rescaled:
+                return swapped(self, "model_accepts_loss_kwargs", True)
+        return nullcontext()
+
+    def __loss_shared(self, loss: Loss, batch: Any, takes_count: bool, share: float) -> Any:
+        is_needed = self.__step_is_cut or isinstance(self.label_smoother, Smoother)
+        return self.__sharing(loss, batch, takes_count, share) if is_needed else nullcontext()
 
     @contextmanager
-    def __loss_shared(
-        self, loss: Loss, batch: Any, takes_count: bool, share: float
-    ) -> Iterator[None]:
+    def __sharing(self, loss: Loss, batch: Any, takes_count: bool, share: float) -> Iterator[None]:
         """A loss that is divided by all ranks' labels is multiplied by their number afterwards."""
         args = self.args
         ranks = args.world_size if args.average_tokens_across_devices else 1
@@ -559,15 +568,14 @@ class GaudiTrainerMixin(_Trainer):
             is_split=self.__ranks.splits_rows,
         )
 
-    @contextmanager
-    def __mean_loss_divided(self, scaling: Scaling) -> Iterator[None]:
+    def __mean_loss_divided(self, scaling: Scaling) -> ExitStack:
         """The stock step divides a mean loss by the accumulation steps, whoever computed it."""
-        with ExitStack() as stack:
-            if scaling.divisor is not None:
-                name = "current_gradient_accumulation_steps"
-                stack.enter_context(swapped(self, name, scaling.divisor))
-                stack.enter_context(swapped(self, "loss_is_scaled_for_ga", False))
-            yield
+        stack = ExitStack()
+        if scaling.divisor is not None:
+            name = "current_gradient_accumulation_steps"
+            stack.enter_context(swapped(self, name, scaling.divisor))
+            stack.enter_context(swapped(self, "loss_is_scaled_for_ga", False))
+        return stack
 
     def create_optimizer(self, *positional: Any, **keywords: Any) -> torch.optim.Optimizer:
         self.__restore_ties()
@@ -615,7 +623,8 @@ class GaudiTrainerMixin(_Trainer):
         grad_norm, keywords["learning_rate"] = guard.after_step(
             grad_norm, keywords.get("learning_rate"), self.__overflowed(), self.control.should_log
         )
-        with self.__checkpoints.one_save():
+        is_due = self.control.should_log or self.control.should_evaluate or self.control.should_save
+        with self.__checkpoints.one_save() if is_due else nullcontext():
             stock(tr_loss, grad_norm, model, trial, *rest, **keywords)
         guard.check_log()
         if guard.should_exit():
@@ -643,7 +652,12 @@ class GaudiTrainerMixin(_Trainer):
         super().log(logs, start_time)
 
     def floating_point_ops(self, inputs: Any) -> int:
-        return super().floating_point_ops(inputs) if hasattr(inputs, "keys") else 0
+        stock = super().floating_point_ops
+        if not hasattr(inputs, "keys"):
+            return 0
+        if self.__guard.is_on and getattr(stock, "__func__", None) is Trainer.floating_point_ops:
+            return self.__metrics.flops(stock, inputs, self.model)
+        return stock(inputs)
 
     def __loss_sums(self) -> LossSums:
         return LossSums(self._tr_loss, self._total_loss_scalar, self._globalstep_last_logged)

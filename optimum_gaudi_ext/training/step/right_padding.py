@@ -78,6 +78,10 @@ class RightPaddedMasks(TrainerCallback):
         mask = _mask_of(batch, self._key)
         self._known = [entry for entry in self._known if entry[0] is not mask]
 
+    @property
+    def knows_any(self) -> bool:
+        return bool(self._known)
+
     def has(self, batch: Any) -> bool:
         mask = _mask_of(batch, self._key)
         return any(mask is known and known._version == then for known, then in self._known)
@@ -90,9 +94,8 @@ class RightPaddedMasks(TrainerCallback):
             def before(_: Any, positional: Any, keywords: Mapping[str, Any]) -> None:
                 call.enter_context(right_padded(self.has(keywords)))
 
-            if self._known:
-                hooks.enter_context(model.register_forward_pre_hook(before, with_kwargs=True))
-                hooks.enter_context(model.register_forward_hook(lambda *_: call.close()))
+            hooks.enter_context(model.register_forward_pre_hook(before, with_kwargs=True))
+            hooks.enter_context(model.register_forward_hook(lambda *_: call.close()))
             yield
 
 

@@ -30,15 +30,15 @@ class StepRunner(TrainerCallback):
         self.masks = RightPaddedMasks()
         self.has_stepped = self._loss_alone = False
         self._wrapped: Any = None
-        self.start(flags, config)
+        self.start(flags, config, has_new_model=True)
 
-    def start(self, flags: SpeedFlags, config: GaudiConfig) -> None:
+    def start(self, flags: SpeedFlags, config: GaudiConfig, has_new_model: bool) -> None:
         """Call this before each run."""
         self._flags, self._config, self.micro_batch = flags, config, 0
         self._attention = attention.KernelSettings.of(self._args.flash_attention_recompute, flags)
         self._training_graphs = self._graphs("use_hpu_graphs_for_training")
-        # Anew, or they would keep the last trial's model on the card.
-        self._inference_graphs = self._graphs("use_hpu_graphs_for_inference")
+        if has_new_model:  # Or they would keep the last trial's on the card.
+            self._inference_graphs = self._graphs("use_hpu_graphs_for_inference")
 
     def _graphs(self, flag: str) -> Graphs | None:
         options = (self._flags.max_hpu_graphs, self._flags.disable_tensor_cache_hpu_graphs)
@@ -86,7 +86,8 @@ class StepRunner(TrainerCallback):
             if self._fp8 and not self.micro_batch:
                 fp8.mark_recomputed_layers(model)
             batch = self._with_mask(model, inputs)
-            yield stack.enter_context(self._running(model, wrapped, batch, training=True))
+            self._run_in(stack, model, wrapped, batch, training=True)
+            yield batch
         self.has_stepped = True
         self.micro_batch = 0 if updates else self.micro_batch + 1
         self.cut_graph()
@@ -102,7 +103,8 @@ class StepRunner(TrainerCallback):
                 stack.enter_context(called.register_forward_pre_hook(self.cut_graph))
                 stack.enter_context(called.register_forward_hook(self.cut_graph))
             batch = inputs if generates else self._with_mask(model, inputs)
-            yield stack.enter_context(self._running(model, wrapped, batch, training=False))
+            self._run_in(stack, model, wrapped, batch, training=False)
+            yield batch
         self.cut_graph()
 
     def loss_alone(self, is_so: bool) -> AbstractContextManager[None]:
@@ -127,40 +129,43 @@ class StepRunner(TrainerCallback):
                 stack.enter_context(logits_unneeded(model, self._wrapped, cuts_graphs))
             yield
 
-    @contextmanager
-    def _running(self, model: Any, wrapped: Any, batch: Any, training: bool) -> Iterator[Any]:
+    def _run_in(
+        self, stack: ExitStack, model: Any, wrapped: Any, batch: Any, training: bool
+    ) -> None:
         # The model gets slices of the mask then, but no loss of the user's own comes between.
-        sliced = self._args.context_parallel_size > 1
-        settings = replace(self._attention, right_padded=sliced and self.masks.has(batch))
-        with ExitStack() as stack:
+        sliced, settings = self._args.context_parallel_size > 1, self._attention
+        if sliced and self.masks.has(batch):
+            settings = replace(settings, right_padded=True)
+        if settings != attention.current_settings():
             stack.enter_context(attention.kernel_settings(settings))
-            stack.enter_context(swapped(self, "_wrapped", wrapped))
-            inner = introspection.stock_model(model)
+        stack.enter_context(swapped(self, "_wrapped", wrapped))
+        inner = introspection.stock_model(model)
+        if self.masks.knows_any:
             if not sliced and inner is not None:
                 stack.enter_context(self.masks.used_by(wrapped))
             stack.callback(self.masks.forget, batch)
-            if self._inference_graphs and has_static_generation(inner):
-                replaying = functools.partial(inner.generate, hpu_graphs=True)
-                stack.enter_context(swapped(inner, "generate", replaying))
-            if compiling.is_on(self._plan) and hasattr(inner, "generate"):
-                # An engine compiles in place, and each new token would be a new shape.
-                uncompiled = switches.uncompiled()(inner.generate)
-                stack.enter_context(swapped(inner, "generate", uncompiled))
-            if self._plan.device == "hpu" and self._config.use_dynamic_shapes:
-                stack.enter_context(card.dynamic_shapes())
-            if self._fp8:
-                stack.enter_context(self._fp8(training))
-            yield batch
+        if self._inference_graphs and has_static_generation(inner):
+            replaying = functools.partial(inner.generate, hpu_graphs=True)
+            stack.enter_context(swapped(inner, "generate", replaying))
+        if compiling.is_on(self._plan) and hasattr(inner, "generate"):
+            # An engine compiles in place, and each new token would be a new shape.
+            uncompiled = switches.uncompiled()(inner.generate)
+            stack.enter_context(swapped(inner, "generate", uncompiled))
+        if self._plan.device == "hpu" and self._config.use_dynamic_shapes:
+            stack.enter_context(card.dynamic_shapes())
+        if self._fp8:
+            stack.enter_context(self._fp8(training))
 
     def _with_mask(self, model: Any, inputs: Any) -> Any:
         """With no mask, a decoder reads from the device to look for packed sequences."""
+        if self._flags.attn_implementation != FUSED_ATTENTION:
+            return inputs
         keys = inputs.keys() if isinstance(inputs, Mapping) else set()
         if keys & {"input_ids", "attention_mask", "position_ids"} != {"input_ids"}:
             return inputs
         inner = introspection.stock_model(model)
         if not (
-            self._flags.attn_implementation == FUSED_ATTENTION
-            and introspection.is_causal_language_model(inner)
+            introspection.is_causal_language_model(inner)
             and introspection.takes_attention_mask(inner)
         ):
             return inputs

@@ -1,0 +1,80 @@
+"""What a step leaves out, on the card and on the host, with the same results."""
+
+import copy
+from unittest import mock
+
+import pytest
+import torch
+from transformers import TrainerCallback
+
+from optimum_gaudi_ext import GaudiTrainer
+from optimum_gaudi_ext.modeling.rotary_angles import FP32_ROTARY_ANGLES
+from optimum_gaudi_ext.simulator import read_counts
+from tests.support import architectures, tiny
+
+
+@pytest.mark.simulated
+def test_a_lazy_mixtral_takes_fewer_operators_than_optimum_habanas():
+    class Count(TrainerCallback):
+        def on_step_end(self, *_, **__):
+            ends.append(read_counts().operators)
+
+    ends, model = [], architectures.build("mixtral", num_hidden_layers=2)
+    flags = {"use_lazy_mode": True, "pure_bf16": True, "logging_steps": 9}
+    tiny.trainer(model, options={"callbacks": [Count()]}, **flags).train()
+    assert ends[-1] - ends[-2] < 145  # What `make bench` counts for theirs, with no padding.
+
+
+@pytest.mark.hpu
+def test_labels_that_change_on_the_card_are_looked_at_there():
+    class Unlabelling(GaudiTrainer):
+        def compute_loss(self, model, inputs, **_):
+            inputs["labels"].fill_(-100)
+            return model(**inputs).loss
+
+    assert tiny.trainer(None, Unlabelling, max_steps=1).train().training_loss == 0
+
+
+def test_the_flops_are_stocks_with_one_count_of_the_weights_for_each_log():
+    flags = {"options": tiny.causal_options(), "logging_steps": 2, "use_cpu": True}
+    ours, stock = tiny.trainer(**flags), tiny.stock_trainer(**flags)
+    with mock.patch.object(ours.model, "num_parameters", wraps=ours.model.num_parameters) as count:
+        ours.train()
+    stock.train()
+    assert ours.state.total_flos == stock.state.total_flos > 0
+    assert count.call_args_list.count(mock.call(exclude_embeddings=True)) == 2
+
+
+def test_each_step_trains_every_layer_and_calls_a_train_of_your_own():
+    class Meddle(TrainerCallback):
+        def on_step_begin(self, *_, model, **__):
+            model.lm_head.eval()
+
+        def on_step_end(self, *_, model, **__):
+            assert model.lm_head.training
+            assert "train" not in vars(model)
+
+    class Own(torch.nn.Identity):
+        def train(self, mode=True):
+            calls.append(mode)
+            return super().train(mode)
+
+    tiny.trainer(options={"callbacks": [Meddle()]}, use_cpu=True).train()
+    calls, model = [], tiny.model()
+    model.transformer.drop = Own()
+    tiny.trainer(model, use_cpu=True).train()
+    assert calls.count(True) >= 4
+
+
+@pytest.mark.parametrize(
+    ("rope", "is_plain"),
+    [({}, True), ({"rope_type": "dynamic"}, False), ({"rope_type": "yarn"}, False)],
+    ids=str,
+)
+def test_rotary_angles_are_stocks_to_the_bit(rope, is_plain):
+    parameters = {"rope_type": "linear", "rope_theta": 1e4, "factor": 2.0, **rope}
+    stock = tiny.model("llama", rope_parameters=parameters).model.rotary_emb
+    FP32_ROTARY_ANGLES.apply(ours := copy.deepcopy(stock))
+    x, positions = torch.ones(1), torch.arange(9000).view(2, -1)
+    tiny.assert_same(ours(x, position_ids=positions), stock(x, positions))
+    assert ours.has_plain_angles == is_plain
