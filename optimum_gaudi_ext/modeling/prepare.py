@@ -16,6 +16,7 @@ from optimum_gaudi_ext.planning.inputs import OpLists
 from optimum_gaudi_ext.planning.messages import GaudiError
 from optimum_gaudi_ext.planning.plan import Plan
 from optimum_gaudi_ext.planning.speed import FUSED_ATTENTION
+from optimum_gaudi_ext.runtime.freeing import make_room_for
 
 _LEFT_OUT = (
     "The run goes on without {}. The stock code is right, but slower. Please report this, with the "
@@ -38,6 +39,7 @@ def prepare_model(
     if plan.device != "hpu":
         return plan, []
     check_quantization(model, plan)
+    make_room_for(model)
     no_kernels, rows, left_out = _why_no_kernels(plan, attn_implementation), [], []
     layers, dtypes = list(_layers(model)), {weight.dtype for weight in model.parameters()}
     mode = "eager" if plan.compile_backend == "eager" else plan.mode

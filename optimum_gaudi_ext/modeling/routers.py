@@ -48,16 +48,16 @@ def is_balanced(model: Any) -> bool:
     return bool(getattr(config, "output_router_logits", None) and any(coefficients(model).values()))
 
 
-def keep_gradient(model: torch.nn.Module, fp8: bool, zero3: bool) -> None:
+def keep_gradient(model: torch.nn.Module, fp8: bool) -> None:
     """A reentrant checkpoint's first pass has no gradients, and the loss is taken from that."""
     for layer in map(vars, modules_of(model)):
         if not (layer.get("gradient_checkpointing") and (recompute := layer.get(_RECOMPUTE))):
             continue
         if not fp8 and getattr(recompute, "keywords", {}).get("use_reentrant") is False:
             return
-        if fp8 or zero3:  # Both may need that kind.
+        if fp8:  # It needs that kind.
             raise GaudiError(
-                f"With {'--fp8' if fp8 else 'ZeRO-3'}, this gradient checkpointing is reentrant, "
+                "With --fp8, this gradient checkpointing is reentrant, "
                 "which gives a router's loss no gradient. Drop it, or set router_aux_loss_coef=0."
             )
         layer[_RECOMPUTE] = functools.partial(recompute, use_reentrant=False)

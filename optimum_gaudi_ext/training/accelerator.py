@@ -92,6 +92,7 @@ class GaudiAccelerator(SafeStates, Accelerator):  # type: ignore[misc]
             self._ready_model(model)
             if self.distributed_type in _SHARDING:
                 engines.cast_weights(model, self.gaudi_plan, self)
+                engines.allow_checkpointing(model, self)
         prepared = super().prepare(*objects, device_placement=device_placement)
         for model in networks if self._on_hpu else ():
             engines.reduce_by_sum(model)

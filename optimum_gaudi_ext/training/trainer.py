@@ -462,8 +462,7 @@ class GaudiTrainerMixin(_Trainer):
         if not self.__is_sharded:  # A callback may have unfrozen some.
             weights.widen_trainable(self.model, self.gaudi_plan, [self.optimizer])
         if self.__has_router_loss:
-            zero3 = getattr(self.args.deepspeed_plugin, "zero_stage", None) == 3
-            routers.keep_gradient(self.model, self.gaudi_plan.uses_fp8, zero3)
+            routers.keep_gradient(self.model, self.gaudi_plan.uses_fp8)
         if self.__flags.use_regional_compilation:
             walks.start_training(self.model)  # The step tells only the compiled copy.
         takes_count, place = self.model_accepts_loss_kwargs, self.__steps.micro_batch
