@@ -21,8 +21,9 @@ from optimum_gaudi_ext.modeling.experts import product_dtype
 from optimum_gaudi_ext.modeling.introspection import (
     IGNORED_LABEL,
     is_stock_class,
-    outermost_stock_model, stock_models,
+    outermost_stock_model,
     stock_model,
+    stock_models,
 )
 from optimum_gaudi_ext.modeling.replacement import Replacement
 from optimum_gaudi_ext.modeling.standing import runs
@@ -143,7 +144,10 @@ class _Head:
 
     def __call__(self, hidden: torch.Tensor) -> Any:
         head, width = self._head, hidden.shape[-1]
-        tokens, trains = hidden.numel() // width, torch.is_grad_enabled() and head.weight.requires_grad
+        tokens, trains = (
+            hidden.numel() // width,
+            torch.is_grad_enabled() and head.weight.requires_grad,
+        )
         too_few = trains and tokens < LEAST_TOKENS_BY_WIDTH * width
         if hidden.device.type != "hpu" or 4 * tokens * self._vocabulary < LEAST_BYTES or too_few:
             return head(hidden)
@@ -225,7 +229,9 @@ def _sources_of_every_modules_hooks() -> set[str]:
 
 
 @contextmanager
-def logits_unneeded(model: Any, wrapped: Any, cuts_graphs: bool, obstacle: Any = obstacle) -> Iterator[None]:
+def logits_unneeded(
+    model: Any, wrapped: Any, cuts_graphs: bool, obstacle: Any = obstacle
+) -> Iterator[None]:
     """Around a call of `wrapped`, of which only the loss is used."""
     inner = stock_model(model)
     vocabulary = getattr(inner, "chunked_loss_vocabulary", None)

@@ -64,6 +64,12 @@ def configure(buckets: int = 0, limit: int | None = None) -> None:
     vars(_DYNAMOS_LOG)["warning"] = _note_trouble  # A handler would hear nothing of a muted log.
 
 
+def choose_regions(accelerator: Any) -> None:
+    """FSDP 2's hooks around each block would cut a whole model's graph into more pieces."""
+    if accelerator.is_fsdp2:
+        accelerator.state.dynamo_plugin.use_regional_compilation = True
+
+
 def keep_shapes_static(buckets: int) -> None:
     """For a model that `torch.compile` may have been given already."""
     dynamo.automatic_dynamic_shapes = False

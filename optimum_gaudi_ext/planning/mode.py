@@ -54,6 +54,9 @@ def decide_compile_backend(options: Options, device: str) -> Decision[str | None
         return Decision(None, "compiling was not asked for")
     if device != "hpu" and options.compile_backend in (None, "hpu_backend"):
         return Decision("inductor", "torch's default, off the HPU")
+    if device == "hpu" and options.compile_backend not in (None, "hpu_backend", "eager"):
+        notice = f"The HPU has no backend {options.compile_backend}, so this uses hpu_backend."
+        return Decision("hpu_backend", "the SDK's only compiler", f"{notice} Name that, or none.")
     if options.compile_backend:
         return Decision(options.compile_backend, "named by --torch_compile_backend")
     return Decision("hpu_backend", "the SDK's own compiler")

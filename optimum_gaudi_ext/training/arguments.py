@@ -4,6 +4,7 @@ Saved `training_args.bin` files name these classes by this module's path, so the
 """
 
 import copy
+import logging
 from dataclasses import dataclass, replace
 from enum import Enum
 from functools import cached_property
@@ -35,6 +36,11 @@ else:
     _StockArguments = object  # A real base would bring its fields, over those of TRL's classes.
 
 
+def _is_not_about_gpus(record: logging.LogRecord) -> bool:
+    """The parent tells whoever compiles that it needs an Ampere GPU."""
+    return not str(record.msg).startswith("The speedups for torchdynamo")
+
+
 @dataclass
 class GaudiArgumentsMixin(GaudiFields, RemovedFields, _StockArguments):  # type: ignore[misc]
     """List this first, before a Transformers arguments class."""
@@ -60,6 +66,8 @@ class GaudiArgumentsMixin(GaudiFields, RemovedFields, _StockArguments):  # type:
         self._gaudi_config = config and config.to_dict()
         defaults.fill(planned_values(self, options, plan))
         adapted = self._adapt_to_optimum_habana(defaults, chosen_optimizer)
+        if plan.device == "hpu":
+            logging.getLogger(TrainingArguments.__module__).addFilter(_is_not_about_gpus)
 
         with isolated(self):
             super().__post_init__()  # type: ignore[no-untyped-call]

@@ -199,6 +199,8 @@ class GaudiTrainerMixin(_Trainer):
         super().create_accelerator_and_postprocess()
         if not self.is_deepspeed_enabled:  # Transformers 5.3 has it divide the loss a second time.
             self.accelerator.gradient_accumulation_steps = 1
+        if compiling.is_on(self.gaudi_plan):
+            compiling.choose_regions(self.accelerator)
         load_models_on_the_cpu(self.args)  # For a reference model, which is loaded after this.
         self.__ranks = RankBalance(self.args, self.accelerator, self.get_tp_size() > 1)
         self.__buckets = ShapeBuckets(autocast=self.accelerator.mixed_precision != "no")

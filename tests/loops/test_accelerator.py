@@ -16,8 +16,8 @@ from torch.utils.data import DataLoader
 from optimum_gaudi_ext import GaudiAccelerator, GaudiConfig, GaudiError, GaudiWarning
 from optimum_gaudi_ext.simulator import read_counts
 from tests.checkpoints.test_whole_saves import kills
-from tests.parallel.test_deepspeed import ON_CPU, zero
 from tests.modeling.test_chunked_loss import any_size
+from tests.parallel.test_deepspeed import ON_CPU, zero
 from tests.support import architectures, runs, tiny
 from tests.support.counting import breaks
 

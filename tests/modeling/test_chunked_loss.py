@@ -10,13 +10,11 @@ from unittest import mock
 
 import pytest
 import torch
-import transformers
 from peft import LoraConfig, get_peft_model
 
 from optimum_gaudi_ext import GaudiTrainer
 from optimum_gaudi_ext.modeling import chunked_loss
 from tests.support import architectures, jobs, tiny
-from tests.support.counting import InSteps
 
 SGD = {**tiny.SGD, "gradient_accumulation_steps": 2}
 SMALL = {"num_hidden_layers": 1, "initializer_range": 0.2}
@@ -169,11 +167,9 @@ def test_the_plan_says_what_runs():
     assert row(hooked.gaudi_plan, "chunked_loss")[0] is True
     assert row(hooked.gaudi_plan, "shared_casts")[0] is False, "nothing is cast in fp32"
 
-    capped = tiny.trainer(architectures.build("gemma2", **SMALL))
-    assert row(capped.gaudi_plan, "fused_attention")[0] is True
-    capped.train()
-    assert row(capped.gaudi_plan, "fused_attention") == (
-        False,
-        "stands down: attention has a soft cap or sinks",
-    )
+    biased = tiny.trainer(tiny.model("t5", pad_token_id=0))
+    assert row(biased.gaudi_plan, "fused_attention")[0] is True
+    biased.train()
+    why = "stands down: attention has a learned bias"
+    assert row(biased.gaudi_plan, "fused_attention") == (False, why)
     assert log.getvalue().count("fused_attention is not used") == 1

@@ -48,7 +48,10 @@ def test_in_bf16_large_logits_peak_below_half_their_size(mode, user):
         accelerator = GaudiAccelerator(mixed_precision="bf16", **MODES[mode])
     else:
         tiny.arguments(**MODES[mode])
-    model, rows = architectures.build("llama", num_hidden_layers=1, vocab_size=shape[2]), full_rows(*shape)
+    model, rows = (
+        architectures.build("llama", num_hidden_layers=1, vocab_size=shape[2]),
+        full_rows(*shape),
+    )
     if user == "loop":
         model = accelerator.prepare(model)
         batch = {k: v.to("hpu") for k, v in transformers.default_data_collator(rows).items()}
@@ -62,7 +65,6 @@ def test_in_bf16_large_logits_peak_below_half_their_size(mode, user):
         counted = InSteps(trainer := tiny.trainer(model, options={"train_dataset": rows}, **flags))
         trainer.train()
         peak, plan = counted.peaks[0], trainer.gaudi_plan
-    print(mode, user, peak / (4 * torch.Size(shape).numel()), file=open("/tmp/lead/peaks", "a"))
     assert peak < 0.5 * 4 * torch.Size(shape).numel()
     assert "chunked_loss" in [name for name, applied, _ in plan.replacements if applied]
 
@@ -74,9 +76,13 @@ def peak(name, lora, checkpointing, skipped, mode="eager"):
     if lora:
         model = get_peft_model(model, LoraConfig(target_modules=["q_proj", "v_proj"]))
     options = {"train_dataset": full_rows(4, 128, 128)}
-    counted = InSteps(trainer := tiny.trainer(model, options=options, bf16=True, max_steps=1, **flags))
+    counted = InSteps(
+        trainer := tiny.trainer(model, options=options, bf16=True, max_steps=1, **flags)
+    )
     trainer.train()
-    return counted.peaks[0], [name for name, applied, _ in trainer.gaudi_plan.replacements if applied]
+    return counted.peaks[0], [
+        name for name, applied, _ in trainer.gaudi_plan.replacements if applied
+    ]
 
 
 @pytest.mark.parametrize(("lora", "checkpointing"), [(True, False), (False, True)])

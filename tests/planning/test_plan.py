@@ -62,6 +62,13 @@ def test_device(options, host, device, force_cpu, loads_sdk, notice):
         ({"torch_compile": True}, GAUDI, "compile", "hpu_backend", None),
         ({"torch_compile": True}, LOADED_EAGER, "compile", "hpu_backend", None),
         ({"torch_compile": True, "compile_backend": "eager"}, GAUDI, "compile", "eager", None),
+        (
+            {"torch_compile": True, "compile_backend": "inductor"},
+            GAUDI,
+            "compile",
+            "hpu_backend",
+            "no backend inductor",
+        ),
         ({"torch_compile": True, "use_lazy_mode": True}, GAUDI, "compile", "hpu_backend", "Drop"),
         ({}, LOADED_LAZY, "lazy", None, None),
         ({"use_lazy_mode": True}, LOADED_EAGER, "eager", None, "gaudi-ext run"),

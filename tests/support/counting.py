@@ -8,7 +8,7 @@ from transformers import TrainerCallback
 
 from optimum_gaudi_ext.simulator import read_counts
 
-_DDPS_OWN = "XXX"
+_DDPS_OWN = "set_runtime_stats_and_log|DistributedDataParallel|Attempt to trace generator"
 
 
 def breaks():

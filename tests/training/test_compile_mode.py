@@ -183,7 +183,9 @@ def test_a_broken_compiler_costs_one_warning_no_kernel_and_nothing_of_the_next_r
     with failing(), pytest.warns(GaudiWarning, match="goes on in eager mode") as heard:
         found = tiny.outcome(trainer := tiny.trainer(llama(), **COMPILE))
     assert len(tiny.our_warnings(heard)) == 1
-    assert "fused_attention" in [name for name, is_on, _ in trainer.gaudi_plan.replacements if is_on]
+    assert "fused_attention" in [
+        name for name, is_on, _ in trainer.gaudi_plan.replacements if is_on
+    ]
     tiny.assert_same(found, tiny.on_cpu(llama(), **tiny.SGD), 1e-5)
 
 
@@ -215,7 +217,10 @@ def _one_llama():
     [
         pytest.param({"fsdp": True, "fsdp_config": {"version": 2}}, marks=pytest.mark.compat),
         pytest.param({"fsdp": True, "fsdp_config": {"version": 1}}, marks=pytest.mark.long),
-        pytest.param({"fsdp": True, "use_regional_compilation": True}, marks=pytest.mark.long),
+        pytest.param(
+            {"fsdp": True, "fsdp_config": {"version": 1}, "use_regional_compilation": True},
+            marks=pytest.mark.long,
+        ),
         pytest.param({"use_regional_compilation": True}, marks=pytest.mark.long),
         pytest.param({}, marks=pytest.mark.long),  # test_same_learning.py has DDP too.
     ],
@@ -224,9 +229,8 @@ def _one_llama():
 def test_two_ranks_compile_and_learn_what_one_does(flags):
     flags = {**flags, "per_device_train_batch_size": 2, "per_device_eval_batch_size": 2}
     flags["gradient_checkpointing"] = True
-    trainer, before = tiny.trainer(llama(2), **COMPILE, **flags), read_counts()
+    trainer = tiny.trainer(llama(2), **COMPILE, **flags)
     found = tiny.outcome(trainer), trainer.evaluate()["eval_loss"]
-    print(compiled_share(before), read_counts(), *breaks(), sep="\n", file=open(f"/tmp/lead/r{os.environ['RANK']}", "a"))
     tiny.assert_same(found, pickle.loads(Path("expected").read_bytes()), 1e-4)
     assert not breaks()
     assert trainer.gaudi_plan.mode == "compile"
