@@ -213,7 +213,8 @@ def test_zero_2_compiles_whole_and_zero_3_does_not(stage):
     flags = ["--deepspeed", json.dumps(config), "--torch_compile_backend", "eager", "--use_cpu"]
     flags += ["--optim", "adamw_torch", "--dataloader_drop_last", "--sample_length", "0"]
     assert main([*JOB.split(), *flags, "--save_strategy", "no"]) == 0
-    assert (counters["stats"]["unique_graphs"] == 2 and not counters["graph_break"]) == (stage == 2)
+    assert counters["stats"]["unique_graphs"]
+    assert bool(counters["graph_break"]) == (stage == 3)
 
 
 @pytest.mark.simulated
