@@ -274,3 +274,14 @@ def test_on_two_cards_only_the_jobs_own_break_is_a_finding(engine):
     assert marks(report) == [("graph_break", "noisy")]
     assert report["findings"][0]["ranks"] == [1]
     assert report["ranks"][0]["compiled_graphs"]
+
+
+@pytest.mark.simulated
+def test_ddps_own_breaks_are_listed_and_are_no_findings():
+    change = (
+        "torch.distributed.init_process_group('hccl', 'file://' + __import__('os').getcwd() + '/s',"
+        " rank=0, world_size=1); model = compiled(torch.nn.parallel.DistributedDataParallel(model))"
+    )
+    report, _ = rehearse_in_this_process(script(LOOP), change)
+    assert report["findings"] == []
+    assert report["ranks"][0]["graph_breaks"]

@@ -15,7 +15,7 @@ from optimum_gaudi_ext.simulator import read_counts
 _OWN_BUSINESS = ("optimum_gaudi_ext.modeling.self_check", "torch._higher_order_ops")
 # Their breaks and first recompilations come with them, and the job can't avoid them.
 _WRAPPERS = ("torch.nn.parallel", "torch.distributed", "torch.optim", "deepspeed")
-_PASSED = ("torch", *sys.stdlib_module_names)  # They work for their caller.
+_PASSED = ("torch", __package__, *sys.stdlib_module_names)  # They work for their caller.
 
 
 class _Situation(NamedTuple):
@@ -96,9 +96,10 @@ class CompileRecorder:
         calls = calls_of(lines)
         if self._situation is None or any(is_in(call, (__package__,)) for call in calls):
             return
-        place = self._places.of([*calls, *stack(traced=False)])
+        all_calls = [*calls, *stack(traced=False)]
+        place = self._places.of(all_calls)
         new = Break(place, causes.first_reason(reason), None)
-        if _is_a_wrappers(calls):
+        if _is_a_wrappers(all_calls):
             new.excuse = "wrapper"
         elif self._model_is_cut and not any(map(self._places.users_file, calls)):
             new.excuse = "later"
