@@ -11,6 +11,7 @@ from accelerate.utils import compile_regions, has_compiled_regions
 from torch._dynamo import config as dynamo
 from torch._functorch import config as autograd
 
+from optimum_gaudi_ext.modeling.introspection import has_stock_forward, shifts_labels
 from optimum_gaudi_ext.modeling.registry import REPLACEMENTS
 from optimum_gaudi_ext.modeling.standing import with_obstacle
 from optimum_gaudi_ext.parallel.cpu_group import CpuGroup
@@ -68,6 +69,19 @@ def choose_regions(accelerator: Any) -> None:
     """FSDP 2's hooks around each block would cut a whole model's graph into more pieces."""
     if accelerator.is_fsdp2:
         accelerator.state.dynamo_plugin.use_regional_compilation = True
+
+
+def keep_blocks_alike(wrapped: torch.nn.Module, model: torch.nn.Module) -> None:
+    """A block that fills a cache does so at its own index, so each would get its own graph."""
+    is_decoder = shifts_labels(model) and has_stock_forward(model)
+    if is_decoder and _without_a_cache not in wrapped._forward_pre_hooks.values():
+        wrapped.register_forward_pre_hook(_without_a_cache, with_kwargs=True)
+
+
+def _without_a_cache(wrapped: Any, positional: Any, call: dict[str, Any]) -> Any:
+    is_for_a_loss = wrapped.training or "labels" in call
+    has_one = any(call.get(name) is not None for name in ("cache", "past_key_values"))
+    return (positional, {"use_cache": False, **call}) if is_for_a_loss and not has_one else None
 
 
 def keep_shapes_static(buckets: int) -> None:

@@ -99,7 +99,7 @@ class GaudiAccelerator(SafeStates, Accelerator):  # type: ignore[misc]
             engines.reduce_by_sum(model)
         for given, made in zip(objects, prepared if len(objects) != 1 else [prepared], strict=True):
             if isinstance(given, torch.nn.Module):
-                self._chunk_loss(given, made)
+                self._hook(given, made)
         return prepared
 
     def prepare_model(
@@ -113,10 +113,13 @@ class GaudiAccelerator(SafeStates, Accelerator):  # type: ignore[misc]
         if self.gaudi_plan.mode == "lazy" and places and self.distributed_type not in _SHARDING:
             self._move(model)
         wrapped = super().prepare_model(model, device_placement, evaluation_mode)
-        self._chunk_loss(model, wrapped)
+        self._hook(model, wrapped)
         return wrapped
 
-    def _chunk_loss(self, model: torch.nn.Module, wrapped: torch.nn.Module) -> None:
+    def _hook(self, model: torch.nn.Module, wrapped: torch.nn.Module) -> None:
+        """What a trainer does around each forward pass."""
+        if compiling.is_on(self.gaudi_plan) and self.state.dynamo_plugin.use_regional_compilation:
+            compiling.keep_blocks_alike(wrapped, model)
         if not self._on_hpu or not chunked_loss.is_applied_within(model):
             return
         zero3 = getattr(self.deepspeed_plugin, "zero_stage", None) == 3

@@ -8,6 +8,7 @@ from unittest import mock
 
 import pytest
 import torch
+from accelerate.utils import TorchDynamoPlugin
 from peft import LoraConfig, get_peft_model
 from safetensors.torch import load_file
 from torch._dynamo.utils import counters
@@ -18,6 +19,7 @@ from tests.support import architectures, tiny
 from tests.support.counting import breaks, compiled_share
 
 COMPILE = {"torch_compile": True, **tiny.SGD}
+KERNELS = ["fused_attention", "fused_rms_norm", "fused_rotary"]  # Each one's check takes a while.
 
 
 @pytest.mark.hpu
@@ -62,8 +64,8 @@ def test_compile_dynamic(dynamic, graphs):
     assert counters["stats"]["unique_graphs"] == graphs
 
 
-def llama(layers=1):
-    return architectures.build("llama", num_hidden_layers=layers)
+def llama(layers=1, **settings):
+    return architectures.build("llama", num_hidden_layers=layers, **settings)
 
 
 @pytest.mark.simulated
@@ -99,6 +101,29 @@ def test_regional_graphs_do_not_grow_with_depth():
     assert graphs[0] == graphs[1]
     assert compiled_share(before) > 0.85
     assert trainer.model.training, "TRL's trainers tell training from evaluation by this"
+
+
+@pytest.mark.simulated
+def test_a_loops_blocks_share_a_graph_unless_one_has_a_hook():
+    plugin = TorchDynamoPlugin(backend="hpu_backend", use_regional_compilation=True)
+    accelerator = GaudiAccelerator(dynamo_plugin=plugin, skip_replacements=KERNELS)
+    model, tokens = accelerator.prepare(llama(6)), torch.ones(2, 8).long().to("hpu")
+    plain = model(input_ids=tokens, labels=tokens).loss
+    assert read_counts().compiled_graphs <= 5  # The embeddings, angles, block, norm and head.
+    model.model.layers[3].mlp.register_forward_hook(lambda _, __, output: 99 * output)
+    assert model(input_ids=tokens, labels=tokens).loss != plain
+
+
+@pytest.mark.hpu
+def test_recomputation_draws_the_same_dropout():
+    flags = {**COMPILE, "max_steps": 2, "skip_replacements": KERNELS[1:]}
+    tiny.arguments(**flags)
+    outcomes = [
+        tiny.outcome(tiny.trainer(llama(attention_dropout=0.5), **flags, gradient_checkpointing=on))
+        for on in (False, True)
+    ]
+    tiny.assert_same(*outcomes, tolerance=1e-6)
+    assert not breaks()
 
 
 @pytest.mark.hpu
