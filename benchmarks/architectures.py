@@ -9,6 +9,7 @@ import collections
 import contextlib
 import copy
 import functools
+import gc
 import io
 import multiprocessing
 import re
@@ -224,6 +225,7 @@ if __name__ == "__main__":
     parser.add_argument("--mode", choices=ORACLES, help="only this one")
     options = parser.parse_args()
     names = options.names or sorted(MODEL_FOR_CAUSAL_LM_MAPPING_NAMES)
+    gc.freeze()  # Or each collection walks all that was imported.
     for mode in [options.mode] if options.mode else ORACLES:
         # A process that compiles takes seconds to warm up. One in lazy mode remembers its graphs.
         tasks = 25 if mode == "compile" else 1
