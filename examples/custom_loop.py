@@ -1,6 +1,6 @@
 """A hand-written loop to copy: it fine-tunes a causal language model on paragraphs of text.
 
-    gaudi-ext run examples/custom_loop.py --output_dir out --use_habana --use_lazy_mode --bf16
+    gaudi-ext run examples/custom_loop.py --output_dir out --use_habana --torch_compile --bf16
 
 Run the same command again, and it goes on from the last validation exactly.
 """

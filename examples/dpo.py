@@ -1,6 +1,6 @@
 """Tune a LoRA adapter on preferences. By default it learns to prefer a function's own summary.
 
-gaudi-ext run examples/dpo.py --use_habana --use_lazy_mode
+gaudi-ext run examples/dpo.py --use_habana --torch_compile
 """
 
 from optimum_gaudi_ext.trl import GaudiDPOConfig, GaudiDPOTrainer  # isort: skip

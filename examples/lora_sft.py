@@ -1,6 +1,6 @@
 """Train a LoRA adapter with TRL. By default it learns to say what Python's functions do.
 
-gaudi-ext run examples/lora_sft.py --use_habana --use_lazy_mode
+gaudi-ext run examples/lora_sft.py --use_habana --torch_compile
 
 TRL trains in bf16 by default.
 """

@@ -1,6 +1,6 @@
 """Fine-tune an encoder-decoder to summarize. By default it learns to write docstrings' first lines.
 
-gaudi-ext run examples/summarization.py --use_habana --use_lazy_mode --bf16
+gaudi-ext run examples/summarization.py --use_habana --torch_compile --bf16
 """
 
 from optimum_gaudi_ext import GaudiSeq2SeqTrainer, GaudiSeq2SeqTrainingArguments  # isort: skip

@@ -1,6 +1,6 @@
 """Fine-tune a text classifier. By default it learns which package a docstring is from.
 
-gaudi-ext run examples/text_classification.py --use_habana --use_lazy_mode --bf16
+gaudi-ext run examples/text_classification.py --use_habana --torch_compile --bf16
 """
 
 from optimum_gaudi_ext import GaudiTrainer, GaudiTrainingArguments  # isort: skip

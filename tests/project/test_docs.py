@@ -88,8 +88,8 @@ def blocks(page, language):
 def test_the_porting_guide_finds_the_new_graphs_and_its_fix_works():
     script(blocks("porting.md", "python")[0], "finetune.py")
     _, *command = shlex.split(blocks("porting.md", "bash")[1].replace("\\\n", ""))
-    assert ": new_graphs: " in gaudi_ext(*command).stderr
-    assert ": new_graphs: " not in gaudi_ext(*command, "--shape_buckets", "4").stderr
+    assert re.search(": recompilation: .*: new_graphs: ", gaudi_ext(*command).stderr, re.DOTALL)
+    assert "No findings." in gaudi_ext(*command, "--shape_buckets", "4").stderr
 
 
 @pytest.mark.long

@@ -82,6 +82,22 @@ def test_it_solves_an_easy_task_from_a_file(example, target, metric):
 
 @pytest.mark.long
 @pytest.mark.parametrize("example", OWN_FLAGS)
+def test_it_compiles_with_no_finding_of_the_compiler(example):
+    rows = [{"text": f"Line {n} is short.", "label": n % 2, "summary": "Short."} for n in range(20)]
+    if example == "dpo":
+        rows = [{"prompt": row["text"], "chosen": " Yes.", "rejected": " No."} for row in rows]
+    Path("data.jsonl").write_text("\n".join(map(json.dumps, rows)))
+    flags = f"{ON_GAUDI} {TINY} {OWN_FLAGS[example]} --data data.jsonl --max_steps 2"
+    job = [EXAMPLES / f"{example}.py", *flags.replace("use_lazy_mode", "torch_compile").split()]
+    gaudi_ext("rehearse", "--report", "report.json", *job, env={"HF_DATASETS_CACHE": "cache"})
+    report = json.loads(Path("report.json").read_text())
+    assert [one for one in report["findings"] if one["kind"] != "padding"] == []
+    assert report["ranks"][0]["compiled_share"] > 0.5
+    assert 0 < metrics()["eval_loss"] < 10
+
+
+@pytest.mark.long
+@pytest.mark.parametrize("example", OWN_FLAGS)
 def test_it_runs_on_its_real_model(example):
     rows = [{"text": f"Line {n} is short.", "label": n % 2, "summary": "Short."} for n in range(10)]
     if example == "dpo":
