@@ -13,6 +13,7 @@ import pytest
 import torch
 import transformers
 
+from optimum_gaudi_ext.simulator import read_counts
 from tests.support import tiny
 from tests.support.counting import InSteps
 
@@ -68,7 +69,7 @@ def make(kind, ours=True, lora=False, rewards=(reward,), **flags):
         flags |= {"num_generations": 2, "max_completion_length": 12, "beta": 0.1}
         options["reward_funcs"] = list(rewards)
     module, prefix = (gaudi_trl, "Gaudi") if ours else (trl, "")
-    device = {"use_lazy_mode": True} if ours else {"use_cpu": True}
+    device = {"use_lazy_mode": not flags.get("torch_compile")} if ours else {"use_cpu": True}
     args = getattr(module, f"{prefix}{kind}Config")(**flags, **device)
     if lora:
         options["peft_config"] = peft.LoraConfig(
@@ -86,7 +87,7 @@ def logs(trainer, **options):
     assert len(steps) == trainer.args.max_steps
     return [
         {
-            name: float(value)
+            name: float("nan" if value is None else value)
             for name, value in log.items()
             if not any(p in name for p in OURS_ALONE)
         }
@@ -108,6 +109,8 @@ def assert_same(found, expected):
         ("DPO", {"loss_type": ["apo_zero"]}),
         ("KTO", {"loss_type": "apo_zero_unpaired", "undesirable_weight": 1.2}),
         ("GRPO", {"rewards": (reward, "scorer"), "gradient_accumulation_steps": 2}),
+        ("GRPO", {"num_iterations": 2, "epsilon": 1e-3, "mask_truncated_completions": True}),
+        ("GRPO", {"top_entropy_quantile": 0.5, "entropy_coef": 0.1, "loss_type": "cispo"}),
     ],
     ids=lambda value: value if isinstance(value, str) else ", ".join(value),
 )
@@ -163,6 +166,97 @@ def test_with_buckets_the_graphs_settle(kind, flags):
     trainer.train()
     assert counted.graphs[-10:] == [0] * 10
     assert sum(counted.reads) == 0 or kind in ("Reward", *ONLINE)
+
+
+def compiled(kind, **flags):
+    """Six steps in compile mode: the logs, how many graphs, and the shapes that the model got."""
+    trainer, shapes = make(kind, torch_compile=True, max_steps=6, **flags), set()
+    stock = trainer.compute_loss
+
+    def noting(model, batch, *positional, **keywords):
+        ids = [value.shape for name, value in batch.items() if name.endswith("_ids")]
+        shapes.add(tuple(ids))
+        return stock(model, batch, *positional, **keywords)
+
+    trainer.compute_loss = noting
+    before = read_counts().compiled_graphs
+    torch._dynamo.utils.counters.clear()
+    found = logs(trainer)
+    assert not torch._dynamo.utils.counters["graph_break"]
+    assert trainer.gaudi_plan.mode == "compile"
+    return found, read_counts().compiled_graphs - before, len(shapes)
+
+
+PACKED = {"packing": True, "max_length": 32}
+
+
+@pytest.mark.simulated
+@pytest.mark.parametrize(
+    ("kind", "flags", "models"),
+    [
+        ("SFT", {"shape_buckets": 2}, 1),
+        ("SFT", {**PACKED, "shape_buckets": 1}, 1),
+        ("SFT", {"padding_free": True, "max_length": None, "shape_buckets": 2}, 1),
+        ("SFT", {"loss_type": "dft", "lora": True, "shape_buckets": 1}, 1),
+        ("DPO", {"shape_buckets": 1}, 2),
+        ("DPO", {"lora": True, "shape_buckets": 1}, 1),
+        ("GRPO", {"shape_buckets": 1}, 2),
+    ],
+    ids=lambda value: ", ".join(value) if isinstance(value, dict) else str(value),
+)
+def test_they_compile_whole_and_once_for_each_shape(kind, flags, models):
+    found, graphs, shapes = compiled(kind, **flags)
+    assert graphs == models * shapes <= models * (2 if kind == "GRPO" else flags["shape_buckets"])
+    flags = {name: value for name, value in flags.items() if name != "shape_buckets"}
+    assert_same(found, logs(make(kind, ours=False, max_steps=6, **flags)))
+
+
+def reads_of_the_rest(kind):
+    """In each step, but for those in `generate()` and for the rewards."""
+
+    def apart(function):
+        def call(*positional, **keywords):
+            before, result = read_counts().host_reads, function(*positional, **keywords)
+            excused[len(counted.reads)] += read_counts().host_reads - before
+            return result
+
+        return call
+
+    flags = {"max_steps": 3, "logging_steps": 3, "num_iterations": 2, "bf16": True}
+    counted, excused = InSteps(trainer := make(kind, rewards=(reward, "scorer"), **flags)), [0] * 3
+    trainer.model.generation_config.use_cache = False  # The stock loop would warn.
+    trainer.model.generate = apart(trainer.model.generate)
+    base = type(trainer).__bases__[-1]
+    with mock.patch.object(base, "_calculate_rewards", apart(base._calculate_rewards)):
+        trainer.train()
+    assert "clip_ratio/high_max" in trainer.state.log_history[0]
+    return [reads - known for reads, known in zip(counted.reads, excused, strict=True)]
+
+
+@pytest.mark.simulated
+@pytest.mark.parametrize(("kind", "log_probs"), [("GRPO", 0), ("RLOO", 2)])
+def test_between_logs_they_read_only_completions_and_rewards(kind, log_probs):
+    tokens = 1  # The second step trains on the first one's completions again.
+    assert reads_of_the_rest(kind) == [tokens + log_probs, 0, tokens + log_probs]
+
+
+@pytest.mark.simulated(ranks=2)
+def test_on_two_ranks_grpo_reads_no_more():
+    assert reads_of_the_rest("GRPO")[::2] == [1, 1]  # In the second, DDP orders its buckets.
+
+
+@pytest.mark.hpu
+def test_an_override_that_scores_completions_has_them_on_the_card():
+    trainer = make("GRPO", max_steps=1)
+
+    class Own(type(trainer)):
+        def _generate_and_score_completions(self, inputs):
+            batch = super()._generate_and_score_completions(inputs)
+            batch["advantages"] += self.model(batch["completion_ids"]).logits.detach().mean((1, 2))
+            return batch
+
+    trainer.__class__ = Own
+    assert logs(trainer)
 
 
 @pytest.mark.hpu

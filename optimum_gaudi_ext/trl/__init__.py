@@ -147,6 +147,7 @@ class GaudiGRPOTrainer(GaudiTrainerMixin, OnlineTrainer, GRPOTrainer):
 class GaudiRLOOTrainer(GaudiTrainerMixin, OnlineTrainer, RLOOTrainer):
     """`trl.RLOOTrainer`, with what `GaudiTrainer` adds."""
 
+    _rewards_need_log_probs = True  # Its KL penalty is a part of the reward.
     gaudi_traits = TrainerTraits(
         GaudiRLOOConfig,
         extra_models=("ref_model", "reward_funcs"),

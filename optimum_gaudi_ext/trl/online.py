@@ -1,35 +1,107 @@
 """What the trainers that generate their own completions need on the card."""
 
 import copy
+import sys
+from collections import defaultdict
 from typing import Any
 
 import torch
 
 from optimum_gaudi_ext.modeling.introspection import stock_model
 from optimum_gaudi_ext.runtime.attributes import swapped
+from optimum_gaudi_ext.trl import host
 
 _LEAST_REWARD_STEP = 64  # Another tokenizer counts the text anew, so its lengths spread widely.
-
-
-class _OnTheHost:
-    """An accelerator whose `device` is the CPU."""
-
-    device = torch.device("cpu")
-
-    def __init__(self, accelerator: Any) -> None:
-        self._accelerator = accelerator
-
-    def __getattr__(self, name: str) -> Any:
-        return getattr(self._accelerator, name)
-
-    def gather(self, values: torch.Tensor) -> Any:
-        if self.num_processes == 1:
-            return values
-        return self._accelerator.gather(values.to(self._accelerator.device)).cpu()
+_KNOWN = ("optimum_gaudi_ext.", "trl.trainer.", "transformers.")
+_SCORING = (
+    "_prepare_inputs",
+    "_generate_and_score_completions",
+    "_get_per_token_logps_and_entropies",
+    "_calculate_rewards",
+)
 
 
 class OnlineTrainer:
-    """A base class for a trainer, before TRL's."""
+    """A base class for a trainer, before TRL's.
+
+    TRL sorts, scores and measures the completions with many small reads. Here that work is done on
+    the host, where the tokens and the rewards are anyway, and the loss's metrics wait for a log.
+    """
+
+    _rewards_need_log_probs = False
+    __pending: tuple[tuple[list[tuple[str, str]], torch.Tensor], ...] = ()
+
+    def _prepare_inputs(self: Any, batch: Any) -> Any:
+        stock = super()._prepare_inputs  # type: ignore[misc]
+        if not self.__runs_trls_own(*_SCORING):
+            return stock(batch)
+        on_host, module = host.OnTheHost(self.accelerator), self.__trls_module
+        with (
+            swapped(self, "accelerator", on_host),
+            swapped(module, "gather", on_host.gather),
+            swapped(module, "gather_object", on_host.gather_object),
+        ):
+            inputs = stock(batch)
+        return _moved(inputs, self.args.device)
+
+    def _get_per_token_logps_and_entropies(self: Any, *positional: Any, **keywords: Any) -> Any:
+        stock, device = super()._get_per_token_logps_and_entropies, self.args.device  # type: ignore[misc]
+        if not isinstance(self.accelerator, host.OnTheHost):
+            return stock(*positional, **keywords)
+        with self.__on_the_card():
+            given = _moved(dict(enumerate(positional)), device).values()
+            scores, *rest = stock(*given, **_moved(keywords, device))
+        return scores.cpu() if self._rewards_need_log_probs else scores, *rest
+
+    def _compute_loss(self: Any, model: Any, inputs: Any) -> Any:
+        stock = super()._compute_loss  # type: ignore[misc]
+        decides = getattr(self, "use_adaptive_entropy", False)  # By a value that it has read.
+        if decides or not self.__runs_trls_own("_compute_loss", "get_high_entropy_mask"):
+            return stock(model, inputs)
+        found: dict[str, dict[str, list[Any]]] = {mode: defaultdict(list) for mode in self._metrics}
+        with (
+            swapped(self, "accelerator", host.ForMetrics(self.accelerator)),
+            swapped(self, "_metrics", found),
+            swapped(self.__trls_module, "nanmin", host.nanmin),
+            swapped(self.__trls_module, "nanmax", host.nanmax),
+        ):
+            loss = stock(model, inputs)
+        names, values = [], []
+        for mode, name, value in ((m, n, v) for m in found for n in found[m] for v in found[m][n]):
+            if torch.is_tensor(value):
+                names.append((mode, name))
+                values.append(value.float())
+            else:
+                self._metrics[mode][name].append(value)
+        self.__pending += ((names, torch.stack(values)),) if values else ()
+        return loss
+
+    def get_high_entropy_mask(self: Any, *positional: Any, **keywords: Any) -> Any:
+        with self.__on_the_card():
+            return super().get_high_entropy_mask(*positional, **keywords)  # type: ignore[misc]
+
+    def log(self: Any, logs: dict[str, float], start_time: float | None = None) -> None:
+        pending, self.__pending = self.__pending, ()
+        numbers = torch.cat([values for _, values in pending]).tolist() if pending else []
+        names = (name for some, _ in pending for name in some)
+        for (mode, name), number in zip(names, numbers, strict=True):
+            self._metrics[mode][name].append(number)
+        super().log(logs, start_time)  # type: ignore[misc]
+
+    def __runs_trls_own(self: Any, *names: str) -> bool:
+        """vLLM, a rollout function and a user's override each expect their tensors on the card."""
+        if self.args.device.type != "hpu" or self.use_vllm or getattr(self, "rollout_func", None):
+            return False
+        own = (one for one in type(self).__mro__ if not one.__module__.startswith(_KNOWN))
+        return not any(name in vars(one) for one in (self, *own) for name in names)
+
+    @property
+    def __trls_module(self) -> Any:
+        names = (one.__module__ for one in type(self).__mro__)
+        return sys.modules[next(name for name in names if name.startswith("trl.trainer."))]
+
+    def __on_the_card(self: Any) -> Any:
+        return swapped(self, "accelerator", host.real_accelerator(self.accelerator))
 
     def _generate(self: Any, prompts: Any) -> Any:
         """TRL cuts and measures the completions by masks, and each outcome would be compiled."""
@@ -39,10 +111,12 @@ class OnlineTrainer:
         # These hand the trainer, or its accelerator, to code that expects the real one.
         if args.device.type != "hpu" or self.use_vllm or getattr(self, "rollout_func", None):
             return stock(prompts)
+        if self.generation_config.use_cache is None:  # A trained model's own often says False.
+            self.generation_config.use_cache = True
         model = stock_model(self.model)
         generate = model.generate
         with (
-            swapped(self, "accelerator", _OnTheHost(self.accelerator)),
+            swapped(self, "accelerator", host.OnTheHost(self.accelerator)),
             swapped(model, "generate", lambda *given, **named: generate(*given, **named).cpu()),
         ):
             return stock(prompts)
@@ -50,8 +124,9 @@ class OnlineTrainer:
     def _calculate_rewards(self: Any, *positional: Any, **keywords: Any) -> Any:
         multiple = self.args.shape_buckets and max(self.pad_to_multiple_of or 0, _LEAST_REWARD_STEP)
         tokenizers = [_padding_to(multiple, one) for one in self.reward_processing_classes]
-        with swapped(self, "reward_processing_classes", tokenizers):
-            return super()._calculate_rewards(*positional, **keywords)  # type: ignore[misc]
+        with swapped(self, "reward_processing_classes", tokenizers), self.__on_the_card():
+            rewards = super()._calculate_rewards(*positional, **keywords)  # type: ignore[misc]
+        return rewards.cpu() if isinstance(self.accelerator, host.OnTheHost) else rewards
 
 
 def _padding_to(multiple: int, tokenizer: Any) -> Any:
@@ -63,3 +138,7 @@ def _padding_to(multiple: int, tokenizer: Any) -> Any:
         **{**given, "pad_to_multiple_of": multiple}
     )
     return duplicate
+
+
+def _moved(values: dict[Any, Any], device: torch.device) -> dict[Any, Any]:
+    return {name: one.to(device) if torch.is_tensor(one) else one for name, one in values.items()}
