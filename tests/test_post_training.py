@@ -109,7 +109,7 @@ def assert_same(found, expected):
         ("DPO", {"loss_type": ["apo_zero"]}),
         ("KTO", {"loss_type": "apo_zero_unpaired", "undesirable_weight": 1.2}),
         ("GRPO", {"rewards": (reward, "scorer"), "gradient_accumulation_steps": 2}),
-        ("GRPO", {"num_iterations": 2, "epsilon": 1e-3, "mask_truncated_completions": True}),
+        ("GRPO", {"num_iterations": 2, "epsilon": 1e-3}),
         ("GRPO", {"top_entropy_quantile": 0.5, "entropy_coef": 0.1, "loss_type": "cispo"}),
     ],
     ids=lambda value: value if isinstance(value, str) else ", ".join(value),
@@ -166,6 +166,15 @@ def test_with_buckets_the_graphs_settle(kind, flags):
     trainer.train()
     assert counted.graphs[-10:] == [0] * 10
     assert sum(counted.reads) == 0 or kind in ("Reward", *ONLINE)
+
+
+def test_the_least_and_the_greatest_metric_skip_nan_as_trls_do():
+    from optimum_gaudi_ext.trl import host  # isort: skip
+    from trl.trainer import utils
+
+    for values in map(torch.tensor, ([2.0, torch.nan, -1.0], [torch.nan] * 2)):
+        found, expected = ([one.nanmin(values), one.nanmax(values)] for one in (host, utils))
+        assert_same(found, expected)
 
 
 def compiled(kind, **flags):

@@ -10,6 +10,7 @@ import torch
 from torch.nn.functional import logsigmoid
 
 from optimum_gaudi_ext.modeling.introspection import IGNORED_LABEL
+from optimum_gaudi_ext.trl.head import TraceableHead
 from optimum_gaudi_ext.trl.metrics import DeferredMetrics, mean
 
 # Of the chosen and the rejected rows' log-ratios to the reference, their lengths, and beta.
@@ -55,7 +56,7 @@ def _reference(trainer: Any, inputs: Mapping[str, Any], *names: str) -> Any:
     return trainer.compute_ref_log_probs(model, inputs)
 
 
-class StaticSFTLoss(DeferredMetrics):
+class StaticSFTLoss(TraceableHead, DeferredMetrics):
     def compute_loss(
         self: Any,
         model: Any,
@@ -79,7 +80,7 @@ class StaticSFTLoss(DeferredMetrics):
         return loss / count.clamp(min=1) + _router_loss(self, outputs) / steps
 
 
-class StaticDPOLoss(DeferredMetrics):
+class StaticDPOLoss(TraceableHead, DeferredMetrics):
     def _compute_loss(self: Any, model: Any, inputs: Any, return_outputs: bool) -> Any:
         plain = self.f_divergence_type == "reverse_kl" and self.ld_alpha is None
         plain = plain and not self.use_weighting and _PAIR_LOSSES.keys() >= set(self.loss_types)
@@ -111,7 +112,7 @@ class StaticDPOLoss(DeferredMetrics):
         )
 
 
-class StaticKTOLoss(DeferredMetrics):
+class StaticKTOLoss(TraceableHead, DeferredMetrics):
     def _compute_loss(self: Any, model: Any, inputs: Any, return_outputs: bool) -> Any:
         known = self.loss_type in ("kto", "apo_zero_unpaired")
         if not (known and _is_text_on_the_card(self, inputs, return_outputs)):

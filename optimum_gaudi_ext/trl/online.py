@@ -10,6 +10,7 @@ import torch
 from optimum_gaudi_ext.modeling.introspection import stock_model
 from optimum_gaudi_ext.runtime.attributes import swapped
 from optimum_gaudi_ext.trl import host
+from optimum_gaudi_ext.trl.head import TraceableHead
 
 _LEAST_REWARD_STEP = 64  # Another tokenizer counts the text anew, so its lengths spread widely.
 _KNOWN = ("optimum_gaudi_ext.", "trl.trainer.", "transformers.")
@@ -21,7 +22,7 @@ _SCORING = (
 )
 
 
-class OnlineTrainer:
+class OnlineTrainer(TraceableHead):
     """A base class for a trainer, before TRL's.
 
     TRL sorts, scores and measures the completions with many small reads. Here that work is done on
