@@ -1,6 +1,7 @@
 """The TRL trainers' losses, metrics, reads and graphs, against TRL's own on the CPU."""
 
 import dataclasses
+import functools
 import json
 import os
 import random
@@ -178,13 +179,15 @@ def test_the_least_and_the_greatest_metric_skip_nan_as_trls_do():
 
 
 def compiled(kind, **flags):
-    """Six steps in compile mode: the logs, how many graphs, and the shapes that the model got."""
-    trainer, shapes = make(kind, torch_compile=True, max_steps=6, **flags), set()
-    stock = trainer.compute_loss
+    """A run in compile mode: the logs, how many graphs, and the shapes that the model got."""
+    trainer, shapes = make(kind, torch_compile=True, **flags), set()
+    stock, packings = trainer.compute_loss, set()
 
     def noting(model, batch, *positional, **keywords):
         ids = [value.shape for name, value in batch.items() if name.endswith("_ids")]
         shapes.add(tuple(ids))
+        if "cu_seq_lens_q" in batch:
+            packings.add((batch["max_length_q"], len(batch["cu_seq_lens_q"])))
         return stock(model, batch, *positional, **keywords)
 
     trainer.compute_loss = noting
@@ -192,24 +195,27 @@ def compiled(kind, **flags):
     torch._dynamo.utils.counters.clear()
     found = logs(trainer)
     assert not torch._dynamo.utils.counters["graph_break"]
+    assert len(packings) != 1, "they must vary"
+    print("PACK", packings, file=open("/tmp/fig/pack", "a"))
     assert trainer.gaudi_plan.mode == "compile"
     return found, read_counts().compiled_graphs - before, len(shapes)
 
 
-PACKED = {"packing": True, "max_length": 32}
+PACKED = {"packing": True, "max_length": 32, "per_device_train_batch_size": 8}
+long = functools.partial(pytest.param, marks=pytest.mark.long)
 
 
 @pytest.mark.simulated
 @pytest.mark.parametrize(
     ("kind", "flags", "models"),
     [
-        ("SFT", {"shape_buckets": 2}, 1),
         ("SFT", {**PACKED, "shape_buckets": 1}, 1),
-        ("SFT", {"padding_free": True, "max_length": None, "shape_buckets": 2}, 1),
-        ("SFT", {"loss_type": "dft", "lora": True, "shape_buckets": 1}, 1),
-        ("DPO", {"shape_buckets": 1}, 2),
-        ("DPO", {"lora": True, "shape_buckets": 1}, 1),
-        ("GRPO", {"shape_buckets": 1}, 2),
+        ("DPO", {"lora": True, "shape_buckets": 1}, 2),
+        long("SFT", {"shape_buckets": 2}, 1),
+        long("SFT", {"padding_free": True, "max_length": None, "shape_buckets": 2}, 1),
+        long("SFT", {"loss_type": "dft", "lora": True, "shape_buckets": 1}, 1),
+        long("DPO", {"shape_buckets": 1}, 2),
+        long("GRPO", {"shape_buckets": 1}, 2),
     ],
     ids=lambda value: ", ".join(value) if isinstance(value, dict) else str(value),
 )
@@ -217,7 +223,7 @@ def test_they_compile_whole_and_once_for_each_shape(kind, flags, models):
     found, graphs, shapes = compiled(kind, **flags)
     assert graphs == models * shapes <= models * (2 if kind == "GRPO" else flags["shape_buckets"])
     flags = {name: value for name, value in flags.items() if name != "shape_buckets"}
-    assert_same(found, logs(make(kind, ours=False, max_steps=6, **flags)))
+    assert_same(found, logs(make(kind, ours=False, **flags)))
 
 
 def reads_of_the_rest(kind):

@@ -10,7 +10,7 @@ import torch
 from torch.nn.functional import logsigmoid
 
 from optimum_gaudi_ext.modeling.introspection import IGNORED_LABEL
-from optimum_gaudi_ext.trl.head import TraceableHead
+from optimum_gaudi_ext.trl.compiled import Compiled
 from optimum_gaudi_ext.trl.metrics import DeferredMetrics, mean
 
 # Of the chosen and the rejected rows' log-ratios to the reference, their lengths, and beta.
@@ -53,10 +53,10 @@ def _reference(trainer: Any, inputs: Mapping[str, Any], *names: str) -> Any:
     if trainer.precompute_ref_logps:
         return [inputs.get(name) for name in names]
     model = trainer.model if trainer.ref_model is None else trainer.ref_model
-    return trainer.compute_ref_log_probs(model, inputs)
+    return trainer.compute_ref_log_probs(trainer._for_scoring(model), inputs)
 
 
-class StaticSFTLoss(TraceableHead, DeferredMetrics):
+class StaticSFTLoss(Compiled, DeferredMetrics):
     def compute_loss(
         self: Any,
         model: Any,
@@ -80,7 +80,7 @@ class StaticSFTLoss(TraceableHead, DeferredMetrics):
         return loss / count.clamp(min=1) + _router_loss(self, outputs) / steps
 
 
-class StaticDPOLoss(TraceableHead, DeferredMetrics):
+class StaticDPOLoss(Compiled, DeferredMetrics):
     def _compute_loss(self: Any, model: Any, inputs: Any, return_outputs: bool) -> Any:
         plain = self.f_divergence_type == "reverse_kl" and self.ld_alpha is None
         plain = plain and not self.use_weighting and _PAIR_LOSSES.keys() >= set(self.loss_types)
@@ -112,7 +112,7 @@ class StaticDPOLoss(TraceableHead, DeferredMetrics):
         )
 
 
-class StaticKTOLoss(TraceableHead, DeferredMetrics):
+class StaticKTOLoss(Compiled, DeferredMetrics):
     def _compute_loss(self: Any, model: Any, inputs: Any, return_outputs: bool) -> Any:
         known = self.loss_type in ("kto", "apo_zero_unpaired")
         if not (known and _is_text_on_the_card(self, inputs, return_outputs)):

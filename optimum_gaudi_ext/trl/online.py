@@ -10,7 +10,7 @@ import torch
 from optimum_gaudi_ext.modeling.introspection import stock_model
 from optimum_gaudi_ext.runtime.attributes import swapped
 from optimum_gaudi_ext.trl import host
-from optimum_gaudi_ext.trl.head import TraceableHead
+from optimum_gaudi_ext.trl.compiled import Compiled
 
 _LEAST_REWARD_STEP = 64  # Another tokenizer counts the text anew, so its lengths spread widely.
 _KNOWN = ("optimum_gaudi_ext.", "trl.trainer.", "transformers.")
@@ -22,7 +22,7 @@ _SCORING = (
 )
 
 
-class OnlineTrainer(TraceableHead):
+class OnlineTrainer(Compiled):
     """A base class for a trainer, before TRL's.
 
     TRL sorts, scores and measures the completions with many small reads. Here that work is done on
@@ -45,13 +45,15 @@ class OnlineTrainer(TraceableHead):
             inputs = stock(batch)
         return _moved(inputs, self.args.device)
 
-    def _get_per_token_logps_and_entropies(self: Any, *positional: Any, **keywords: Any) -> Any:
+    def _get_per_token_logps_and_entropies(
+        self: Any, model: Any, *positional: Any, **keywords: Any
+    ) -> Any:
         stock, device = super()._get_per_token_logps_and_entropies, self.args.device  # type: ignore[misc]
         if not isinstance(self.accelerator, host.OnTheHost):
-            return stock(*positional, **keywords)
+            return stock(model, *positional, **keywords)
         with self.__on_the_card():
             given = _moved(dict(enumerate(positional)), device).values()
-            scores, *rest = stock(*given, **_moved(keywords, device))
+            scores, *rest = stock(self._for_scoring(model), *given, **_moved(keywords, device))
         return scores.cpu() if self._rewards_need_log_probs else scores, *rest
 
     def _compute_loss(self: Any, model: Any, inputs: Any) -> Any:
