@@ -13,10 +13,11 @@ import peft
 import pytest
 import torch
 import transformers
+from torch._dynamo.utils import counters
 
 from optimum_gaudi_ext.simulator import read_counts
 from tests.support import tiny
-from tests.support.counting import InSteps
+from tests.support.counting import InSteps, breaks
 
 pytestmark = pytest.mark.compat
 ONLINE = ("GRPO", "RLOO")
@@ -192,11 +193,10 @@ def compiled(kind, **flags):
 
     trainer.compute_loss = noting
     before = read_counts().compiled_graphs
-    torch._dynamo.utils.counters.clear()
+    counters.clear()
     found = logs(trainer)
-    assert not torch._dynamo.utils.counters["graph_break"]
+    assert not breaks()
     assert len(packings) != 1, "they must vary"
-    print("PACK", packings, file=open("/tmp/fig/pack", "a"))
     assert trainer.gaudi_plan.mode == "compile"
     return found, read_counts().compiled_graphs - before, len(shapes)
 

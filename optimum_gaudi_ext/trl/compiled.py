@@ -9,6 +9,7 @@ from accelerate.state import AcceleratorState
 
 from optimum_gaudi_ext.modeling import compiling
 from optimum_gaudi_ext.modeling.introspection import stock_model
+from optimum_gaudi_ext.modeling.walks import modules_of
 from optimum_gaudi_ext.runtime.attributes import swapped
 
 
@@ -40,7 +41,8 @@ class Compiled:
         They would pile up, and each new one compiles the model again.
         """
         stack, model = ExitStack(), stock_model(self.model)
-        if self.gaudi_plan.device == "hpu" and getattr(model, "is_gradient_checkpointing", False):
+        layers = modules_of(model) if model is not None and self.gaudi_plan.device == "hpu" else ()
+        if any(vars(layer).get("gradient_checkpointing") for layer in layers):
             for name in ("enable_input_require_grads", "disable_input_require_grads"):
                 stack.enter_context(swapped(model, name, _nothing))
         return stack
