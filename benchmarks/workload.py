@@ -16,6 +16,7 @@ import time
 from unittest import mock
 
 LOG_EVERY = 10
+COMPILED_STEPS = 4
 CPU_PAIRS, CPU_STEPS = 60, 20
 SIZES = {
     "least": {"layers": 2, "width": 32, "heads": 4, "vocabulary": 64, "longest": 16, "batch": 4},
@@ -86,7 +87,12 @@ def make_trainer(system, options, size, on_hpu):
         "disable_tqdm": True,
         "bf16": on_hpu and not pure_bf16,
     }
-    gaudi, extra = {"use_habana": True, "use_lazy_mode": True} if on_hpu else {}, {}
+    if compiles := options.measure == "compiled":
+        flags |= {"torch_compile": True, "torch_compile_backend": "hpu_backend"}
+    if options.lora:  # PyTorch's recommended kind, which is not the default of Transformers 4.
+        flags["gradient_checkpointing"] = True
+        flags["gradient_checkpointing_kwargs"] = {"use_reentrant": False}
+    gaudi, extra = {"use_habana": True, "use_lazy_mode": not compiles} if on_hpu else {}, {}
     if system == "stock":
         from transformers import Trainer, TrainingArguments
 
@@ -109,6 +115,11 @@ def make_trainer(system, options, size, on_hpu):
     model = model.bfloat16() if pure_bf16 else model
     if system == "stock" and options.model == "Mixtral":
         model.set_experts_implementation("eager")  # The default needs operators that a card lacks.
+    if options.lora:
+        import peft
+
+        adapter = peft.LoraConfig(task_type="CAUSAL_LM", target_modules=["q_proj", "v_proj"])
+        model = peft.get_peft_model(model, adapter, autocast_adapter_dtype=not pure_bf16)
     return Trainer(model=model, args=args, train_dataset=rows, data_collator=collate, **extra)
 
 
@@ -145,6 +156,28 @@ def count(options, size):
     return {**totals, "reads_between_logs": sum(starts[s] - starts[s - 1] for s in unlogged)}
 
 
+def count_compiled(options, size):
+    """Operators are those of the last step, which neither compiles nor logs."""
+    from optimum_gaudi_ext.simulator import read_counts
+
+    options.steps, ends = COMPILED_STEPS, []
+    trainer = make_trainer(options.system, options, size, on_hpu=True)
+    watch(trainer, on_end=lambda: ends.append(read_counts()))
+    from torch._dynamo.utils import counters
+
+    counters.clear()
+    before = read_counts().compiled_graphs
+    trainer.train()
+    operators = ends[-1].operators - ends[-2].operators
+    return {
+        "breaks": sum(counters["graph_break"].values()) + sum(counters["unimplemented"].values()),
+        "graphs": ends[-1].compiled_graphs - before,
+        "graphs_before": before,
+        "operators": operators,
+        "outside": operators - (ends[-1].compiled_operators - ends[-2].compiled_operators),
+    }
+
+
 def time_tokens(options, size):
     """Real tokens a second over one epoch: compiling for new shapes is part of the cost."""
     trainer = make_trainer(options.system, options, size, on_hpu=True)
@@ -177,7 +210,8 @@ def compare_on_cpu(options, size):
 
 
 if __name__ == "__main__":
-    measures = {"count": count, "tokens": time_tokens, "cpu": compare_on_cpu}
+    measures = {"count": count, "compiled": count_compiled}
+    measures |= {"tokens": time_tokens, "cpu": compare_on_cpu}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("measure", choices=measures)
     parser.add_argument("--system", choices=["stock", "optimum-habana", "ours"])
@@ -185,6 +219,7 @@ if __name__ == "__main__":
     parser.add_argument("--lengths", choices=["fixed", "variable"], default="variable")
     parser.add_argument("--size", choices=SIZES, default="tiny")
     parser.add_argument("--buckets", type=int, default=0)
+    parser.add_argument("--lora", action="store_true", help="and gradient checkpointing")
     parser.add_argument("--steps", type=int, default=40)
     options = parser.parse_args()
     with tempfile.TemporaryDirectory() as options.folder:
