@@ -27,10 +27,13 @@ def test_lazy_mode_hooks_each_child_and_never_frees_a_parameter():
     model.to("hpu").to("hpu")
     assert model[0].weight is model[1].weight is not before
     assert before.device.type == (before * 2).device.type == "hpu"
-    held = torch.hpu.memory_allocated()
+    with torch.no_grad():
+        before.zero_()
+    assert model[0].weight.any(), "it forwards to a copy"
+    size = sum(weight.nbytes for weight in model.parameters())
     del model, before
     gc.collect()
-    assert torch.hpu.memory_allocated() >= held > 0
+    assert torch.hpu.memory_allocated() >= size
 
 
 @pytest.mark.simulated(env=LAZY)

@@ -1,6 +1,7 @@
 """Lazy mode keeps ties across a move, by a class that it gives each parameter and a registry.
 
-The registry holds a parameter for good. One that a move has replaced forwards to the new one.
+The registry holds a parameter for good. One that a move has replaced forwards to the new one,
+or if it was tied, to a copy that the tying has dropped.
 """
 
 from typing import Any, ClassVar
@@ -79,9 +80,10 @@ def _move_and_tie(model: Module, *arguments: Any, **keywords: Any) -> Module:
     _move(model, *arguments, **keywords)
     moved: dict[int, Any] = {}
     for module, name, old in places:
-        new = module._parameters[name] = moved.setdefault(id(old), module._parameters[name])
+        made: Any = module._parameters[name]
+        new = module._parameters[name] = moved.setdefault(id(old), made)
         vars(new)["change_device_placement"] = module  # A cycle: only the collector frees them.
-        if new is not old and type(old) is not _Replaced:
-            HabanaParameterWrapper.db[id(old)] = new
-            old.__class__ = _Replaced
+        if made is not old:
+            HabanaParameterWrapper.db[id(old)] = made
+            object.__setattr__(old, "__class__", _Replaced)
     return model
