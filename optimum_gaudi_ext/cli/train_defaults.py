@@ -5,6 +5,7 @@ import dataclasses
 import os
 from collections.abc import Collection
 from contextlib import suppress
+from typing import Any
 
 from accelerate.utils.deepspeed import HfDeepSpeedConfig
 
@@ -55,7 +56,7 @@ def planned_device(flags: argparse.Namespace, host: Host) -> str:
 
 def precision_flags(
     flags: argparse.Namespace, given: Collection[str], dtype: str | None, device: str
-) -> dict[str, bool]:
+) -> dict[str, Any]:
     if flags.dtype == "bf16" and refuses_bf16(flags, given):
         raise GaudiError("--dtype bf16 contradicts the other settings of precision. Drop one.")
     if flags.dtype == "fp32" and flags.pure_bf16:

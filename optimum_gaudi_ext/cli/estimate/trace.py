@@ -85,7 +85,7 @@ class _Watch(TrainerCallback):
         return most - held
 
 
-@torch.compiler.set_stance("force_eager")
+@torch.compiler.set_stance("force_eager")  # type: ignore[untyped-decorator]
 def trace(
     skeleton: Any,
     arguments: TraceArguments,
