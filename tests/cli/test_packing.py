@@ -134,10 +134,7 @@ def test_on_the_cpu(kind, flags):
 
 @pytest.mark.parametrize(
     "kind",
-    [
-        kind if kind in ("gpt_oss", "llama4") else pytest.param(kind, marks=pytest.mark.long)
-        for kind in WINDOWED
-    ],
+    [kind if kind == "llama4" else pytest.param(kind, marks=pytest.mark.long) for kind in WINDOWED],
 )
 def test_a_model_with_a_window_is_packed(kind):
     check(kind)

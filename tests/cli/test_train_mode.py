@@ -75,6 +75,7 @@ def test_the_mode_and_its_reason():
         assert reason in dict(plan.reasons)["mode"], words
 
 
+@pytest.mark.long
 @pytest.mark.simulated(env={"GAUDI_SIMULATOR_CARDS": "0"})
 def test_an_sdk_with_no_card_compiles_nothing():
     trainer = trained([*small_job(), "--dtype", "fp32", "--max_steps", "1"])

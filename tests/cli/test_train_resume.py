@@ -96,7 +96,9 @@ def test_a_checkpoint_keeps_the_day_on_which_its_run_began(job, monkeypatch):
     assert Provenance([Path("outputs/tiny/checkpoint-10")]).day == datetime.date(2020, 2, 3)
 
 
-@pytest.mark.parametrize("released", [False, True], ids=["now", "by 0.2.0"])
+@pytest.mark.parametrize(
+    "released", [pytest.param(False, marks=pytest.mark.long), True], ids=["now", "by 0.2.0"]
+)
 @pytest.mark.filterwarnings("error::optimum_gaudi_ext.GaudiWarning")
 def test_a_model_with_a_window_keeps_the_layout_of_its_rows(chat_job, released, capsys):
     architectures.build("mistral", vocab_size=257, sliding_window=4).save_pretrained("tiny")
