@@ -23,16 +23,17 @@ _BYTES = ("SHORT_BINBYTES", "BINBYTES", "BINBYTES8")
 @functools.cache
 def use_torchs_reader() -> None:
     """The SDK has no switch for it. It knows torch's reader by the name of its module."""
-    sdk_load = torch.serialization._load
+    sdk_load: Any = torch.serialization._load
 
     @functools.wraps(sdk_load)
     def load(zip_file: Any, map_location: Any, pickle_module: Any, *rest: Any, **named: Any) -> Any:
         is_safe = pickle_module is _weights_only_unpickler
         if is_safe and (pickled := in_protocol_2(zip_file.get_record("data.pkl"))):
+            stream = io.BytesIO(pickled)
 
             class Unpickler(_weights_only_unpickler.Unpickler):
                 def __init__(self, _: Any, **settings: Any) -> None:
-                    super().__init__(io.BytesIO(pickled), **settings)
+                    super().__init__(stream, **settings)
 
             pickle_module = types.SimpleNamespace(__name__=__name__, Unpickler=Unpickler)
         return sdk_load(zip_file, map_location, pickle_module, *rest, **named)
@@ -79,7 +80,8 @@ def in_protocol_2(pickled: bytes) -> bytes | None:
 
 def unsafe_names(pickled: bytes) -> list[str]:
     """Torch's public function for this knows only protocol 2."""
-    named = _weights_only_unpickler.get_globals_in_pkl(io.BytesIO(in_protocol_2(pickled) or b""))
+    stream = io.BytesIO(in_protocol_2(pickled) or pickle.STOP)
+    named = _weights_only_unpickler.get_globals_in_pkl(stream)
     named -= _weights_only_unpickler._get_allowed_globals().keys()
     return sorted(named - _weights_only_unpickler._get_user_allowed_globals().keys())
 

@@ -32,7 +32,7 @@ def _leave(module: Any, inputs: Any, output: Any) -> None:
     with contextlib.suppress(Exception):
         for part in [output] if isinstance(output, torch.Tensor) else output:
             if torch.is_tensor(part) and part.requires_grad and "names_hook" not in vars(part):
-                part.register_hook(_name_gradient)  # type: ignore[no-untyped-call]
+                part.register_hook(_name_gradient)
                 vars(part)["names_hook"] = True
 
 
