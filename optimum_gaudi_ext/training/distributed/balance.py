@@ -19,6 +19,7 @@ from optimum_gaudi_ext.parallel.fast_ddp import average_gradients
 from optimum_gaudi_ext.runtime.attributes import swapped
 from optimum_gaudi_ext.training.distributed.context_parallel import ContextParallel
 from optimum_gaudi_ext.training.distributed.rows import RowSharing
+from optimum_gaudi_ext.training.loss.labels import may_lack_labels
 
 
 @dataclass(frozen=True)
@@ -129,7 +130,12 @@ class RankBalance:
         self, loss: Loss, batch: Any, count: Any, accumulation: int, updates: bool, place: int
     ) -> Iterator[Scaling]:
         """Around the forward and backward pass of the micro-batch at this `place` in its step."""
-        count = count.clamp(min=1) if torch.is_tensor(count) and not loss.is_split else count
+        if (
+            torch.is_tensor(count)
+            and not loss.is_split
+            and (count.is_cpu or may_lack_labels(batch))
+        ):
+            count = count.clamp(min=1)
         is_mean = (count is None or loss.declared_sum is False) and loss.is_mean_of_rows
         by_size = self.rows.size_weight(place) if is_mean and not loss.declared_sum else 1.0
         if not self.rows.is_on:

@@ -38,6 +38,12 @@ def has_labels(batch: Any, shifts: bool) -> torch.Tensor | None:
     return None if labels is None or labels.is_floating_point() else (labels != IGNORED_LABEL).any()
 
 
+def may_lack_labels(batch: Any) -> bool:
+    """As far as the host knows."""
+    labels = predicted_labels(batch, shifts=True, anywhere=True)
+    return labels is None or not (labels.is_cpu and (labels != IGNORED_LABEL).any())
+
+
 def zero_if_unlabelled(loss: torch.Tensor, batch: Any, shifts: bool) -> torch.Tensor:
     """The mean of no labels is NaN, though its gradient is zero."""
     if (labelled := has_labels(batch, shifts)) is None:
