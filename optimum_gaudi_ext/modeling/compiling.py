@@ -2,7 +2,7 @@
 
 import logging
 import sys
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -59,10 +59,19 @@ def configure(buckets: int = 0, limit: int | None = None) -> None:
     # Its notes on a config, such as "use_cache is incompatible with...", would each be a break.
     once = (getattr(logging.Logger, name, None) for name in ("warning_once", "info_once"))
     getattr(dynamo, "ignore_logger_methods", set()).update(filter(None, once))
-    # Code that fails to compile runs as it is, so no rank is left waiting in an exchange.
-    dynamo.suppress_errors = not dynamo.fail_on_recompile_limit_hit
     _set(autograd, force_non_lazy_backward_lowering=True)  # Later, a failure would be too late.
     vars(_DYNAMOS_LOG)["warning"] = _note_trouble  # A handler would hear nothing of a muted log.
+
+
+def catch_failures() -> ExitStack:
+    """Until the result is closed, code that fails to compile runs as it is.
+
+    So no rank is left waiting in an exchange, and `after_step` can have them all give up.
+    """
+    undo = ExitStack()
+    undo.callback(setattr, dynamo, "suppress_errors", dynamo.suppress_errors)
+    dynamo.suppress_errors = not dynamo.fail_on_recompile_limit_hit
+    return undo
 
 
 def choose_regions(accelerator: Any) -> None:

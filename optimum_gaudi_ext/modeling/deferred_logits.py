@@ -9,7 +9,6 @@ from contextlib import ExitStack
 from typing import Any
 
 import torch
-from accelerate.utils import extract_model_from_parallel
 from torch.utils import _pytree
 
 from optimum_gaudi_ext.modeling import chunked_loss
@@ -98,8 +97,9 @@ def _before(cuts_graphs: bool, wrapped: Any, _: Any, batch: dict[str, Any]) -> N
     if torch.compiler.is_compiling():  # The user has compiled it once more.
         return
     _calls.append(call := ExitStack())
-    model = extract_model_from_parallel(wrapped, keep_torch_compile=False)
     if batch.get("labels") is not None:
+        model = getattr(wrapped, "_orig_mod", wrapped)
+        model = getattr(model, "module", model)  # Below DDP or DeepSpeed.
         call.enter_context(chunked_loss.logits_unneeded(model, wrapped, cuts_graphs, obstacle))
 
 

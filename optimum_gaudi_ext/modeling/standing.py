@@ -8,6 +8,7 @@ import torch
 from optimum_gaudi_ext.planning.messages import speaks_for_its_machine
 from optimum_gaudi_ext.planning.plan import Plan
 
+_LOG = logging.getLogger("optimum_gaudi_ext")
 _NOWHERE, _IN_PART = "stands down: ", "applied, but stands down where "
 _calls: dict[str, dict[str | None, None]] = {}  # By replacement, each obstacle, or None if it ran.
 
@@ -28,10 +29,10 @@ def forget_calls() -> None:
 def as_it_ran(plan: Plan) -> Plan:
     """The plan, revised for the calls so far. Logs each change."""
     for name, obstacles in _calls.items():
-        why = ", and where ".join(filter(None, obstacles))
-        before, plan = plan, with_obstacle(plan, name, why, in_part=None in obstacles)
-        if why and plan is not before and speaks_for_its_machine():
-            logging.getLogger("optimum_gaudi_ext").warning("%s is not used where %s.", name, why)
+        if why := ", and where ".join(filter(None, obstacles)):
+            before, plan = plan, with_obstacle(plan, name, why, in_part=None in obstacles)
+            if plan is not before and speaks_for_its_machine():
+                _LOG.warning("%s is not used where %s.", name, why)
     return plan
 
 

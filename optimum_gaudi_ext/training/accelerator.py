@@ -78,6 +78,7 @@ class GaudiAccelerator(SafeStates, Accelerator):  # type: ignore[misc]
         self._has_stepped, self._said = False, set[str]()
         if compiling.is_on(self.gaudi_plan):
             compiling.configure()
+            compiling.catch_failures()
             compiling.choose_regions(self)
         if self._on_hpu and self.gaudi_config.use_dynamic_shapes:
             card.enable_dynamic_shapes()

@@ -158,6 +158,9 @@ class GaudiTrainerMixin(_Trainer):
             why = "the trainer makes its loss of the logits, or has a way of its own"
         self.gaudi_plan = standing.with_obstacle(self.gaudi_plan, chunked_loss.NAME, why)
 
+    def __compile_failures_caught(self) -> ExitStack:
+        return compiling.catch_failures() if compiling.is_on(self.gaudi_plan) else ExitStack()
+
     def __follow_the_run(self) -> None:
         """All ranks come here between two steps."""
         if self.gaudi_plan.device != "hpu":
@@ -271,6 +274,7 @@ class GaudiTrainerMixin(_Trainer):
                 self.__guard.termination.held_back(),
                 self.__output_folder_claimed(trial),
                 self.__metrics.training(),
+                self.__compile_failures_caught(),
                 self.__checkpoints.run(resume_from_checkpoint, handler, *others) as checkpoint,
                 self.__guard.running(handler, sums, bool(self.accelerator.scaler)),
                 self.__epoch_ends_agreed(),
@@ -709,6 +713,7 @@ class GaudiTrainerMixin(_Trainer):
             loop = functools.partial(super().evaluation_loop, dataloader, *positional, **keywords)
             self.__evaluation_losses = losses = EvaluationLosses()
             stack.callback(self.__evaluated.clear)
+            stack.enter_context(self.__compile_failures_caught())
             output = self.__metrics.evaluate(loop, prefix)
         if compiling.is_on(self.gaudi_plan):
             self.__follow_the_run()

@@ -200,6 +200,7 @@ def test_if_one_rank_fails_to_compile_all_go_on_in_eager_mode():
     trainer.train()
     assert read_counts().compiled_operators == before.compiled_operators
     assert trainer.gaudi_plan.mode == "eager"
+    assert not torch._dynamo.config.suppress_errors, "the user's own compiling must fail aloud"
 
 
 @pytest.mark.simulated
