@@ -10,7 +10,6 @@ from typing import Any
 import torch
 from accelerate import Accelerator, DistributedType
 from torch.utils.data import DataLoader, SequentialSampler
-from torch.utils.weak import WeakIdKeyDictionary
 
 from optimum_gaudi_ext.checkpoints.accelerator_states import SafeStates
 from optimum_gaudi_ext.checkpoints.generators import sampler_of
@@ -22,14 +21,13 @@ from optimum_gaudi_ext.parallel.cpu_group import CpuGroup
 from optimum_gaudi_ext.planning.config import GaudiConfig
 from optimum_gaudi_ext.planning.messages import GaudiError, report
 from optimum_gaudi_ext.planning.plan import Plan
-from optimum_gaudi_ext.runtime import card, launcher
+from optimum_gaudi_ext.runtime import card, launcher, moves
 from optimum_gaudi_ext.training.batches.buckets import NO_EFFECT, ShapeBuckets
 from optimum_gaudi_ext.training.distributed import engines
 from optimum_gaudi_ext.training.flags.accelerator_options import plan_accelerator
 from optimum_gaudi_ext.training.optimizer import FusedOptimizer, match_torch_adamw
 
 _SHARDING = (DistributedType.DEEPSPEED, DistributedType.FSDP)
-_moved = WeakIdKeyDictionary()  # A parameter -> the one that took its place on the card.
 
 
 class GaudiAccelerator(SafeStates, Accelerator):  # type: ignore[misc]
@@ -141,26 +139,16 @@ class GaudiAccelerator(SafeStates, Accelerator):  # type: ignore[misc]
             model.register_forward_hook(_cut_after_inference)
 
     def _move(self, model: torch.nn.Module) -> None:
-        """In lazy mode a move makes new parameters, which an earlier optimizer knows nothing of."""
-        ties, before = TiedWeights(model), dict(model.named_parameters())
+        ties = TiedWeights(model)
+        moves.note_places(model)
         model.to(self.device)
         ties.restore()
-        for name, weight in model.named_parameters():
-            if weight is not before[name]:
-                _moved[before[name]] = weight
         for optimizer in self._optimizers:
-            self._follow_moves(optimizer)
-
-    def _follow_moves(self, optimizer: torch.optim.Optimizer) -> None:
-        for group in optimizer.param_groups:
-            for index, old in enumerate(group["params"]):
-                group["params"][index] = new = _moved.get(old, old)
-                if new is not old and old in optimizer.state:
-                    optimizer.state[new] = optimizer.state.pop(old)
+            moves.follow_moves(optimizer)
 
     def prepare_optimizer(self, optimizer: Any, device_placement: Any = None) -> Any:
         if self.gaudi_plan.mode == "lazy" and not hasattr(optimizer, "_is_accelerate_prepared"):
-            self._follow_moves(optimizer)
+            moves.follow_moves(optimizer)
             optimizer.register_step_post_hook(_cut_after_step)
         return super().prepare_optimizer(optimizer, device_placement)
 

@@ -45,6 +45,7 @@ from optimum_gaudi_ext.parallel.cpu_group import CpuGroup
 from optimum_gaudi_ext.planning.config import GaudiConfig
 from optimum_gaudi_ext.planning.messages import report
 from optimum_gaudi_ext.planning.speed import SpeedFlags
+from optimum_gaudi_ext.runtime import moves
 from optimum_gaudi_ext.runtime.attributes import swapped
 from optimum_gaudi_ext.training import optimizer, search
 from optimum_gaudi_ext.training.arguments import (
@@ -222,6 +223,8 @@ class GaudiTrainerMixin(_Trainer):
         if self.gaudi_plan.uses_fp8:
             fp8.convert_linear_layers(model)
         self.__ties = weights.TiedWeights(model)
+        if self.gaudi_plan.mode == "lazy":
+            moves.note_places(model)
         self.__optimizing.read_marks(model, args.deepspeed_plugin)
         self.__planner.report(engines.prepare(model, self.accelerator, self.__flags))
         self.__ranks.sequences.prepare(model, self.__flags)
@@ -250,6 +253,8 @@ class GaudiTrainerMixin(_Trainer):
     def __restore_ties(self) -> None:
         if self.gaudi_plan.mode == "lazy":
             self.__ties.restore()
+            if self.optimizer is not None:  # The user's own is older than the move.
+                moves.follow_moves(self.optimizer)
 
     @property
     def __generates(self) -> bool:
