@@ -2,6 +2,7 @@
 
 import logging
 import sys
+from collections.abc import Mapping
 from contextlib import ExitStack, suppress
 from dataclasses import dataclass, replace
 from typing import Any
@@ -11,7 +12,7 @@ from accelerate.utils import compile_regions, has_compiled_regions
 from torch._dynamo import config as dynamo
 from torch._functorch import config as autograd
 
-from optimum_gaudi_ext.modeling.introspection import has_stock_forward, shifts_labels
+from optimum_gaudi_ext.modeling.introspection import has_stock_forward, shifts_labels, stock_model
 from optimum_gaudi_ext.modeling.registry import REPLACEMENTS
 from optimum_gaudi_ext.modeling.standing import with_obstacle
 from optimum_gaudi_ext.parallel.cpu_group import CpuGroup
@@ -91,6 +92,24 @@ def _without_a_cache(wrapped: Any, positional: Any, call: dict[str, Any]) -> Any
     is_for_a_loss = wrapped.training or "labels" in call
     has_one = any(call.get(name) is not None for name in ("cache", "past_key_values"))
     return (positional, {"use_cache": False, **call}) if is_for_a_loss and not has_one else None
+
+
+def settle_problem_type(model: Any, batch: Any) -> None:
+    """A classifier notes this in its config at its first labels, and so would compile again."""
+    labels = batch.get("labels") if isinstance(batch, Mapping) else None
+    inner = stock_model(model)
+    is_classifier = type(inner).__name__.endswith(("SequenceClassification", "ImageClassification"))
+    if (
+        is_classifier
+        and has_stock_forward(inner)
+        and torch.is_tensor(labels)
+        and inner.config.problem_type is None
+    ):
+        kind = "single" if labels.dtype in (torch.long, torch.int) else "multi"
+        is_regression = inner.config.num_labels == 1
+        inner.config.problem_type = (
+            "regression" if is_regression else f"{kind}_label_classification"
+        )
 
 
 def keep_shapes_static(buckets: int) -> None:

@@ -15,7 +15,7 @@ from torch._dynamo.utils import counters
 
 from optimum_gaudi_ext import GaudiAccelerator, GaudiError, GaudiWarning
 from optimum_gaudi_ext.simulator import read_counts
-from tests.support import architectures, tiny
+from tests.support import architectures, jobs, tiny
 from tests.support.counting import breaks, compiled_share
 
 COMPILE = {"torch_compile": True, **tiny.SGD}
@@ -124,6 +124,14 @@ def test_recomputation_draws_the_same_dropout():
     ]
     tiny.assert_same(*outcomes, tolerance=1e-6)
     assert not breaks()
+
+
+@pytest.mark.simulated
+def test_a_classifier_compiles_once():
+    flags = {**COMPILE, "shape_buckets": 1, "skip_replacements": KERNELS, "max_steps": 2}
+    (trainer := jobs.trainer("classes", **flags)).train()
+    assert read_counts().compiled_graphs == 1
+    assert trainer.model.config.problem_type == "single_label_classification"
 
 
 @pytest.mark.hpu

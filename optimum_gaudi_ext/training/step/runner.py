@@ -147,6 +147,8 @@ class StepRunner(TrainerCallback):
         if self._inference_graphs and has_static_generation(inner):
             replaying = functools.partial(inner.generate, hpu_graphs=True)
             stack.enter_context(swapped(inner, "generate", replaying))
+        if compiling.is_on(self._plan):
+            compiling.settle_problem_type(model, batch)
         if compiling.is_on(self._plan) and hasattr(inner, "generate"):
             # An engine compiles in place, and each new token would be a new shape.
             uncompiled = switches.uncompiled()(inner.generate)
