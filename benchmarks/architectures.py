@@ -129,7 +129,7 @@ def examine(mode, name):
         transformers.logging.set_verbosity(50)
         for fill_unset in (False, True):  # Some defaults leave a size unset that the model needs.
             try:
-                model = build(name, fill_unset)
+                model = (build if mode == "lazy" else shallowest)(name, fill_unset)
                 expected = losses(ORACLES[mode](model, flags))
                 assert expected.isfinite().all()
                 break
@@ -137,6 +137,24 @@ def examine(mode, name):
                 if fill_unset:
                     return name, {"Unbuilt": one_line(error)}
         return name, (in_lazy_mode if mode == "lazy" else compiled)(model, flags, expected)
+
+
+def shallowest(name, fill_unset):
+    """With fewer layers, if they are of all the same kinds. Compiling takes seconds for each."""
+
+    def kinds(model):
+        named = getattr(model.config.get_text_config(), "layer_types", None) or ()
+        return {type(module) for module in model.modules()}, set(named)
+
+    deep = build(name, fill_unset)
+    one_of_each = sorted(kinds(deep)[1])
+    for given in ({}, {"layer_types": (2 * one_of_each)[:2]}):
+        with contextlib.suppress(Exception):
+            model = build(name, fill_unset, num_hidden_layers=2, **given)
+            model(**transformers.default_data_collator(rows()[:2]))
+            if kinds(model) == kinds(deep):
+                return model
+    return deep
 
 
 def on_the_cpu(model, flags):
@@ -231,8 +249,8 @@ if __name__ == "__main__":
         tasks = 25 if mode == "compile" else 1
         with multiprocessing.get_context("fork").Pool(2, maxtasksperchild=tasks) as pool:
             results = []
-            for result in pool.imap(functools.partial(examine, mode), names):
+            for result in pool.imap_unordered(functools.partial(examine, mode), names):
                 print(mode, *result, flush=True)
                 results.append(result)
         if not options.names:
-            publish(f"architectures-{mode}", summary(mode, results))
+            publish(f"architectures-{mode}", summary(mode, sorted(results)))
