@@ -13,6 +13,10 @@ TRAINER_TESTS := tests/test_contracts.py tests/checkpoints/test_contracts.py \
 	$(addprefix tests/training/test_,trainer_on_hpu.py attention.py buckets.py metrics.py \
 	host_reads.py lazy_mode.py optimizer.py seq2seq.py) \
 	tests/training/test_same_learning.py::test_whatever_form_the_model_has
+# The Python and the torch of the Dockerfile's image, with the Transformers that it installs.
+OWNERS_PYTHON := PYTHONPATH=$(CURDIR)/.venv-5.3/newest .venv-5.3/bin/python
+COMPILE_TESTS := tests/modeling/test_compiling.py tests/simulator/test_compiler.py \
+	tests/training/test_compile_mode.py tests/cli/test_rehearse_compiled.py
 PEER_TESTS := tests/integrations/test_optimum_habana.py tests/project/test_extras.py
 TEST_ENVIRONMENTS := .venv/.dev .venv-4.55/.ready .venv-5.3/.ready .venv-peer/.ready \
 	.venv-extras/.ready
@@ -36,6 +40,7 @@ test-compat: environments
 	.venv-extras/bin/python $(PYTEST) tests/extras tests/project/test_extras.py
 	.venv-4.55/bin/python $(PYTEST) $(ARGUMENT_TESTS)
 	.venv-5.3/bin/python $(PYTEST) $(TRAINER_TESTS)
+	$(OWNERS_PYTHON) $(PYTEST) $(COMPILE_TESTS)
 
 test-long: environments
 	$(BIN)/python $(PYTEST) -m 'long and not gaudi'
@@ -111,4 +116,6 @@ format: .venv/.dev
 	test -e .venv-5.3/bin/python3.12 || rm -rf .venv-5.3
 	python=$$(scripts/find-python 3.12) && PYTHON=$$python TORCH_VERSION=2.11.0 scripts/make-venv \
 		.venv-5.3 --editable '.[peft,tensorboard,test]' 'transformers==5.3.*' 'peft<1'
+	rm -rf .venv-5.3/newest
+	.venv-5.3/bin/pip install --quiet --no-warn-conflicts --target .venv-5.3/newest transformers
 	touch $@
