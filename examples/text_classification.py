@@ -30,7 +30,6 @@ tokenizer = AutoTokenizer.from_pretrained(options.model)
 model = AutoModelForSequenceClassification.from_pretrained(
     options.model,
     dtype=torch.float32,
-    problem_type="single_label_classification",  # Else the first step sets it, and recompiles.
     id2label=dict(enumerate(map(str, labels))),
     label2id={str(label): number for number, label in enumerate(labels)},
 )

@@ -35,6 +35,8 @@ from optimum_gaudi_ext.cli.train_checks import (
 )
 from optimum_gaudi_ext.cli.train_defaults import fit_batches, frozen_dtype, loading_dtype
 from optimum_gaudi_ext.integrations.trial_reports import in_a_sweep
+from optimum_gaudi_ext.modeling import compiling
+from optimum_gaudi_ext.modeling.introspection import is_recurrent
 from optimum_gaudi_ext.modeling.loss_form import measured_loss_form
 from optimum_gaudi_ext.modeling.packing import (
     keep_records_apart,
@@ -51,6 +53,10 @@ _BUCKETS = 4
 _ONE_LENGTH = (
     "All are padded to {:,} tokens, so that the model compiles once. --shape_buckets 4 pads less, "
     "and compiles for each of four lengths."
+)
+_BY_BLOCKS = (
+    "Each kind of block is compiled once, since a graph holds every turn of a recurrent layer's "
+    "loop. --use_regional_compilation False compiles the whole model."
 )
 _OLD_SPLIT = (
     "This run was begun by release 0.1.0, so it goes on with the split of 0.1.0: the end of "
@@ -92,7 +98,7 @@ class Run:
         fit_batches(job, arguments, corpus.length)
         check_loader(arguments, corpus.rows)
         # Each shape would be compiled. A run keeps its shapes, even if it goes on in eager mode.
-        compiles = arguments.gaudi_plan.mode == "compile" and arguments.device.type == "hpu"
+        compiles = compiling.is_on(arguments.gaudi_plan)
         self._one_shape = compiles if provenance.one_shape is None else provenance.one_shape
         provenance.record(
             one_shape=self._one_shape,
@@ -145,6 +151,8 @@ class Run:
                 say(_ONE_LENGTH.format(length))
             elif "shape_buckets" not in job.given:
                 arguments.shape_buckets = _BUCKETS
+        if compiling.is_on(arguments.gaudi_plan):
+            self._fit_compiling(model, length)
         packed, sliced = shared and not obstacle, arguments.context_parallel_size > 1
         # BART's decoder takes labels that are shifted already. Label smoothing shifts them itself.
         form = measured_loss_form(model) if self._can_run else None
@@ -186,6 +194,14 @@ class Run:
             "held out."
         )
         return trainer
+
+    def _fit_compiling(self, model: Any, length: int | None) -> None:
+        arguments = self._arguments
+        if length and arguments.compile_dynamic is None:  # Evaluation may have fewer rows.
+            arguments.compile_dynamic = False
+        if is_recurrent(model) and "use_regional_compilation" not in self._job.given:
+            arguments.use_regional_compilation = True
+            self._say(_BY_BLOCKS)
 
     def _obstacle(self, model: Any) -> str | None:
         if self._arguments.flash_attention_causal_mask:

@@ -50,6 +50,12 @@ def is_encoder_decoder(model: Any) -> bool:
     return bool(getattr(getattr(model, "config", None), "is_encoder_decoder", False))
 
 
+def is_recurrent(model: Any) -> bool:
+    """Whether a language model has layers that walk along a row, with a state of their own."""
+    kinds = getattr(model.config.get_text_config(), "layer_types", None) or ()
+    return "linear_attention" in kinds or not model._supports_default_dynamic_cache()
+
+
 def shifts_labels(model: Any) -> bool:
     """Whether it is a Transformers decoder, whose loss is that of each next token."""
     inner = stock_model(model)

@@ -16,13 +16,14 @@ from optimum_gaudi_ext import GaudiTrainer, GaudiWarning
 from optimum_gaudi_ext.cli import train_flags
 from optimum_gaudi_ext.cli.main import main
 from optimum_gaudi_ext.cli.train_mode import History, choose_mode, explained, mode_flags
+from optimum_gaudi_ext.modeling.introspection import is_recurrent
 from optimum_gaudi_ext.planning.inputs import Host
 from optimum_gaudi_ext.planning.plan import make_plan
 from optimum_gaudi_ext.simulator import read_counts
 from optimum_gaudi_ext.training.flags.options import read_options
 from tests.cli.test_packing import build, make
 from tests.cli.train_jobs import as_released, interrupt, small_job, trained
-from tests.support import tiny
+from tests.support import architectures, tiny
 
 GAUDI = Host(sdk_installed=True, cards=8)
 OLD_SDK = replace(GAUDI, sdk_version=(1, 19))
@@ -156,6 +157,19 @@ def long(*values):
 def test_by_default_one_graph_trains_and_one_evaluates(kind, flags):
     save_job(kind)
     check_compiles_whole(kind, flags)
+
+
+@pytest.mark.simulated
+def test_shapes_are_static_and_a_recurrent_model_compiles_by_blocks():
+    flags = {"torch_compile": True, "skip_replacements": ["fused_rms_norm"]}
+    tiny.arguments(**flags)
+    plugin = make(build("mamba"), **flags).accelerator.state.dynamo_plugin
+    assert (plugin.dynamic, plugin.use_regional_compilation) == (False, True)
+
+
+@pytest.mark.parametrize("name", ["qwen3_5_text", "rwkv", "recurrent_gemma", "gemma3_text"])
+def test_which_models_are_recurrent(name):
+    assert is_recurrent(architectures.build(name)) == (name != "gemma3_text")
 
 
 @pytest.fixture
