@@ -223,7 +223,10 @@ def test_they_compile_whole_and_once_for_each_shape(kind, flags, models):
     found, graphs, shapes = compiled(kind, **flags)
     assert graphs == models * shapes <= models * (2 if kind == "GRPO" else flags["shape_buckets"])
     flags = {name: value for name, value in flags.items() if name != "shape_buckets"}
-    assert_same(found, logs(make(kind, ours=False, **flags)))
+    expected = logs(make(kind, ours=False, **flags))
+    for log in (*found, *expected):
+        del log["num_tokens"]  # With no mask, TRL counts a bucket's padding too.
+    assert_same(found, expected)
 
 
 def reads_of_the_rest(kind):

@@ -50,7 +50,7 @@ def is_balanced(model: Any) -> bool:
 
 def keep_gradient(model: torch.nn.Module, fp8: bool) -> None:
     """A reentrant checkpoint's first pass has no gradients, and the loss is taken from that."""
-    for layer in map(vars, modules_of(model)):
+    for layer in (vars(module) for module in modules_of(model)):
         if not (layer.get("gradient_checkpointing") and (recompute := layer.get(_RECOMPUTE))):
             continue
         if not fp8 and getattr(recompute, "keywords", {}).get("use_reentrant") is False:

@@ -9,6 +9,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
+from optimum_gaudi_ext.modeling.host_copies import surely_labelled
 from optimum_gaudi_ext.modeling.introspection import (
     IGNORED_LABEL,
     dry_run,
@@ -19,7 +20,6 @@ from optimum_gaudi_ext.parallel.fast_ddp import average_gradients
 from optimum_gaudi_ext.runtime.attributes import swapped
 from optimum_gaudi_ext.training.distributed.context_parallel import ContextParallel
 from optimum_gaudi_ext.training.distributed.rows import RowSharing
-from optimum_gaudi_ext.training.loss.labels import may_lack_labels
 
 
 @dataclass(frozen=True)
@@ -133,7 +133,7 @@ class RankBalance:
         if (
             torch.is_tensor(count)
             and not loss.is_split
-            and (count.is_cpu or may_lack_labels(batch))
+            and (count.is_cpu or not surely_labelled(_labels_of(batch)) or "shift_labels" in batch)
         ):
             count = count.clamp(min=1)
         is_mean = (count is None or loss.declared_sum is False) and loss.is_mean_of_rows

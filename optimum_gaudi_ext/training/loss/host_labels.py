@@ -6,11 +6,9 @@ from typing import Any
 
 import torch
 from accelerate import data_loader
-from torch.utils.weak import WeakTensorKeyDictionary
 
+from optimum_gaudi_ext.modeling.host_copies import note_move
 from optimum_gaudi_ext.runtime.attributes import swapped
-
-_originals: Any = WeakTensorKeyDictionary()  # Labels on the card -> their version, and the host's.
 
 
 @contextmanager
@@ -23,16 +21,8 @@ def originals_kept() -> Iterator[None]:
         moved = move(batch, *positional, **keywords)
         for name in before.keys() & {"labels", "shift_labels"}:
             if torch.is_tensor(labels := moved[name]) and labels is not before[name]:
-                _originals[labels] = (labels._version, before[name])
+                note_move(before[name], labels)
         return moved
 
     with swapped(data_loader, "send_to_device", noting):
         yield
-
-
-def on_the_host(labels: torch.Tensor) -> torch.Tensor:
-    """`labels` themselves, unless a loader moved them and nothing has written to them since."""
-    if labels.is_cpu:
-        return labels
-    version, original = _originals.get(labels, (None, labels))
-    return labels if version is None or version != labels._version else original

@@ -6,8 +6,8 @@ from typing import Any
 
 import torch
 
+from optimum_gaudi_ext.modeling.host_copies import on_the_host
 from optimum_gaudi_ext.modeling.introspection import IGNORED_LABEL
-from optimum_gaudi_ext.training.loss.host_labels import on_the_host
 
 
 def predicted_labels(batch: Any, shifts: bool, anywhere: bool = False) -> torch.Tensor | None:
@@ -36,12 +36,6 @@ def has_labels(batch: Any, shifts: bool) -> torch.Tensor | None:
     """None if it has none of the kind that can be ignored."""
     labels = predicted_labels(batch, shifts, anywhere=True)
     return None if labels is None or labels.is_floating_point() else (labels != IGNORED_LABEL).any()
-
-
-def may_lack_labels(batch: Any) -> bool:
-    """As far as the host knows."""
-    labels = predicted_labels(batch, shifts=True, anywhere=True)
-    return labels is None or not (labels.is_cpu and (labels != IGNORED_LABEL).any())
 
 
 def zero_if_unlabelled(loss: torch.Tensor, batch: Any, shifts: bool) -> torch.Tensor:
