@@ -3,6 +3,7 @@
 import copy
 from contextlib import suppress
 from dataclasses import replace
+from types import MethodType
 from typing import Any
 
 import torch
@@ -15,10 +16,7 @@ def matches(layer: torch.nn.Module) -> bool:
 
 
 def forward(self: Any, *positional: Any, **keywords: Any) -> Any:
-    for name, exact in self.fp32_frequencies.items():
-        held = getattr(self, name)
-        if held.dtype != torch.float32:  # DeepSpeed and --bf16_full_eval cast buffers too.
-            setattr(self, name, exact.to(held.device))
+    _restore(self)  # FSDP casts buffers by itself.
     with torch.autocast("hpu", enabled=False):  # The user's own lists may name `mul` or `cos`.
         given = (
             (*positional, keywords["position_ids"]) if "position_ids" in keywords else positional
@@ -27,6 +25,20 @@ def forward(self: Any, *positional: Any, **keywords: Any) -> Any:
         if is_usual and torch.is_tensor(given[1]) and given[1].dim() == 2:
             return _plain(self, *given)
         return type(self).forward(self, *positional, **keywords)
+
+
+def _restore(layer: Any) -> None:
+    for name, exact in layer.fp32_frequencies.items():
+        held = getattr(layer, name)
+        if held.dtype != torch.float32:
+            setattr(layer, name, exact.to(held.device))
+
+
+def _apply(self: Any, *positional: Any, **keywords: Any) -> Any:
+    """Each cast of a model comes here. Undone only in `forward`, it would compile that twice."""
+    type(self)._apply(self, *positional, **keywords)
+    _restore(self)
+    return self
 
 
 def _plain(self: Any, x: torch.Tensor, positions: torch.Tensor) -> tuple[torch.Tensor, ...]:
@@ -62,8 +74,16 @@ def apply(layer: Any) -> None:
             }
     exact = {k: v.clone() for k, v in held.items() if v.dtype == torch.float32 and not v.is_meta}
     layer.fp32_frequencies = getattr(layer, "fp32_frequencies", {}) | exact
+    _restore(layer)
+    layer._apply = MethodType(_apply, layer)
     layer.has_plain_angles = _has_plain_angles(layer)
     _NEW_FORWARD.apply(layer)
+
+
+def undo(layer: Any) -> None:
+    if getattr(vars(layer).get("_apply"), "__func__", None) is _apply:
+        del layer._apply
+    _NEW_FORWARD.undo(layer)
 
 
 def _frequencies(layer: torch.nn.Module) -> dict[str, torch.Tensor]:
@@ -72,4 +92,4 @@ def _frequencies(layer: torch.nn.Module) -> dict[str, torch.Tensor]:
 
 
 _NEW_FORWARD = forward_replacement("fp32_rotary_angles", matches, forward, is_kernel=False)
-FP32_ROTARY_ANGLES = replace(_NEW_FORWARD, apply=apply)
+FP32_ROTARY_ANGLES = replace(_NEW_FORWARD, apply=apply, undo=undo)
