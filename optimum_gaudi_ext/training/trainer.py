@@ -37,7 +37,11 @@ from optimum_gaudi_ext.modeling import (
 )
 from optimum_gaudi_ext.modeling.generation import static_cache_settings
 from optimum_gaudi_ext.modeling.generation_config import any_generation_config_saved
-from optimum_gaudi_ext.modeling.introspection import is_encoder_decoder, stock_model
+from optimum_gaudi_ext.modeling.introspection import (
+    has_stock_forward,
+    is_encoder_decoder,
+    stock_model,
+)
 from optimum_gaudi_ext.modeling.loss_form import LossForm, loss_form
 from optimum_gaudi_ext.modeling.packing import may_be_packed
 from optimum_gaudi_ext.modeling.versions import require_trainer_support
@@ -476,6 +480,8 @@ class GaudiTrainerMixin(_Trainer):
             routers.keep_gradient(self.model, self.gaudi_plan.uses_fp8)
         if self.__flags.use_regional_compilation:
             walks.start_training(self.model)  # The step tells only the compiled copy.
+        if self.gaudi_plan.mode == "compile" and self.__padding_is_unseen:
+            self.__steps.masks.add_if_right_padded(inputs)
         takes_count, place = self.model_accepts_loss_kwargs, self.__steps.micro_batch
         with (
             self.__records_kept_apart(model, inputs) as inputs,
@@ -517,6 +523,19 @@ class GaudiTrainerMixin(_Trainer):
         """TRL's trainers turn it on, and weight it, themselves."""
         is_on: bool | None = getattr(self, "aux_loss_enabled", None)
         return routers.is_balanced(self.model) if is_on is None else is_on
+
+    @property
+    def __padding_is_unseen(self) -> bool:
+        """Whether nothing but a decoder's loss over the real tokens comes of a step."""
+        loss = self.__loss(self.model)
+        return (
+            self.gaudi_plan.device == "hpu"
+            and not self.__flags.flash_attention_causal_mask
+            and loss.reads_no_logits
+            and not (loss.is_split or self.__has_router_loss)
+            and has_stock_forward(self.model)
+            and self.__form.shifts
+        )
 
     @property
     def __step_is_cut(self) -> bool:

@@ -9,6 +9,7 @@ from transformers import TrainerCallback
 
 from optimum_gaudi_ext import GaudiTrainer
 from optimum_gaudi_ext.modeling.rotary_angles import FP32_ROTARY_ANGLES
+from optimum_gaudi_ext.runtime import card
 from optimum_gaudi_ext.simulator import read_counts
 from tests.support import architectures, tiny
 
@@ -23,6 +24,18 @@ def test_a_lazy_mixtral_takes_fewer_operators_than_optimum_habanas():
     flags = {"use_lazy_mode": True, "pure_bf16": True, "logging_steps": 9}
     tiny.trainer(model, options={"callbacks": [Count()]}, **flags).train()
     assert ends[-1] - ends[-2] < 145  # What `make bench` counts for theirs, with no padding.
+
+
+@pytest.mark.hpu
+@pytest.mark.parametrize("side", ["right", "left"])
+def test_compile_mode_makes_no_mask_for_padding_on_the_right(side):
+    options = tiny.causal_options(side)
+    trainer = tiny.trainer(tiny.model("llama"), options=options, torch_compile=True, **tiny.SGD)
+    spy = mock.patch.object(card, "fused_attention", wraps=card.fused_attention)
+    with torch.compiler.set_stance("force_eager"), spy as kernel:
+        found = tiny.outcome(trainer)
+    assert {call.args[3] is None for call in kernel.mock_calls} == {side == "right"}
+    tiny.assert_same(found, tiny.on_cpu(tiny.model("llama"), options, **tiny.SGD), tolerance=1e-4)
 
 
 @pytest.mark.hpu

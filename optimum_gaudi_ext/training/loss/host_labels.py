@@ -1,4 +1,4 @@
-"""Counts labels on the host, where they came from, and so with no operator on the card."""
+"""Finds labels and masks on the host, where they came from, to look at them for free."""
 
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
@@ -19,7 +19,7 @@ def originals_kept() -> Iterator[None]:
     def noting(batch: Any, *positional: Any, **keywords: Any) -> Any:
         before = dict(batch) if isinstance(batch, Mapping) else {}  # Some move in place.
         moved = move(batch, *positional, **keywords)
-        for name in before.keys() & {"labels", "shift_labels"}:
+        for name in before.keys() & {"labels", "shift_labels", "attention_mask"}:
             if torch.is_tensor(labels := moved[name]) and labels is not before[name]:
                 note_move(before[name], labels)
         return moved

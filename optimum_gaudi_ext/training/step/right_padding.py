@@ -13,6 +13,9 @@ from transformers.trainer_callback import TrainerCallback
 from optimum_gaudi_ext.modeling.attention import right_padded
 from optimum_gaudi_ext.modeling.introspection import IGNORED_LABEL, is_encoder_decoder
 from optimum_gaudi_ext.planning.messages import GaudiError, report
+from optimum_gaudi_ext.training.loss.host_labels import on_the_host
+
+_PLAIN_BATCH = {"input_ids", "attention_mask", "labels"}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -25,13 +28,7 @@ class RequireRightPadding:
     def __call__(self, rows: Any) -> Any:
         batch = self.collate(rows)
         mask = _mask_of(batch, self.mask_key)
-        if mask is None:
-            return batch
-        after_padding, labels = mask[:, :-1] == 0, batch.get("labels")
-        wrong = after_padding & (mask[:, 1:] != 0)
-        if torch.is_tensor(labels) and labels.shape == mask.shape:
-            wrong |= after_padding & (labels[:, 1:] != IGNORED_LABEL)
-        if wrong.any():
+        if mask is not None and _follows_padding(mask, batch.get("labels")):
             raise GaudiError(
                 "--flash_attention_causal_mask needs batches that are padded on the right, with "
                 "-100 as the padding's label. Pad that way, or drop the flag."
@@ -44,7 +41,7 @@ class RightPaddedMasks(TrainerCallback):
 
     def __init__(self) -> None:
         self._key = "attention_mask"
-        self._checks_the_loader = False
+        self._checks_the_loader = self._met_other_padding = False
         self._known: list[tuple[torch.Tensor, int]] = []
 
     def on_train_begin(self, args: Any, *_: Any, **given: Any) -> None:
@@ -74,6 +71,17 @@ class RightPaddedMasks(TrainerCallback):
         if (mask := _mask_of(batch, self._key)) is not None:
             self._known.append((mask, mask._version))
 
+    def add_if_right_padded(self, batch: Any) -> None:
+        """Without the flag. After one batch that is not, none is taken: each form would compile."""
+        mask = _mask_of(batch, "attention_mask")
+        if mask is None or self._met_other_padding or batch.keys() != _PLAIN_BATCH:
+            return
+        mask, labels = on_the_host(mask), on_the_host(batch["labels"])
+        if mask.is_cpu and labels.is_cpu and labels.shape == mask.shape:
+            self._met_other_padding = _follows_padding(mask, labels)
+            if not self._met_other_padding:
+                self.add(batch)
+
     def forget(self, batch: Any) -> None:
         mask = _mask_of(batch, self._key)
         self._known = [entry for entry in self._known if entry[0] is not mask]
@@ -97,6 +105,15 @@ class RightPaddedMasks(TrainerCallback):
             hooks.enter_context(model.register_forward_pre_hook(before, with_kwargs=True))
             hooks.enter_context(model.register_forward_hook(lambda *_: call.close()))
             yield
+
+
+def _follows_padding(mask: torch.Tensor, labels: Any) -> bool:
+    """Whether a real token does, or a label."""
+    after_padding = mask[:, :-1] == 0
+    wrong = after_padding & (mask[:, 1:] != 0)
+    if torch.is_tensor(labels) and labels.shape == mask.shape:
+        wrong |= after_padding & (labels[:, 1:] != IGNORED_LABEL)
+    return bool(wrong.any())
 
 
 def _mask_of(batch: Any, key: str) -> torch.Tensor | None:
