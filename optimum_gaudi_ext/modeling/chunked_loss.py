@@ -143,15 +143,19 @@ class _Head:
         return getattr(self._head, name)
 
     def __call__(self, hidden: torch.Tensor) -> Any:
-        head, width = self._head, hidden.shape[-1]
-        tokens, trains = (
-            hidden.numel() // width,
-            torch.is_grad_enabled() and head.weight.requires_grad,
-        )
-        too_few = trains and tokens < LEAST_TOKENS_BY_WIDTH * width
-        if hidden.device.type != "hpu" or 4 * tokens * self._vocabulary < LEAST_BYTES or too_few:
-            return head(hidden)
-        return Logits(head, hidden, self._vocabulary, product_dtype(hidden))
+        head, vocabulary = self._head, self._vocabulary
+        # As a result of a graph, even small logits are cast, and get a gradient of zeros.
+        is_result = torch.compiler.is_compiling() and torch.is_grad_enabled()
+        if hidden.device.type == "hpu" and (is_result or _repays_chunks(head, hidden, vocabulary)):
+            return Logits(head, hidden, vocabulary, product_dtype(hidden))
+        return head(hidden)
+
+
+def _repays_chunks(head: Any, hidden: torch.Tensor, vocabulary: int) -> bool:
+    width = hidden.shape[-1]
+    tokens, trains = hidden.numel() // width, torch.is_grad_enabled() and head.weight.requires_grad
+    too_few = trains and tokens < LEAST_TOKENS_BY_WIDTH * width
+    return not (4 * tokens * vocabulary < LEAST_BYTES or too_few)
 
 
 def _head_forward(self: Any, hidden: torch.Tensor, instead: Any = None) -> Any:
@@ -168,11 +172,14 @@ def _loss(
     shift_labels: Any = None,
     **_: Any,
 ) -> Any:
-    if not isinstance(logits, Logits) or logits.whole is not None:
-        given = (labels, vocab_size, num_items_in_batch, ignore_index, shift_labels)
-        return ForCausalLMLoss(_computed(logits), *given)
     if shift_labels is None:
         shift_labels = torch.nn.functional.pad(labels[..., 1:], (0, 1), value=ignore_index)
+    is_promise = isinstance(logits, Logits) and logits.whole is None
+    if is_promise and not _repays_chunks(logits.head, logits.hidden, logits.shape[-1]):
+        logits, is_promise = logits.finished(logits.head(logits.hidden)), False
+    if not is_promise:
+        given = (labels, vocab_size, num_items_in_batch, ignore_index, shift_labels)
+        return ForCausalLMLoss(_computed(logits), *given)
     targets, project = shift_labels.flatten(), logits.head.own_forward
     runs(NAME, None)
 
