@@ -13,6 +13,7 @@ from types import MethodType
 from typing import Any
 
 import torch
+from torch.nn import Linear
 from torch.utils import _pytree
 from torch.utils.checkpoint import checkpoint
 from transformers.loss.loss_utils import ForCausalLMLoss
@@ -136,8 +137,8 @@ def _computed(values: Any) -> Any:
 class _Head:
     """Stands where the model looks for its head."""
 
-    def __init__(self, head: Any, vocabulary: int) -> None:
-        self._head, self._vocabulary = head, vocabulary
+    def __init__(self, head: Any, vocabulary: int, may_be_read: bool) -> None:
+        self._head, self._vocabulary, self._may_be_read = head, vocabulary, may_be_read
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self._head, name)
@@ -145,8 +146,8 @@ class _Head:
     def __call__(self, hidden: torch.Tensor) -> Any:
         head, vocabulary = self._head, self._vocabulary
         # As a result of a graph, even small logits are cast, and get a gradient of zeros.
-        is_result = torch.compiler.is_compiling() and torch.is_grad_enabled()
-        if hidden.device.type == "hpu" and (is_result or _repays_chunks(head, hidden, vocabulary)):
+        spares = torch.compiler.is_compiling() and torch.is_grad_enabled() and not self._may_be_read
+        if hidden.device.type == "hpu" and (spares or _repays_chunks(head, hidden, vocabulary)):
             return Logits(head, hidden, vocabulary, product_dtype(hidden))
         return head(hidden)
 
@@ -208,7 +209,7 @@ def _loss(
     return total / torch.as_tensor(num_items_in_batch, device=total.device)
 
 
-def obstacle(model: Any) -> str | None:
+def obstacle(model: Any, may_be_read: bool = False) -> str | None:
     """What has come in the way since the replacement was applied."""
     inner = stock_model(model)
     if inner is None:
@@ -217,6 +218,8 @@ def obstacle(model: Any) -> str | None:
         return "the language model is a part of another"
     if inner.loss_function is not ForCausalLMLoss:
         return "the model has a loss function of your own"
+    if may_be_read and type(getattr(inner.lm_head, "_orig_mod", inner.lm_head)) is not Linear:
+        return "the head is adapted or quantized"  # It could not be run later as it was.
     # A hook might keep the logits, or hand them to code that takes nothing but a tensor.
     modules = (model, inner, *inner.lm_head.modules())
     hooks = (hook for module in modules for hook in module._forward_hooks.values())
@@ -237,17 +240,17 @@ def _sources_of_every_modules_hooks() -> set[str]:
 
 @contextmanager
 def logits_unneeded(
-    model: Any, wrapped: Any, cuts_graphs: bool, obstacle: Any = obstacle
+    model: Any, wrapped: Any, cuts_graphs: bool, may_be_read: bool = False
 ) -> Iterator[None]:
-    """Around a call of `wrapped`, of which only the loss is used."""
-    inner = stock_model(model)
-    vocabulary = getattr(inner, "chunked_loss_vocabulary", None)
-    if not vocabulary or ((why := obstacle(model)) and not runs(NAME, why)):
+    """Around a call of `wrapped`, of which only the loss is used, or is known to be."""
+    vocabulary = getattr(stock_model(model), "chunked_loss_vocabulary", None)
+    if not vocabulary or ((why := obstacle(model, may_be_read)) and not runs(NAME, why)):
         yield
         return
     inner = outermost_stock_model(wrapped)  # Regional compilation runs a copy.
     head = inner.lm_head
-    vars(inner)["lm_head"], vars(head)["own_forward"] = _Head(head, vocabulary), head.forward
+    vars(inner)["lm_head"] = _Head(head, vocabulary, may_be_read)
+    vars(head)["own_forward"] = head.forward
     try:
         with (
             swapped(inner, "_loss_function", functools.partial(_loss, cuts_graphs)),

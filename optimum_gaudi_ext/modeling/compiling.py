@@ -3,7 +3,7 @@
 import logging
 import sys
 from collections.abc import Mapping
-from contextlib import ExitStack, suppress
+from contextlib import ExitStack
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -12,6 +12,7 @@ from accelerate.utils import compile_regions, has_compiled_regions
 from torch._dynamo import config as dynamo
 from torch._functorch import config as autograd
 
+from optimum_gaudi_ext.modeling import untraceable
 from optimum_gaudi_ext.modeling.introspection import has_stock_forward, shifts_labels, stock_model
 from optimum_gaudi_ext.modeling.registry import REPLACEMENTS
 from optimum_gaudi_ext.modeling.standing import with_obstacle
@@ -52,14 +53,7 @@ def configure(buckets: int = 0, limit: int | None = None) -> None:
     _set(dynamo, skip_nnmodule_hook_guards=False)
     # Transformers collects a router's logits through hooks, within the recomputed layers.
     _set(dynamo, skip_fwd_side_effects_in_bwd_under_checkpoint=True)
-    # It installs them at their first use, under a lock. This has dynamo do so as it traces.
-    with suppress(ImportError):
-        from transformers.utils.output_capturing import maybe_install_capturing_hooks
-
-        torch.compiler.assume_constant_result(maybe_install_capturing_hooks)
-    # Its notes on a config, such as "use_cache is incompatible with...", would each be a break.
-    once = (getattr(logging.Logger, name, None) for name in ("warning_once", "info_once"))
-    getattr(dynamo, "ignore_logger_methods", set()).update(filter(None, once))
+    untraceable.set_aside()
     _set(autograd, force_non_lazy_backward_lowering=True)  # Later, a failure would be too late.
     vars(_DYNAMOS_LOG)["warning"] = _note_trouble  # A handler would hear nothing of a muted log.
 

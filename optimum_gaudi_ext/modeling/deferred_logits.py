@@ -13,7 +13,6 @@ from torch.utils import _pytree
 
 from optimum_gaudi_ext.modeling import chunked_loss
 from optimum_gaudi_ext.modeling.chunked_loss import Logits
-from optimum_gaudi_ext.modeling.introspection import stock_model
 from optimum_gaudi_ext.planning.messages import GaudiError
 
 _KNOWN_BEFOREHAND = {
@@ -39,7 +38,7 @@ class DeferredLogits(torch.Tensor):
             return function(*given, **(named or {}))
 
     @classmethod
-    def __torch_dispatch__(cls, function: Any, _: Any, given: Any = (), named: Any = None) -> Any:  # type: ignore[override]
+    def __torch_dispatch__(cls, function: Any, _: Any, given: Any = (), named: Any = None) -> Any:
         given, named = _pytree.tree_map_only(cls, lambda x: x.computed(), (given, named or {}))
         return function(*given, **named)
 
@@ -78,14 +77,6 @@ def _deferred(promise: Logits) -> torch.Tensor:
     return logits
 
 
-def obstacle(model: Any) -> str | None:
-    if why := chunked_loss.obstacle(model):
-        return why
-    head = stock_model(model).lm_head
-    is_plain = type(getattr(head, "_orig_mod", head)) is torch.nn.Linear
-    return None if is_plain else "the head is adapted or quantized"
-
-
 def install(wrapped: torch.nn.Module, cuts_graphs: bool) -> None:
     """Hooks on the outermost wrapper, so that they are not compiled."""
     if _after not in wrapped._forward_hooks.values():
@@ -100,7 +91,7 @@ def _before(cuts_graphs: bool, wrapped: Any, _: Any, batch: dict[str, Any]) -> N
     if batch.get("labels") is not None:
         model = getattr(wrapped, "_orig_mod", wrapped)
         model = getattr(model, "module", model)  # Below DDP or DeepSpeed.
-        call.enter_context(chunked_loss.logits_unneeded(model, wrapped, cuts_graphs, obstacle))
+        call.enter_context(chunked_loss.logits_unneeded(model, wrapped, cuts_graphs, True))
 
 
 def _after(_: Any, __: Any, output: Any) -> Any:

@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from optimum_gaudi_ext.modeling import attention, self_check, standing
+from optimum_gaudi_ext.modeling import attention, self_check, shared_work, standing
 from optimum_gaudi_ext.modeling.introspection import stock_models
 from optimum_gaudi_ext.modeling.quantized import check_quantization
 from optimum_gaudi_ext.modeling.registry import REPLACEMENTS
@@ -40,6 +40,7 @@ def prepare_model(
         return plan, []
     check_quantization(model, plan)
     make_room_for(model)
+    shared_work.models.update({id(inner): inner for inner in stock_models(model)})
     no_kernels, rows, left_out = _why_no_kernels(plan, attn_implementation), [], []
     layers, dtypes = list(_layers(model)), {weight.dtype for weight in model.parameters()}
     mode = "eager" if plan.compile_backend == "eager" else plan.mode

@@ -5,7 +5,6 @@ import functools
 from collections.abc import Iterator
 from types import MethodType
 from typing import Any
-from weakref import WeakValueDictionary
 
 import torch
 from transformers.loss.loss_utils import LOSS_MAPPING
@@ -13,11 +12,11 @@ from transformers.modeling_utils import PreTrainedModel
 
 from optimum_gaudi_ext.modeling.introspection import IGNORED_LABEL
 from optimum_gaudi_ext.modeling.replacement import Example, Replacement, samples
+from optimum_gaudi_ext.modeling.shared_work import models, while_tracing
 from optimum_gaudi_ext.runtime import card
 
 _STOCK_CTC: Any = LOSS_MAPPING.get("ForCTC")  # Older releases have it within each model.
 _ZERO, _EMBEDDING, _STATE = range(3)
-_models: WeakValueDictionary[int, Any] = WeakValueDictionary()
 
 
 def ctc_loss(
@@ -67,24 +66,19 @@ def _mask_hidden_states(
 ) -> Any:
     if states.device.type != "hpu" or not (self.training or mask_time_indices is not None):
         return type(self)._mask_hidden_states(self, states, mask_time_indices, attention_mask)
-    _remember(self)
-    draw = _as_an_operator if torch.compiler.is_compiling() else _sources
-    sources = draw(id(self), states.detach(), mask_time_indices, attention_mask)
+    given = (states.detach(), mask_time_indices, attention_mask)
+    if torch.compiler.is_compiling() and _is_known(id(self)):
+        sources = _as_an_operator(id(self), *given)
+    else:
+        sources = _sources(self, *given)
     if hasattr(self, "masked_spec_embed"):
         states = torch.where(sources == _EMBEDDING, self.masked_spec_embed.to(states.dtype), states)
     return states.masked_fill(sources == _ZERO, 0)
 
 
-def _remember(model: Any) -> bool:
-    _models[id(model)] = model
-    return True
-
-
-def _sources(
-    model: int, states: torch.Tensor, spans: torch.Tensor | None, mask: torch.Tensor | None
-) -> torch.Tensor:
+def _sources(model: Any, states: torch.Tensor, spans: Any, mask: Any) -> torch.Tensor:
     """The stock method draws the spans, on a CPU tensor that then says where each value is from."""
-    stand_in = copy.copy(_models[model])
+    stand_in = copy.copy(model)
     stand_in._parameters = {"masked_spec_embed": torch.tensor(_EMBEDDING)}
     masks = (None if given is None else given.cpu() for given in (spans, mask))
     sources = stand_in.__class__._mask_hidden_states(
@@ -93,9 +87,19 @@ def _sources(
     return torch.as_tensor(sources).to(states.device)
 
 
-# A graph can hold NumPy's random draws only as an operator, which takes no module.
-torch.compiler.assume_constant_result(_remember)
-_as_an_operator = torch.library.custom_op("gaudi_ext::spec_augment", _sources, mutates_args=())
+@while_tracing
+def _is_known(model: int) -> bool:
+    return model in models
+
+
+@torch.library.custom_op("gaudi_ext::spec_augment", mutates_args=())
+def _as_an_operator(
+    model: int, states: torch.Tensor, spans: torch.Tensor | None, mask: torch.Tensor | None
+) -> torch.Tensor:
+    """A graph can hold NumPy's random draws in no other way."""
+    return _sources(models[model], states, spans, mask)
+
+
 _as_an_operator.register_fake(lambda _, like, *__: like.new_empty(like.shape, dtype=torch.int8))
 
 

@@ -3,8 +3,7 @@
 import logging
 from dataclasses import replace
 
-import torch
-
+from optimum_gaudi_ext.modeling.shared_work import while_tracing
 from optimum_gaudi_ext.planning.messages import speaks_for_its_machine
 from optimum_gaudi_ext.planning.plan import Plan
 
@@ -13,13 +12,11 @@ _NOWHERE, _IN_PART = "stands down: ", "applied, but stands down where "
 _calls: dict[str, dict[str | None, None]] = {}  # By replacement, each obstacle, or None if it ran.
 
 
+@while_tracing
 def runs(name: str, obstacle: str | None) -> bool:
     """A replacement asks this at each call on the HPU, with what is in its way."""
     _calls.setdefault(name, {})[obstacle] = None
     return obstacle is None
-
-
-torch.compiler.assume_constant_result(runs)  # Dynamo calls it as it traces, and adds no node.
 
 
 def forget_calls() -> None:

@@ -122,7 +122,7 @@ class GaudiAccelerator(SafeStates, Accelerator):  # type: ignore[misc]
         if not self._on_hpu or not chunked_loss.is_applied_within(model):
             return
         zero3 = getattr(self.deepspeed_plugin, "zero_stage", None) == 3
-        why = deferred_logits.obstacle(model)
+        why = chunked_loss.obstacle(model, may_be_read=True)
         if zero3 or self.distributed_type == DistributedType.FSDP:
             why = "the head is sharded, and a loop may read the logits at any time"
         self.gaudi_plan = standing.with_obstacle(self.gaudi_plan, chunked_loss.NAME, why)

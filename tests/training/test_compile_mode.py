@@ -42,7 +42,8 @@ def test_results_and_saved_names_are_those_of_an_uncompiled_run(flag):
 @pytest.mark.hpu
 @pytest.mark.parametrize(("steps", "compiles"), [(1, False), (2, True)])
 def test_the_first_micro_batch_can_run_uncompiled(steps, compiles):
-    tiny.trainer(**COMPILE, compile_from_sec_iteration=True, max_steps=steps).train()
+    flags = {"compile_from_sec_iteration": True, "max_steps": steps}
+    tiny.trainer(Regression(), **COMPILE, **flags).train()
     assert bool(counters["stats"]["unique_graphs"]) == compiles
 
 

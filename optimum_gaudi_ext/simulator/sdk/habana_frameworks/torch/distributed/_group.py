@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 import torch.distributed as dist
+from torch._compile import _disable_dynamo
 
 from habana_frameworks.torch import _device
 
@@ -15,7 +16,7 @@ _REDUCTIONS = (dist.ReduceOp.SUM, dist.ReduceOp.MIN, dist.ReduceOp.MAX)
 
 def _native(method: Callable[..., Any]) -> Callable[..., Any]:
     """On a card the group is native code, which dynamo never enters."""
-    hidden: Callable[..., Any] = torch._disable_dynamo(method)
+    hidden: Callable[..., Any] = _disable_dynamo(method)
     return hidden
 
 
