@@ -11,9 +11,9 @@ from torch.utils.data import DataLoader
 from transformers.trainer_callback import TrainerCallback
 
 from optimum_gaudi_ext.modeling.attention import right_padded
+from optimum_gaudi_ext.modeling.host_copies import on_the_host
 from optimum_gaudi_ext.modeling.introspection import IGNORED_LABEL, is_encoder_decoder
 from optimum_gaudi_ext.planning.messages import GaudiError, report
-from optimum_gaudi_ext.training.loss.host_labels import on_the_host
 
 _PLAIN_BATCH = {"input_ids", "attention_mask", "labels"}
 
