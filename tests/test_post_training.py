@@ -264,6 +264,21 @@ def test_on_two_ranks_grpo_reads_no_more():
 
 
 @pytest.mark.hpu
+@pytest.mark.parametrize("method", ["_generate", "compute_loss"])
+def test_any_override_sees_the_card_and_the_metrics(method):
+    trainer, seen = make("GRPO", max_steps=1), []
+
+    def override(self, *given, **named):
+        result = getattr(type(self).__base__, method)(self, *given, **named)
+        seen.append((self.accelerator.device.type, len(self._metrics["train"]["entropy"])))
+        return result
+
+    trainer.__class__ = type("Own", (type(trainer),), {method: override})
+    trainer.train()
+    assert seen[0] == ("hpu", int(method == "compute_loss"))
+
+
+@pytest.mark.hpu
 def test_an_override_that_scores_completions_has_them_on_the_card():
     trainer = make("GRPO", max_steps=1)
 

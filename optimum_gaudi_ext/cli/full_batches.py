@@ -4,8 +4,10 @@ from typing import Any
 
 from torch.nn.functional import pad
 
+from optimum_gaudi_ext.modeling.host_copies import note_move, on_the_host
 from optimum_gaudi_ext.modeling.introspection import IGNORED_LABEL
 from optimum_gaudi_ext.training.trainer import GaudiTrainer
+from optimum_gaudi_ext.training.traits import TrainerTraits
 
 
 class FullBatchTrainer(GaudiTrainer):
@@ -14,6 +16,7 @@ class FullBatchTrainer(GaudiTrainer):
     By then the rows have been counted, and shared out among the ranks.
     """
 
+    gaudi_traits = TrainerTraits(fills_batches=True)
     _rows = 0
 
     def training_step(self, *positional: Any, **keywords: Any) -> Any:
@@ -32,7 +35,11 @@ class FullBatchTrainer(GaudiTrainer):
         batch = super()._prepare_inputs(inputs)
         if (missing := self._rows - len(batch["input_ids"])) <= 0:
             return batch
-        return {
-            key: pad(rows, (0, 0, 0, missing), value=IGNORED_LABEL if key == "labels" else 0)
-            for key, rows in batch.items()
-        }
+        filled = {}
+        for key, rows in batch.items():
+            filler = IGNORED_LABEL if key == "labels" else 0
+            original = pad(on_the_host(rows), (0, 0, 0, missing), value=filler)
+            filled[key] = original.to(rows.device)
+            if original.is_cpu and not rows.is_cpu:  # By that copy, its padding is known.
+                note_move(original, filled[key])
+        return filled

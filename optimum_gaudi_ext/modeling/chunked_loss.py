@@ -26,6 +26,7 @@ from optimum_gaudi_ext.modeling.introspection import (
     stock_model,
     stock_models,
 )
+from optimum_gaudi_ext.modeling.own_code import any_is_own, runs_own_code
 from optimum_gaudi_ext.modeling.replacement import Replacement
 from optimum_gaudi_ext.modeling.standing import runs
 from optimum_gaudi_ext.runtime import card
@@ -37,7 +38,6 @@ LEAST_BYTES = 256 * 2**20
 LEAST_TOKENS_BY_WIDTH = 1
 _MOST_BYTES_IN_A_CHUNK = 512 * 2**20
 _LEAST_CHUNKS = 12  # The stock loss holds about three times its logits.
-_READ_NO_LOGITS = ("deepspeed.", "torch.distributed.", "optimum_gaudi_ext.")
 NAME = "chunked_loss"
 
 
@@ -218,24 +218,13 @@ def obstacle(model: Any, may_be_read: bool = False) -> str | None:
         return "the language model is a part of another"
     if inner.loss_function is not ForCausalLMLoss:
         return "the model has a loss function of your own"
-    if may_be_read and type(getattr(inner.lm_head, "_orig_mod", inner.lm_head)) is not Linear:
-        return "the head is adapted or quantized"  # It could not be run later as it was.
+    head = getattr(inner.lm_head, "_orig_mod", inner.lm_head)
+    if may_be_read and (type(head) is not Linear or runs_own_code(head)):
+        return "the head is more than a linear layer"  # It could not be run later as it was.
     # A hook might keep the logits, or hand them to code that takes nothing but a tensor.
     modules = (model, inner, *inner.lm_head.modules())
     hooks = (hook for module in modules for hook in module._forward_hooks.values())
-    return None if all(map(_reads_no_logits, hooks)) else "a forward hook may read the logits"
-
-
-def _reads_no_logits(hook: Any) -> bool:
-    source = getattr(getattr(hook, "func", hook), "__module__", None) or ""
-    return source.startswith(_READ_NO_LOGITS) or source in _sources_of_every_modules_hooks()
-
-
-@functools.cache
-def _sources_of_every_modules_hooks() -> set[str]:
-    """In lazy mode the SDK hooks each module that gets a parent, to name its operators."""
-    child = torch.nn.Sequential(torch.nn.Identity())[0]
-    return {hook.__module__ for hook in child._forward_hooks.values()}
+    return "a forward hook may read the logits" if any_is_own(hooks) else None
 
 
 @contextmanager

@@ -13,7 +13,7 @@ from torch._dynamo import config as dynamo
 from torch._functorch import config as autograd
 
 from optimum_gaudi_ext.modeling import untraceable
-from optimum_gaudi_ext.modeling.introspection import has_stock_forward, shifts_labels, stock_model
+from optimum_gaudi_ext.modeling.introspection import has_stock_forward, stock_model
 from optimum_gaudi_ext.modeling.registry import REPLACEMENTS
 from optimum_gaudi_ext.modeling.standing import with_obstacle
 from optimum_gaudi_ext.parallel.cpu_group import CpuGroup
@@ -31,7 +31,7 @@ class _Process:
     limit: int = _TORCHS_LIMIT  # The last that we set. Any other is the user's.
     failure: str | None = None
     limit_reached: str | None = None
-    gave_up: bool = False
+    is_stopped: bool = False
 
 
 _process = _Process()
@@ -43,10 +43,10 @@ def is_on(plan: Plan) -> bool:
 
 def configure(buckets: int = 0, limit: int | None = None) -> None:
     """`limit` is the user's own, of recompilations."""
-    if _process.gave_up:  # On another model. Dynamo has marked the code that it shares with this.
+    if _process.is_stopped:
         torch.compiler.set_stance("default")
-        torch.compiler.reset()
-    _process.failure, _process.limit_reached, _process.gave_up = None, None, False
+    _process.failure, _process.limit_reached, _process.is_stopped = None, None, False
+    forget_earlier_models()
     if limit is None:
         _make_room_for(buckets)
     # Or a hook is never called if it comes after the first step, or is on one block of several.
@@ -56,6 +56,17 @@ def configure(buckets: int = 0, limit: int | None = None) -> None:
     untraceable.set_aside()
     _set(autograd, force_non_lazy_backward_lowering=True)  # Later, a failure would be too late.
     vars(_DYNAMOS_LOG)["warning"] = _note_trouble  # A handler would hear nothing of a muted log.
+
+
+def forget_earlier_models() -> None:
+    """All share Accelerate's `forward`, and with it a failure's mark and the count of graphs."""
+    torch.compiler.reset()
+
+
+def stop() -> None:
+    """For a loop that has given up. Its next compiled call may be anywhere."""
+    torch.compiler.set_stance("force_eager")
+    _process.is_stopped = True
 
 
 def catch_failures() -> ExitStack:
@@ -73,19 +84,6 @@ def choose_regions(accelerator: Any) -> None:
     """FSDP 2's hooks around each block would cut a whole model's graph into more pieces."""
     if accelerator.is_fsdp2:
         accelerator.state.dynamo_plugin.use_regional_compilation = True
-
-
-def keep_blocks_alike(wrapped: torch.nn.Module, model: torch.nn.Module) -> None:
-    """A block that fills a cache does so at its own index, so each would get its own graph."""
-    is_decoder = shifts_labels(model) and has_stock_forward(model)
-    if is_decoder and _without_a_cache not in wrapped._forward_pre_hooks.values():
-        wrapped.register_forward_pre_hook(_without_a_cache, with_kwargs=True)
-
-
-def _without_a_cache(wrapped: Any, positional: Any, call: dict[str, Any]) -> Any:
-    is_for_a_loss = wrapped.training or "labels" in call
-    has_one = any(call.get(name) is not None for name in ("cache", "past_key_values"))
-    return (positional, {"use_cache": False, **call}) if is_for_a_loss and not has_one else None
 
 
 def settle_problem_type(model: Any, batch: Any) -> None:
@@ -137,18 +135,22 @@ def _note_trouble(message: str, *values: Any, **options: Any) -> None:
     _DYNAMOS_LOG.log(level, message, *values, **options)
 
 
-def after_step(plan: Plan, group: CpuGroup | None) -> tuple[Plan, list[str]]:
-    """The plan from here on, and what to tell the user. Each rank of `group` calls it.
+def agree(group: CpuGroup) -> None:
+    """Each rank calls this, and learns what went wrong on any."""
+    found = (_process.failure, _process.limit_reached)
+    if group.any(any(found)):
+        each = zip(*group.gather(found), strict=True)
+        _process.failure, _process.limit_reached = (next(filter(None, one), None) for one in each)
+
+
+def after_step(plan: Plan) -> tuple[Plan, list[str]]:
+    """The plan from here on, and what to tell the user.
 
     Call it where no backward pass is pending: that must recompute what the forward pass ran.
     """
     if not is_on(plan):
         return plan, []
-    found = [(_process.failure, _process.limit_reached)]
-    if group is not None and group.any(any(found[0])):
-        found = group.gather(found[0])
-    failure, limit = (next(filter(None, each), None) for each in zip(*found, strict=True))
-    _process.limit_reached = None
+    failure, limit, _process.limit_reached = _process.failure, _process.limit_reached, None
     if failure:
         notice = (
             f"The model failed to compile ({failure}), so the run goes on in eager mode. "
@@ -164,8 +166,6 @@ def after_step(plan: Plan, group: CpuGroup | None) -> tuple[Plan, list[str]]:
 
 
 def _give_up(plan: Plan, failure: str) -> Plan:
-    torch.compiler.set_stance("force_eager")
-    _process.gave_up = True
     for replacement in (each for each in REPLACEMENTS if "eager" not in each.modes):
         plan = with_obstacle(plan, replacement.name, "the model is not compiled")
     why = f"the model failed to compile ({failure})"

@@ -19,6 +19,7 @@ from optimum_gaudi_ext.modeling.replacement import (
     sample,
     samples,
 )
+from optimum_gaudi_ext.modeling.standing import runs
 from optimum_gaudi_ext.runtime import card, sdk
 
 _ACTIVATIONS: dict[str, Any] = {
@@ -47,7 +48,8 @@ def matches(layer: Any) -> bool:
 
 
 def forward(self: Any, hidden_states: torch.Tensor, top_k_index: Any, top_k_weights: Any) -> Any:
-    fits = hidden_states.device.type == "hpu" and product_dtype(self.down_proj) != torch.float16
+    obstacle = "the experts are in fp16" if product_dtype(self.down_proj) == torch.float16 else None
+    fits = hidden_states.device.type == "hpu" and runs("fused_experts", obstacle)
     if not (fits and (torch.compiler.is_compiling() or sdk.loaded_mode() == "lazy")):
         return type(self).forward(self, hidden_states, top_k_index, top_k_weights)
     weights = (self.gate_up_proj, self.down_proj)

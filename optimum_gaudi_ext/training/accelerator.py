@@ -13,7 +13,14 @@ from torch.utils.data import DataLoader, SequentialSampler
 
 from optimum_gaudi_ext.checkpoints.accelerator_states import SafeStates
 from optimum_gaudi_ext.checkpoints.generators import sampler_of
-from optimum_gaudi_ext.modeling import chunked_loss, compiling, deferred_logits, standing, twins
+from optimum_gaudi_ext.modeling import (
+    chunked_loss,
+    compiled_loops,
+    compiling,
+    deferred_logits,
+    standing,
+    twins,
+)
 from optimum_gaudi_ext.modeling.fp8 import Recipe
 from optimum_gaudi_ext.modeling.prepare import check_replacement_names, prepare_model
 from optimum_gaudi_ext.modeling.weights import TiedWeights, widen_trainable
@@ -73,10 +80,9 @@ class GaudiAccelerator(SafeStates, Accelerator):  # type: ignore[misc]
             self.te_recipe_handler = Recipe(
                 **{f.name: getattr(recipe, f.name) for f in fields(Recipe)}
             )
-        self._has_stepped, self._said = False, set[str]()
+        self._must_agree, self._said = compiling.is_on(self.gaudi_plan), set[str]()
         if compiling.is_on(self.gaudi_plan):
             compiling.configure()
-            compiling.catch_failures()
             compiling.choose_regions(self)
         if self._on_hpu and self.gaudi_config.use_dynamic_shapes:
             card.enable_dynamic_shapes()
@@ -117,8 +123,10 @@ class GaudiAccelerator(SafeStates, Accelerator):  # type: ignore[misc]
 
     def _hook(self, model: torch.nn.Module, wrapped: torch.nn.Module) -> None:
         """What a trainer does around each forward pass."""
+        if compiling.is_on(self.gaudi_plan):
+            compiled_loops.watch(wrapped, self._follow_the_run)
         if compiling.is_on(self.gaudi_plan) and self.state.dynamo_plugin.use_regional_compilation:
-            compiling.keep_blocks_alike(wrapped, model)
+            compiled_loops.keep_blocks_alike(wrapped, model)
         if not self._on_hpu or not chunked_loss.is_applied_within(model):
             return
         zero3 = getattr(self.deepspeed_plugin, "zero_stage", None) == 3
@@ -162,9 +170,15 @@ class GaudiAccelerator(SafeStates, Accelerator):  # type: ignore[misc]
                     widen_trainable(model, self.gaudi_plan, self._optimizers)
         if self.gaudi_plan.mode == "lazy":
             card.mark_step()
-        # Later on, the ranks of a loop need not make equally many backward passes.
-        group, self._has_stepped = None if self._has_stepped else self._cpu_group, True
-        plan, notices = compiling.after_step(self.gaudi_plan, group)
+        if self._must_agree:  # Later, a loop's ranks need not make equally many backward passes.
+            self._must_agree = False
+            compiling.agree(self._cpu_group)
+        self._follow_the_run()
+
+    def _follow_the_run(self) -> None:
+        plan, notices = compiling.after_step(self.gaudi_plan)
+        if plan.mode != self.gaudi_plan.mode:
+            compiling.stop()
         self.gaudi_plan = standing.as_it_ran(plan)
         report([notice for notice in notices if notice not in self._said])
         self._said.update(notices)

@@ -43,6 +43,7 @@ from optimum_gaudi_ext.modeling.introspection import (
     stock_model,
 )
 from optimum_gaudi_ext.modeling.loss_form import LossForm, loss_form
+from optimum_gaudi_ext.modeling.own_code import runs_own_code
 from optimum_gaudi_ext.modeling.packing import may_be_packed
 from optimum_gaudi_ext.modeling.versions import require_trainer_support
 from optimum_gaudi_ext.parallel.cpu_group import CpuGroup
@@ -170,7 +171,10 @@ class GaudiTrainerMixin(_Trainer):
         """All ranks come here between two steps."""
         if self.gaudi_plan.device != "hpu":
             return
-        plan, notices = compiling.after_step(self.gaudi_plan, CpuGroup())
+        if compiling.is_on(self.gaudi_plan):
+            compiling.agree(CpuGroup())
+        plan, notices = compiling.after_step(self.gaudi_plan)
+        self.__steps.failed_to_compile |= plan.mode != self.gaudi_plan.mode
         self.gaudi_plan = standing.as_it_ran(plan)
         self.__planner.report(notices)
 
@@ -216,6 +220,8 @@ class GaudiTrainerMixin(_Trainer):
             self.__prepare_trained(self.model)
 
     def call_model_init(self, trial: Any = None) -> torch.nn.Module:
+        if compiling.is_on(self.gaudi_plan):
+            compiling.forget_earlier_models()
         model = super().call_model_init(trial)
         self.__prepare_trained(model)
         return model
@@ -252,7 +258,7 @@ class GaudiTrainerMixin(_Trainer):
 
     @functools.cached_property
     def __metrics(self) -> Metrics:
-        return Metrics(self.args, self.__flags)
+        return Metrics(self.args, self.__flags, self.gaudi_traits.fills_batches)
 
     def __restore_ties(self) -> None:
         if self.gaudi_plan.mode == "lazy":
@@ -480,10 +486,10 @@ class GaudiTrainerMixin(_Trainer):
             routers.keep_gradient(self.model, self.gaudi_plan.uses_fp8)
         if self.__flags.use_regional_compilation:
             walks.start_training(self.model)  # The step tells only the compiled copy.
-        if self.gaudi_plan.mode == "compile" and self.__padding_is_unseen:
-            self.__steps.masks.add_if_right_padded(inputs)
+        masks, looks = self.__steps.masks, compiling.is_on(self.gaudi_plan)
         takes_count, place = self.model_accepts_loss_kwargs, self.__steps.micro_batch
         with (
+            swapped(masks, "looks", self.__padding_is_unseen) if looks else nullcontext(),
             self.__records_kept_apart(model, inputs) as inputs,
             self.__count_taken(),
             self.__steps.training(
@@ -529,12 +535,12 @@ class GaudiTrainerMixin(_Trainer):
         """Whether nothing but a decoder's loss over the real tokens comes of a step."""
         loss = self.__loss(self.model)
         return (
-            self.gaudi_plan.device == "hpu"
-            and not self.__flags.flash_attention_causal_mask
+            not self.__flags.flash_attention_causal_mask
             and loss.reads_no_logits
             and not (loss.is_split or self.__has_router_loss)
             and has_stock_forward(self.model)
             and self.__form.shifts
+            and not runs_own_code(self.model)
         )
 
     @property

@@ -23,6 +23,8 @@ class TrainerTraits:
     scales_loss_for_ranks: bool = False
     # Whether the class acts on --shape_buckets itself, as its collator gives no tokens to pad.
     applies_buckets: bool = False
+    # Whether the class fills a short batch with rows itself, so that it is no new shape.
+    fills_batches: bool = False
     # Base classes whose overrides of the saving methods write nothing into a checkpoint.
     stock_saving: tuple[type, ...] = ()
 

@@ -14,12 +14,7 @@ from optimum_gaudi_ext.trl.compiled import Compiled
 
 _LEAST_REWARD_STEP = 64  # Another tokenizer counts the text anew, so its lengths spread widely.
 _KNOWN = ("optimum_gaudi_ext.", "trl.trainer.", "transformers.")
-_SCORING = (
-    "_prepare_inputs",
-    "_generate_and_score_completions",
-    "_get_per_token_logps_and_entropies",
-    "_calculate_rewards",
-)
+_SEE_NO_BATCH = {"__init__", "_save_checkpoint"}
 
 
 class OnlineTrainer(Compiled):
@@ -34,7 +29,7 @@ class OnlineTrainer(Compiled):
 
     def _prepare_inputs(self: Any, batch: Any) -> Any:
         stock = super()._prepare_inputs  # type: ignore[misc]
-        if not self.__runs_trls_own(*_SCORING):
+        if not self.__runs_trls_own():
             return stock(batch)
         on_host, module = host.OnTheHost(self.accelerator), self.__trls_module
         with (
@@ -59,7 +54,7 @@ class OnlineTrainer(Compiled):
     def _compute_loss(self: Any, model: Any, inputs: Any) -> Any:
         stock = super()._compute_loss  # type: ignore[misc]
         decides = getattr(self, "use_adaptive_entropy", False)  # By a value that it has read.
-        if decides or not self.__runs_trls_own("_compute_loss", "get_high_entropy_mask"):
+        if decides or not self.__runs_trls_own():
             return stock(model, inputs)
         found: dict[str, dict[str, list[Any]]] = {mode: defaultdict(list) for mode in self._metrics}
         with (
@@ -91,12 +86,15 @@ class OnlineTrainer(Compiled):
             self._metrics[mode][name].append(number)
         super().log(logs, start_time)  # type: ignore[misc]
 
-    def __runs_trls_own(self: Any, *names: str) -> bool:
+    def __runs_trls_own(self: Any) -> bool:
         """vLLM, a rollout function and a user's override each expect their tensors on the card."""
         if self.args.device.type != "hpu" or self.use_vllm or getattr(self, "rollout_func", None):
             return False
-        own = (one for one in type(self).__mro__ if not one.__module__.startswith(_KNOWN))
-        return not any(name in vars(one) for one in (self, *own) for name in names)
+        classes = type(self).__mro__
+        trls = next(one for one in classes if one.__module__.startswith("trl.trainer."))
+        methods = {name for name, one in vars(trls).items() if callable(one)} - _SEE_NO_BATCH
+        own = (one for one in classes if not one.__module__.startswith(_KNOWN))
+        return not any(methods & vars(one).keys() for one in (self, *own))
 
     @property
     def __trls_module(self) -> Any:

@@ -8,6 +8,7 @@ import re
 import warnings
 from dataclasses import replace
 from pathlib import Path
+from unittest import mock
 
 import pytest
 import torch
@@ -83,9 +84,11 @@ def test_an_sdk_with_no_card_compiles_nothing():
     assert (trainer.gaudi_plan.mode, trainer.args.torch_compile) == ("eager", False)
 
 
-def save_job(kind):
+def save_job(kind, start=""):
     """With records of many lengths, and short last batches in training and in evaluation."""
-    records = (json.dumps({"text": f"{n:02}" + "abcdefg"[: n % 7] * 2}) + "\n" for n in range(99))
+    records = (
+        json.dumps({"text": f"{start}{n:02}" + "abcdefg"[: n % 7] * 2}) + "\n" for n in range(99)
+    )
     Path("a.jsonl").write_text("".join(next(records) for _ in range(29)))
     Path("b.jsonl").write_text("".join(next(records) for _ in range(13)))
     tiny.arguments()  # Before the model's module loads the SDK.
@@ -157,6 +160,15 @@ def long(*values):
 def test_by_default_one_graph_trains_and_one_evaluates(kind, flags):
     save_job(kind)
     check_compiles_whole(kind, flags)
+
+
+@pytest.mark.long
+@pytest.mark.simulated
+def test_so_it_is_where_no_two_records_share_a_row():
+    save_job("llama", start=15 * "x")
+    with mock.patch("optimum_gaudi_ext.training.metrics.shapes.logging") as log:
+        check_compiles_whole("llama", "")
+    assert not log.mock_calls, "a filled batch is no new shape"
 
 
 @pytest.mark.simulated

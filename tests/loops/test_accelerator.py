@@ -268,6 +268,17 @@ def reading_loop(accelerator):
     return read, outputs.logits
 
 
+@pytest.mark.hpu
+def test_the_logits_are_those_of_a_head_that_the_user_has_hooked():
+    model, tokens = (
+        GaudiAccelerator().prepare(tiny.model("llama")),
+        torch.ones(2, 4).long().to("hpu"),
+    )
+    model.lm_head.register_forward_pre_hook(lambda _, given: 8 * given[0])
+    with any_size():
+        tiny.assert_same(model(tokens, labels=tokens).logits.cpu(), model(tokens).logits.cpu())
+
+
 @pytest.fixture
 def _read_on_the_cpu():
     Path("read").write_bytes(pickle.dumps(reading_loop(fresh(Accelerator, cpu=True))[0]))

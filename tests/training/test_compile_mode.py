@@ -13,7 +13,7 @@ from peft import LoraConfig, get_peft_model
 from safetensors.torch import load_file
 from torch._dynamo.utils import counters
 
-from optimum_gaudi_ext import GaudiAccelerator, GaudiError, GaudiWarning
+from optimum_gaudi_ext import GaudiAccelerator, GaudiError, GaudiTrainer, GaudiWarning
 from optimum_gaudi_ext.simulator import read_counts
 from tests.support import architectures, jobs, tiny
 from tests.support.counting import breaks, compiled_share
@@ -136,6 +136,37 @@ def test_a_classifier_compiles_once():
 
 
 @pytest.mark.hpu
+def test_a_mask_that_the_users_hook_changes_is_applied():
+    def hiding(model):
+        def hide(_, positional, call):
+            mask = call["attention_mask"]
+            return positional, {
+                **call,
+                "attention_mask": mask
+                * (call["input_ids"] % 3 > 0).index_fill(1, mask.new_zeros(1), True),
+            }
+
+        model.register_forward_pre_hook(hide, with_kwargs=True)
+        return model
+
+    flags = {**COMPILE, "skip_replacements": KERNELS[1:]}
+    found = tiny.outcome(tiny.trainer(hiding(llama(initializer_range=0.2)), **flags))
+    tiny.assert_same(found, tiny.on_cpu(hiding(llama(initializer_range=0.2)), **tiny.SGD), 1e-4)
+
+
+@pytest.mark.hpu
+def test_earlier_models_do_not_count_towards_the_limit():
+    options = {"model_init": Regression, "train_dataset": tiny.rows()}
+    flags = {"bf16": True, "cache_size_limit": 1, "max_steps": 1}
+    for _ in range(2):
+        trainer = GaudiTrainer(args=tiny.arguments(**COMPILE, **flags), **options)
+        for _ in range(2):
+            trainer.create_accelerator_and_postprocess()  # As each trial of a search does.
+            trainer.train()
+    assert not breaks()
+
+
+@pytest.mark.hpu
 def test_reaching_the_recompile_limit_warns_once_even_if_logs_are_off():
     logging.disable(logging.WARNING)
     options = {"train_dataset": [{"values": [1.0] * length} for length in range(2, 8)]}
@@ -225,11 +256,13 @@ def test_a_broken_compiler_costs_one_warning_no_kernel_and_nothing_of_the_next_r
 
 
 @pytest.mark.simulated
-def test_a_loop_falls_back_too_and_strict_refuses():
+@pytest.mark.parametrize("trains", [True, False])
+def test_a_loop_falls_back_too_and_strict_refuses(trains):
     accelerator = GaudiAccelerator(torch_compile=True)
     model, tokens = accelerator.prepare(Regression()), torch.ones(2, 12).to("hpu")
     with failing(), pytest.warns(GaudiWarning, match="goes on in eager mode"):
-        accelerator.backward(model(tokens)["loss"])
+        accelerator.backward(model(tokens)["loss"]) if trains else torch.no_grad()(model)(tokens)
+    assert not torch._dynamo.config.suppress_errors
     assert accelerator.gaudi_plan.mode == "eager"
     with failing(), pytest.raises(GaudiError, match="failed to compile"):
         tiny.trainer(Regression(), **COMPILE, gaudi_strict=True).train()

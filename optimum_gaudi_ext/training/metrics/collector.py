@@ -18,13 +18,13 @@ from optimum_gaudi_ext.training.metrics.tokens import TokenCount
 class Metrics:
     """Off the HPU, and with none of its flags, it has no callback and leaves the logs alone."""
 
-    def __init__(self, args: Any, flags: SpeedFlags) -> None:
+    def __init__(self, args: Any, flags: SpeedFlags, fills_batches: bool) -> None:
         self._args, self._flags, self._on_hpu = args, flags, args.device.type == "hpu"
         timed = self._on_hpu or args.throughput_warmup_steps or args.adjust_throughput
         self._throughput = Throughput(self._wait_for_device) if timed else None
         counts = self._on_hpu or args.context_parallel_size > 1
         self._tokens = TokenCount(args, self._throughput) if counts else None
-        self._shapes = ShapeWatch(args) if self._on_hpu else None
+        self._shapes = ShapeWatch(args, fills_batches) if self._on_hpu else None
         self._profiler = Profiler()
         self.evaluation_speeds: dict[str, float] = {}
         self._flops_per_token: int | None = None

@@ -14,12 +14,12 @@ class ShapeWatch:
 
     USUAL_SHAPES = 8
 
-    def __init__(self, args: Any) -> None:
+    def __init__(self, args: Any, fills_batches: bool) -> None:
         self._buckets, self._strict = args.shape_buckets, args.gaudi_strict
         # An encoder-decoder has two lengths.
         self._allowed = self.USUAL_SHAPES + 2 * self._buckets**2
         self._seen: set[tuple[torch.Size, ...]] | None = set()
-        self._full_rows: int | None = 0
+        self._full_rows: int | None = None if fills_batches else 0
 
     def see(self, batch: Mapping[str, Any]) -> None:
         if self._seen is None:

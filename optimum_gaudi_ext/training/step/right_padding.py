@@ -16,6 +16,7 @@ from optimum_gaudi_ext.modeling.introspection import IGNORED_LABEL, is_encoder_d
 from optimum_gaudi_ext.planning.messages import GaudiError, report
 
 _PLAIN_BATCH = {"input_ids", "attention_mask", "labels"}
+_COUNT = {"num_items_in_batch"}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -42,6 +43,7 @@ class RightPaddedMasks(TrainerCallback):
     def __init__(self) -> None:
         self._key = "attention_mask"
         self._checks_the_loader = self._met_other_padding = False
+        self.looks = False  # Whether to look at each batch's padding, without the flag.
         self._known: list[tuple[torch.Tensor, int]] = []
 
     def on_train_begin(self, args: Any, *_: Any, **given: Any) -> None:
@@ -71,10 +73,10 @@ class RightPaddedMasks(TrainerCallback):
         if (mask := _mask_of(batch, self._key)) is not None:
             self._known.append((mask, mask._version))
 
-    def add_if_right_padded(self, batch: Any) -> None:
-        """Without the flag. After one batch that is not, none is taken: each form would compile."""
+    def _add_if_right_padded(self, batch: Any) -> None:
+        """After one batch that is not, none is taken: each form would compile."""
         mask = _mask_of(batch, "attention_mask")
-        if mask is None or self._met_other_padding or batch.keys() != _PLAIN_BATCH:
+        if mask is None or self._met_other_padding or batch.keys() - _COUNT != _PLAIN_BATCH:
             return
         mask, labels = on_the_host(mask), on_the_host(batch["labels"])
         if mask.is_cpu and labels.is_cpu and labels.shape == mask.shape:
@@ -88,7 +90,7 @@ class RightPaddedMasks(TrainerCallback):
 
     @property
     def knows_any(self) -> bool:
-        return bool(self._known)
+        return bool(self._known) or self.looks
 
     def has(self, batch: Any) -> bool:
         mask = _mask_of(batch, self._key)
@@ -100,6 +102,8 @@ class RightPaddedMasks(TrainerCallback):
         with ExitStack() as hooks, ExitStack() as call:
 
             def before(_: Any, positional: Any, keywords: Mapping[str, Any]) -> None:
+                if self.looks:
+                    self._add_if_right_padded(keywords)
                 call.enter_context(right_padded(self.has(keywords)))
 
             hooks.enter_context(model.register_forward_pre_hook(before, with_kwargs=True))

@@ -12,6 +12,7 @@ from transformers.trainer_callback import TrainerCallback
 from optimum_gaudi_ext.modeling import attention, compiling, fp8, introspection
 from optimum_gaudi_ext.modeling.chunked_loss import logits_unneeded
 from optimum_gaudi_ext.modeling.generation import has_static_generation
+from optimum_gaudi_ext.modeling.own_code import any_is_own
 from optimum_gaudi_ext.planning.config import GaudiConfig
 from optimum_gaudi_ext.planning.plan import Plan
 from optimum_gaudi_ext.planning.speed import FUSED_ATTENTION, SpeedFlags
@@ -30,6 +31,7 @@ class StepRunner(TrainerCallback):
         self.masks = RightPaddedMasks()
         self.has_stepped = self._loss_alone = False
         self._wrapped: Any = None
+        self.failed_to_compile = False
         self.start(flags, config, has_new_model=True)
 
     def start(self, flags: SpeedFlags, config: GaudiConfig, has_new_model: bool) -> None:
@@ -80,7 +82,7 @@ class StepRunner(TrainerCallback):
         with ExitStack() as stack:
             if self._flags.compile_from_sec_iteration and not (self.has_stepped or step):
                 stack.enter_context(switches.uncompiled())
-            elif self._flags.use_compiled_autograd:
+            elif self._flags.use_compiled_autograd and not self.failed_to_compile:
                 backend, dynamic = self._plan.compile_backend, self._flags.compile_dynamic
                 stack.enter_context(switches.compiled_autograd(backend, dynamic))
             if self._fp8 and not self.micro_batch:
@@ -141,12 +143,16 @@ class StepRunner(TrainerCallback):
         stack.enter_context(swapped(self, "_wrapped", wrapped))
         inner = introspection.stock_model(model)
         if self.masks.knows_any:
-            if not sliced and inner is not None:
+            # The user's hook may change the mask below a wrapper, where we would not see it.
+            is_final = wrapped is model or not any_is_own(model._forward_pre_hooks.values())
+            if not sliced and inner is not None and is_final:
                 stack.enter_context(self.masks.used_by(wrapped))
             stack.callback(self.masks.forget, batch)
         if self._inference_graphs and has_static_generation(inner):
             replaying = functools.partial(inner.generate, hpu_graphs=True)
             stack.enter_context(swapped(inner, "generate", replaying))
+        if self.failed_to_compile:
+            stack.enter_context(switches.uncompiled())
         if compiling.is_on(self._plan):
             compiling.settle_problem_type(model, batch)
         if compiling.is_on(self._plan) and hasattr(inner, "generate"):
