@@ -114,6 +114,11 @@ class Logits:
         return function(*_computed(given), **_computed(named or {}))
 
 
+def _tanh(input: Any) -> Any:
+    """Torch's does just this, but dynamo would not look inside, and a promise is no tensor."""
+    return input.tanh()
+
+
 def _in_fp32(logits: torch.Tensor) -> torch.Tensor:
     return logits.float()
 
@@ -243,6 +248,7 @@ def logits_unneeded(
     try:
         with (
             swapped(inner, "_loss_function", functools.partial(_loss, cuts_graphs)),
+            swapped(torch.nn.functional, "tanh", _tanh),
             swapped(head, "forward", MethodType(_head_forward, head)),
         ):
             yield

@@ -61,6 +61,7 @@ CASES = {
     "mixtral": trained("mixtral", output_router_logits=True),
     "deepseek_v2": trained("deepseek_v2"),
     "gpt_oss": trained("gpt_oss"),
+    "recurrent_gemma": trained("recurrent_gemma", block_types=["attention"]),  # It caps its logits.
     "speech": speech,
 }
 
