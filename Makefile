@@ -15,8 +15,9 @@ TRAINER_TESTS := tests/test_contracts.py tests/checkpoints/test_contracts.py \
 	tests/training/test_same_learning.py::test_whatever_form_the_model_has
 # The Python and the torch of the Dockerfile's image, with the Transformers that it installs.
 OWNERS_PYTHON := PYTHONPATH=$(CURDIR)/.venv-5.3/newest .venv-5.3/bin/python
-COMPILE_TESTS := tests/modeling/test_compiling.py tests/simulator/test_compiler.py \
-	tests/training/test_compile_mode.py tests/cli/test_rehearse_compiled.py
+OWNERS_TESTS := tests/modeling/test_compiling.py tests/simulator/test_compiler.py \
+	tests/training/test_compile_mode.py::test_a_loop_falls_back_too_and_strict_refuses \
+	tests/cli/test_rehearse_compiled.py::test_each_break_and_recompilation_has_its_line_and_its_cause
 PEER_TESTS := tests/integrations/test_optimum_habana.py tests/project/test_extras.py
 TEST_ENVIRONMENTS := .venv/.dev .venv-4.55/.ready .venv-5.3/.ready .venv-peer/.ready \
 	.venv-extras/.ready
@@ -40,12 +41,13 @@ test-compat: environments
 	.venv-extras/bin/python $(PYTEST) tests/extras tests/project/test_extras.py
 	.venv-4.55/bin/python $(PYTEST) $(ARGUMENT_TESTS)
 	.venv-5.3/bin/python $(PYTEST) $(TRAINER_TESTS)
-	$(OWNERS_PYTHON) $(PYTEST) $(COMPILE_TESTS)
+	$(OWNERS_PYTHON) $(PYTEST) $(OWNERS_TESTS)
 
 test-long: environments
 	$(BIN)/python $(PYTEST) -m 'long and not gaudi'
 	.venv-peer/bin/python -m pytest -q -m 'long and not gaudi' $(PEER_TESTS)
 	.venv-extras/bin/python -m pytest -q -m 'long and not gaudi' tests/extras
+	$(OWNERS_PYTHON) $(PYTEST) tests/training/test_compile_mode.py tests/cli/test_rehearse_compiled.py
 
 docs: .venv/.base
 	$(BIN)/python -m scripts.flag_reference

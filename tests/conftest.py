@@ -7,6 +7,7 @@ import pytest
 os.environ.setdefault("OMP_NUM_THREADS", "1")  # Tests run side by side.
 os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo")
 
+import tests.support.site.sitecustomize  # noqa: F401
 from tests.support.processes import ForkServer
 
 HOST_MARKERS = ("simulated", "hpu", "without_sdk")

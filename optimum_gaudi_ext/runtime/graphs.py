@@ -17,6 +17,7 @@ from optimum_gaudi_ext.planning.messages import GaudiError
 from optimum_gaudi_ext.runtime.attributes import swapped
 
 _SDK_MAX_GRAPHS = 10  # For training.
+_NO_SWITCH = "_output_capturing_hooks_installed"  # The first call with a router's loss sets it.
 
 
 class _Forward(torch.nn.Module):
@@ -162,8 +163,10 @@ def _shapes(values: Any) -> str:
 
 def _switches(model: torch.nn.Module) -> Hashable:
     """A replay skips the Python that reads these, such as `training` or an adapter's being off."""
-    values = (value for module in model.modules() for value in vars(module).values())
-    return tuple(value for value in values if type(value) in (bool, float))
+    held = (item for module in model.modules() for item in vars(module).items())
+    return tuple(
+        value for name, value in held if type(value) in (bool, float) and name != _NO_SWITCH
+    )
 
 
 @contextmanager

@@ -80,6 +80,8 @@ if __name__ == "__main__":
         from transformers.conversion_mapping import get_checkpoint_conversion_mapping
 
         get_checkpoint_conversion_mapping("llama")
+    with contextlib.suppress(ImportError):  # And each first compilation would import this.
+        import networkx  # noqa: F401
     gc.freeze()  # Or each child's collector would touch, and so copy, every page.
     while sys.stdin.buffer.peek(1):
         pickle.dump(run_ranks(*pickle.load(sys.stdin.buffer)), sys.stdout.buffer)

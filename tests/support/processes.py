@@ -26,7 +26,8 @@ def environment(simulated, extra=None):
         for name, value in _SESSION_ENVIRONMENT.items()
         if not name.startswith(("PT_HPU_", "ACCELERATE_"))
     }
-    variables["PYTHONPATH"] = os.pathsep.join(filter(None, [str(ROOT), os.getenv("PYTHONPATH")]))
+    folders = [str(ROOT), os.getenv("PYTHONPATH"), str(ROOT / "tests" / "support" / "site")]
+    variables["PYTHONPATH"] = os.pathsep.join(filter(None, folders))
     return {**(simulator.environment(variables) if simulated else variables), **(extra or {})}
 
 

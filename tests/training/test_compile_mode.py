@@ -243,6 +243,7 @@ def test_if_one_rank_fails_to_compile_all_go_on_in_eager_mode():
     assert not torch._dynamo.config.suppress_errors, "the user's own compiling must fail aloud"
 
 
+@pytest.mark.long  # Dynamo tries each function within. test_train_mode.py has a quicker case.
 @pytest.mark.simulated
 def test_a_broken_compiler_costs_one_warning_no_kernel_and_nothing_of_the_next_run():
     tiny.arguments(**COMPILE)

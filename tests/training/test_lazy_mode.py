@@ -45,7 +45,7 @@ def test_inference_graphs_keep_each_batchs_outputs_and_are_captured_once(flag):
     tiny.assert_same(found.predictions, expected.predictions)
     assert found.metrics["test_loss"] == expected.metrics["test_loss"]
     once = mock.call(mock.ANY, disable_tensor_cache=True, max_graphs=3)
-    assert wrapped.call_args_list == [once, once], "before train(), and from then on"
+    assert wrapped.call_args_list == [once]
 
 
 @pytest.mark.simulated

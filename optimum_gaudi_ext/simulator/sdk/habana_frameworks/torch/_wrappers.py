@@ -67,11 +67,10 @@ def new_group(
     return _new_group(ranks, timeout, backend, pg_options)
 
 
-def _moves_in_place(old: torch.Tensor, new: torch.Tensor) -> bool:
+def _moves_in_place(input: torch.Tensor, from_: torch.Tensor) -> bool:
     """A lazy move makes new parameters, and only weight sharing ties them again."""
-    return (old.device.type == "hpu") == (new.device.type == "hpu") and _can_take_the_place(
-        old, new
-    )
+    stays = (input.device.type == "hpu") == (from_.device.type == "hpu")
+    return stays and _can_take_the_place(input, from_)
 
 
 def save(
