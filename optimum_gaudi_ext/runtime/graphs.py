@@ -17,7 +17,8 @@ from optimum_gaudi_ext.planning.messages import GaudiError
 from optimum_gaudi_ext.runtime.attributes import swapped
 
 _SDK_MAX_GRAPHS = 10  # For training.
-_NO_SWITCH = "_output_capturing_hooks_installed"  # The first call with a router's loss sets it.
+# Transformers and the SDK set these during a model's first call.
+_NO_SWITCHES = ("_output_capturing_hooks_installed", "names_hook")
 
 
 class _Forward(torch.nn.Module):
@@ -165,7 +166,7 @@ def _switches(model: torch.nn.Module) -> Hashable:
     """A replay skips the Python that reads these, such as `training` or an adapter's being off."""
     held = (item for module in model.modules() for item in vars(module).items())
     return tuple(
-        value for name, value in held if type(value) in (bool, float) and name != _NO_SWITCH
+        value for name, value in held if type(value) in (bool, float) and name not in _NO_SWITCHES
     )
 
 
