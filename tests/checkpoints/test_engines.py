@@ -3,6 +3,7 @@
 import math
 import os
 import signal
+from unittest import mock
 
 import pytest
 import torch
@@ -34,6 +35,8 @@ def die_in_a_save(engine):
     def arm(**_):
         if os.environ["RANK"] == "0":
             runs.kill_at_file_operation(14, "out")
+        else:  # As if killed with it. Or it may notice in time, and tidy up.
+            mock.patch("shutil.rmtree").start()
 
     trainer(engine, runs.At(2, arm, "on_step_end")).train()
 

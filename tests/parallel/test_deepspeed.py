@@ -152,7 +152,7 @@ def _a_mixture_in_one_process():
 @contextmanager
 def loss_chunked_on_the_cpu(model):
     def promise(head, hidden):
-        return chunked_loss.Logits(head, hidden, head.out_features, hidden.dtype)
+        return chunked_loss.Logits(head._head, hidden, head.out_features, hidden.dtype)
 
     replacement = chunked_loss.CHUNKED_LOSS
     replacement.apply(next(filter(replacement.matches, model.modules())))
