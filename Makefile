@@ -94,7 +94,8 @@ format: .venv/.dev
 	scripts/make-venv .venv --editable '.[dev]'
 	touch $@
 
-# Their tests import little of what is installed, so Python compiles that as it goes.
+# The tests import little of what is installed, so Python compiles that as it goes.
+.venv/.dev: export PIP_COMPILE = false
 .venv-%/.ready: export PIP_COMPILE = false
 
 # Naming its pins spares pip ten minutes of search. PEFT 1 drops Transformers 4.

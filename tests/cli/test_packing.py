@@ -25,6 +25,7 @@ from optimum_gaudi_ext.modeling.packing import (
     obstacle_to_packing,
     short_windows,
 )
+from optimum_gaudi_ext.modeling.versions import TRANSFORMERS_RELEASE
 from optimum_gaudi_ext.simulator import read_counts
 from tests.support import architectures, tiny
 
@@ -137,7 +138,8 @@ def test_on_the_cpu(kind, flags):
     [kind if kind == "llama4" else pytest.param(kind, marks=pytest.mark.long) for kind in WINDOWED],
 )
 def test_a_model_with_a_window_is_packed(kind):
-    check(kind)
+    # Transformers 5.3 counts Llama 4's chunks from the start of a row.
+    check(kind, packed=kind != "llama4" or TRANSFORMERS_RELEASE >= (5, 4))
 
 
 @pytest.mark.hpu

@@ -5,6 +5,7 @@ import atexit
 import contextlib
 import faulthandler
 import gc
+import importlib
 import os
 import pickle
 import signal
@@ -80,8 +81,9 @@ if __name__ == "__main__":
         from transformers.conversion_mapping import get_checkpoint_conversion_mapping
 
         get_checkpoint_conversion_mapping("llama")
-    with contextlib.suppress(ImportError):  # And each first compilation would import this.
-        import networkx  # noqa: F401
+    # Each test would import the first, and each first compilation the others.
+    for name in ("pytest", "networkx", "torch._inductor.compile_fx"):
+        importlib.import_module(name)
     gc.freeze()  # Or each child's collector would touch, and so copy, every page.
     while sys.stdin.buffer.peek(1):
         pickle.dump(run_ranks(*pickle.load(sys.stdin.buffer)), sys.stdout.buffer)
