@@ -3,6 +3,8 @@ unexport PYTHONDONTWRITEBYTECODE
 
 BIN := .venv/bin
 PYTEST := -m pytest -q -n 2
+# For the long suites, in which two workers often wait for their children.
+BUSY := -n 3
 ARGUMENT_TESTS := tests/planning tests/parallel/test_groups.py tests/training/test_arguments.py \
 	tests/training/test_arguments_on_hpu.py tests/training/test_removed_flags.py \
 	tests/training/test_setup_with_mocks.py
@@ -33,10 +35,10 @@ environments:
 	$(MAKE) --no-print-directory --jobs 5 $(TEST_ENVIRONMENTS)
 
 test: lint
-	$(BIN)/python $(PYTEST)
+	$(BIN)/python $(PYTEST) $(BUSY)
 
 test-compat: environments
-	$(BIN)/python $(PYTEST) -m 'compat and not long and not gaudi'
+	$(BIN)/python $(PYTEST) $(BUSY) -m 'compat and not long and not gaudi'
 	.venv-peer/bin/python $(PYTEST) $(PEER_TESTS)
 	.venv-extras/bin/python $(PYTEST) tests/extras tests/project/test_extras.py
 	.venv-4.55/bin/python $(PYTEST) $(ARGUMENT_TESTS)

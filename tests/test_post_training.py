@@ -222,7 +222,7 @@ long = functools.partial(pytest.param, marks=pytest.mark.long)
     ("kind", "flags", "models"),
     [
         ("SFT", {**PACKED, "shape_buckets": 1}, 1),
-        ("DPO", {"lora": True, "shape_buckets": 1}, 2),
+        long("DPO", {"lora": True, "shape_buckets": 1}, 2),
         long("SFT", {"shape_buckets": 2}, 1),
         long("SFT", {"padding_free": True, "max_length": None, "shape_buckets": 2}, 1),
         long("SFT", {"loss_type": "dft", "lora": True, "shape_buckets": 1}, 1),

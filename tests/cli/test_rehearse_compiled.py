@@ -194,6 +194,7 @@ def test_a_torch_whose_compiler_cannot_be_followed_still_runs_and_says_so():
     assert "NOT SEEN" in printed
 
 
+@pytest.mark.long  # A process of its own, and a compilation.
 def test_a_loop_whose_whole_step_is_compiled():
     code = """
         import torch

@@ -39,8 +39,14 @@ def test_with_bf16_weights_and_no_garbage_collector_memory_is_flat(mode):
     assert len(set(held.bytes[1:])) == 1, held.bytes
 
 
-@pytest.mark.parametrize("user", ["trainer", "loop"])
-@pytest.mark.parametrize("mode", MODES)
+@pytest.mark.parametrize(
+    ("mode", "user"),
+    [
+        *((mode, "trainer") for mode in MODES),
+        ("eager", "loop"),
+        *(pytest.param(mode, "loop", marks=pytest.mark.long) for mode in ("compile", "lazy")),
+    ],
+)
 def test_in_bf16_large_logits_peak_below_half_their_size(mode, user):
     """The model is built after the SDK has loaded, so in lazy mode it has the SDK's hooks."""
     shape = (4, 512, 32_768)

@@ -22,13 +22,16 @@ from optimum_gaudi_ext import GaudiTrainer, GaudiWarning  # noqa: F401  # isort:
 import tests.support.tiny  # noqa: F401
 
 SECONDS_PER_TEST = 300
+OF_ENGINES = ("checkpoints", "integrations", "parallel", "runtime")  # Folders of tests.
 
 
 def run_test(file, name, keywords, folder):
     source = Path(file).read_bytes()
-    if b"deepspeed" not in source.lower():  # As in a base install. Accelerate would import it.
-        sys.modules["deepspeed"] = None
     tree = ast.parse(source)
+    own = "".join(ast.unparse(node) for node in tree.body if getattr(node, "name", None) == name)
+    said = source if Path(file).parent.name in OF_ENGINES else own.encode() + keywords
+    if b"deepspeed" not in said.lower():  # As in a base install. Accelerate would import it.
+        sys.modules["deepspeed"] = None
     rewrite_asserts(tree, source, file)
     module = sys.modules["forked_test"] = types.ModuleType("forked_test")
     module.__file__ = file
