@@ -199,7 +199,9 @@ class Run:
         arguments = self._arguments
         if length and arguments.compile_dynamic is None:  # Evaluation may have fewer rows.
             arguments.compile_dynamic = False
-        if is_recurrent(model) and "use_regional_compilation" not in self._job.given:
+        # FSDP 2 compiles by blocks anyway, and Accelerate can't do so under FSDP 1.
+        is_open = "use_regional_compilation" not in self._job.given and not arguments.fsdp
+        if is_open and is_recurrent(model):
             arguments.use_regional_compilation = True
             self._say(_BY_BLOCKS)
 

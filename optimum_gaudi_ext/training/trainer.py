@@ -841,7 +841,10 @@ class GaudiTrainerMixin(_Trainer):
         in_place = not args.should_save or engines.saves_zero_shards(self.deepspeed)
         with ExitStack() as stack:
             folder = stack.enter_context(self.__checkpoints.saving_model(target, in_place))
-            stack.enter_context(self.__uncompiled())
+            # FSDP 1 lies within the compiled wrapper, where the other engines lie around it.
+            is_fsdp1 = self.is_fsdp_enabled and not self.accelerator.is_fsdp2
+            is_within = is_fsdp1 and "_orig_mod" in dict(self.model.named_children())
+            stack.enter_context(self.__uncompiled(even_if_sharded=is_within))
             stack.enter_context(any_generation_config_saved(stock_model(self.model)))
             if args.should_save and not self.__planner.config_left_on_hub:
                 self.gaudi_config.save_pretrained(str(folder))
@@ -852,9 +855,10 @@ class GaudiTrainerMixin(_Trainer):
         if args.push_to_hub and not (_internal_call or self.__checkpoints.is_writing):
             self.push_to_hub(commit_message="Model save", revision=args.hub_revision)
 
-    def __uncompiled(self) -> Any:
+    def __uncompiled(self, even_if_sharded: bool = False) -> Any:
         """The parent saves a compiled model's weights under names that `from_pretrained` drops."""
-        plain = self.model if self.__is_sharded else getattr(self.model, "_orig_mod", self.model)
+        stays = self.__is_sharded and not even_if_sharded
+        plain = self.model if stays else getattr(self.model, "_orig_mod", self.model)
         return swapped(self, "model", plain)
 
     def push_to_hub(self, *positional: Any, **keywords: Any) -> Any:

@@ -28,6 +28,10 @@ class OnTheHost(_Accelerator):
         parts = CpuGroup().gather(values.cpu())
         return parts[0] if len(parts) == 1 else torch.cat(torch.atleast_1d(parts))
 
+    def reduce(self, values: torch.Tensor, reduction: str = "sum") -> torch.Tensor:
+        parts = torch.stack(CpuGroup().gather(values.cpu()))
+        return parts.sum(0) / len(parts) if reduction == "mean" else parts.sum(0)
+
     def gather_object(self, values: Any) -> Any:
         parts = CpuGroup().gather(values)
         return values if len(parts) == 1 else [value for part in parts for value in part]
