@@ -9,7 +9,7 @@ ARGUMENT_TESTS := tests/planning tests/parallel/test_groups.py tests/training/te
 	tests/training/test_arguments_on_hpu.py tests/training/test_removed_flags.py \
 	tests/training/test_setup_with_mocks.py
 TRAINER_TESTS := tests/test_contracts.py tests/checkpoints/test_contracts.py \
-	tests/checkpoints/test_stopping.py tests/cli/test_packing.py \
+	tests/checkpoints/test_stopping.py tests/finetune/test_packing.py \
 	tests/parallel/test_context_parallel.py \
 	tests/parallel/test_data_parallel.py tests/training/test_trainer.py \
 	$(addprefix tests/training/test_,trainer_on_hpu.py attention.py buckets.py metrics.py \

@@ -11,7 +11,7 @@ from pathlib import Path
 
 from report import publish, table
 
-from optimum_gaudi_ext.cli.data.reading import python_manual
+from optimum_gaudi_ext.finetune.data.reading import python_manual
 
 MEGABYTES = (20, 200)
 FORMATS = {"txt": "text", "jsonl": "json", "json": "json", "csv": "csv", "parquet": "parquet"}

@@ -15,10 +15,10 @@ from optimum_gaudi_ext import GaudiTrainingArguments  # isort: skip
 import torch
 import transformers
 
-from optimum_gaudi_ext.cli.data.columns import Columns
-from optimum_gaudi_ext.cli.data.reading import Data, python_manual
-from optimum_gaudi_ext.cli.fine_tune import Run
-from optimum_gaudi_ext.cli.job import Job
+from optimum_gaudi_ext.finetune.data.columns import Columns
+from optimum_gaudi_ext.finetune.data.reading import Data, python_manual
+from optimum_gaudi_ext.finetune.job import Job
+from optimum_gaudi_ext.finetune.run import Run
 
 MODEL = "distilbert/distilgpt2"
 ROWS_A_BATCH = {128: 4, 256: 2, 512: 1}

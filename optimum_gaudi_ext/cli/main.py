@@ -8,7 +8,7 @@ import warnings
 from collections.abc import Sequence
 
 from optimum_gaudi_ext import __version__
-from optimum_gaudi_ext.cli.utils import Parser
+from optimum_gaudi_ext.cli.flags import Parser
 from optimum_gaudi_ext.planning.messages import GaudiError, GaudiWarning
 from optimum_gaudi_ext.planning.secrets import hide
 

@@ -7,7 +7,7 @@ import signal
 import sys
 from pathlib import Path
 
-from optimum_gaudi_ext.cli.utils import Parser, parse_bool
+from optimum_gaudi_ext.cli.flags import Parser, parse_bool
 from optimum_gaudi_ext.planning.inputs import SdkMode
 from optimum_gaudi_ext.planning.messages import GaudiError
 from optimum_gaudi_ext.runtime import environment

@@ -7,16 +7,16 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from optimum_gaudi_ext.cli.data.preview import preview_both
-from optimum_gaudi_ext.cli.job import Job, read_job
-from optimum_gaudi_ext.cli.output_folder import (
+from optimum_gaudi_ext.cli.flags import parsed
+from optimum_gaudi_ext.finetune.checks import check_flags
+from optimum_gaudi_ext.finetune.data.records.preview import preview_both
+from optimum_gaudi_ext.finetune.job import Job, read_job
+from optimum_gaudi_ext.finetune.output.folder import (
     OutputFolder,
     default_folder,
     has_outlived_its_origin,
     likely_checkpoints,
 )
-from optimum_gaudi_ext.cli.train_checks import check_flags
-from optimum_gaudi_ext.cli.train_flags import parsed
 from optimum_gaudi_ext.runtime.imports import import_transformers
 
 
@@ -41,10 +41,10 @@ def _run(
         print(_preview(job))
         return
 
-    from optimum_gaudi_ext.cli.inputs import require_inputs_spared
-    from optimum_gaudi_ext.cli.provenance import Provenance
-    from optimum_gaudi_ext.cli.train_defaults import refuses_bf16, training_arguments
-    from optimum_gaudi_ext.cli.train_mode import choose_mode
+    from optimum_gaudi_ext.finetune.arguments import refuses_bf16, training_arguments
+    from optimum_gaudi_ext.finetune.mode import choose_mode
+    from optimum_gaudi_ext.finetune.output.inputs import require_inputs_spared
+    from optimum_gaudi_ext.finetune.output.provenance import Provenance
     from optimum_gaudi_ext.runtime.host import read_host
 
     # Ranks pick the folder before they meet in the arguments, so before any of them makes it.
@@ -65,7 +65,7 @@ def _run(
     folder = OutputFolder(arguments, given, is_rehearsal=bool(rehearsal_dir))
     require_inputs_spared(Path(str(arguments.output_dir)), job, given, flags_file)
     with folder.claimed():
-        from optimum_gaudi_ext.cli.fine_tune import fine_tune
+        from optimum_gaudi_ext.finetune.run import fine_tune
 
         fine_tune(job, arguments, folder)
 
@@ -75,7 +75,7 @@ def _preview(job: Job) -> str:
         return preview_both(job.data, job.eval_data)
 
     import_transformers()
-    from optimum_gaudi_ext.cli.language_model import LanguageModel
-    from optimum_gaudi_ext.cli.tokenization import Tokenization
+    from optimum_gaudi_ext.finetune.model.loading import LanguageModel
+    from optimum_gaudi_ext.finetune.tokenization import Tokenization
 
     return Tokenization(job, LanguageModel(job.model, job.length)).preview()

@@ -4,7 +4,7 @@ from pathlib import Path
 import pytest
 
 from optimum_gaudi_ext import GaudiError
-from optimum_gaudi_ext.cli.train_flags import parse
+from optimum_gaudi_ext.cli.flags import parse
 
 YAML = """\
 # café

@@ -14,10 +14,10 @@ import pytest
 from safetensors.torch import load_file
 
 from optimum_gaudi_ext import GaudiTrainer, GaudiWarning
-from optimum_gaudi_ext.cli import run_file
-from optimum_gaudi_ext.cli.language_model import LanguageModel
 from optimum_gaudi_ext.cli.main import main
-from optimum_gaudi_ext.cli.tokenization import Tokenization
+from optimum_gaudi_ext.finetune.model.loading import LanguageModel
+from optimum_gaudi_ext.finetune.output import run_file
+from optimum_gaudi_ext.finetune.tokenization import Tokenization
 from tests.cli.train_jobs import interrupt, small_job
 from tests.support import runs, tiny
 

@@ -14,16 +14,16 @@ import pytest
 import torch
 
 from optimum_gaudi_ext import GaudiTrainer, GaudiWarning
-from optimum_gaudi_ext.cli import train_flags
+from optimum_gaudi_ext.cli import flags as train_flags
 from optimum_gaudi_ext.cli.main import main
-from optimum_gaudi_ext.cli.train_mode import History, choose_mode, explained, mode_flags
+from optimum_gaudi_ext.finetune.mode import History, choose_mode, explained, mode_flags
 from optimum_gaudi_ext.modeling.introspection import is_recurrent
 from optimum_gaudi_ext.planning.inputs import Host
 from optimum_gaudi_ext.planning.plan import make_plan
 from optimum_gaudi_ext.simulator import read_counts
 from optimum_gaudi_ext.training.flags.options import read_options
-from tests.cli.test_packing import build, make
 from tests.cli.train_jobs import as_released, interrupt, small_job, trained
+from tests.finetune.test_packing import build, make
 from tests.support import architectures, tiny
 
 GAUDI = Host(sdk_installed=True, cards=8)

@@ -13,9 +13,9 @@ import torch
 from transformers import AutoModelForCausalLM, PreTrainedTokenizerBase
 
 from optimum_gaudi_ext import GaudiWarning
-from optimum_gaudi_ext.cli import fine_tune
 from optimum_gaudi_ext.cli.main import main
-from optimum_gaudi_ext.cli.provenance import Provenance
+from optimum_gaudi_ext.finetune import run as fine_tune
+from optimum_gaudi_ext.finetune.output.provenance import Provenance
 from tests.cli.train_jobs import EAGER, as_released, interrupt, losses, small_job
 from tests.support import architectures, tiny
 
@@ -91,7 +91,7 @@ def test_a_checkpoint_keeps_the_day_on_which_its_run_began(job, monkeypatch):
         today = classmethod(lambda _: datetime.date(2020, 2, 3))
 
     with monkeypatch.context() as patch:
-        patch.setattr("optimum_gaudi_ext.cli.provenance.date", Earlier)
+        patch.setattr("optimum_gaudi_ext.finetune.output.provenance.date", Earlier)
         main(job)
     assert Provenance([Path("outputs/tiny/checkpoint-10")]).day == datetime.date(2020, 2, 3)
 

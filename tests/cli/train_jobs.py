@@ -13,8 +13,8 @@ from transformers import AutoConfig, AutoModelForCausalLM
 
 from optimum_gaudi_ext import GaudiTrainer, simulator
 from optimum_gaudi_ext.checkpoints import manifest
-from optimum_gaudi_ext.cli import result
 from optimum_gaudi_ext.cli.main import main
+from optimum_gaudi_ext.finetune.output import result
 from optimum_gaudi_ext.simulator import events
 from tests.support import tiny
 

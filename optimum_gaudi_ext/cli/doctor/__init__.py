@@ -10,7 +10,7 @@ from typing import Any
 from optimum_gaudi_ext.cli.doctor import checks
 from optimum_gaudi_ext.cli.doctor.import_check import ImportCheck, check_imports, hidden
 from optimum_gaudi_ext.cli.doctor.machine import Machine, read_machine
-from optimum_gaudi_ext.cli.utils import Parser
+from optimum_gaudi_ext.cli.flags import Parser
 from optimum_gaudi_ext.planning.messages import GaudiError
 from optimum_gaudi_ext.planning.plan import plan_from_data
 from optimum_gaudi_ext.planning.secrets import without_secrets

@@ -8,10 +8,10 @@ from typing import Any, NoReturn
 
 from transformers.hf_argparser import HfArgumentParser
 
-from optimum_gaudi_ext.cli import train_flags
+from optimum_gaudi_ext.cli import flags as train_flags
 from optimum_gaudi_ext.cli.doctor.import_check import ImportCheck
-from optimum_gaudi_ext.cli.train_defaults import planned_device, precision_flags
-from optimum_gaudi_ext.cli.train_mode import choose_mode, explained, mode_flags
+from optimum_gaudi_ext.finetune.arguments import planned_device, precision_flags
+from optimum_gaudi_ext.finetune.mode import choose_mode, explained, mode_flags
 from optimum_gaudi_ext.integrations import optimum_habana
 from optimum_gaudi_ext.planning.config import GaudiConfig
 from optimum_gaudi_ext.planning.decision import Decision

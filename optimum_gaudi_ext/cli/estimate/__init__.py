@@ -8,7 +8,7 @@ from typing import NoReturn
 
 from optimum_gaudi_ext import simulator
 from optimum_gaudi_ext.cli.estimate.cards import CARDS
-from optimum_gaudi_ext.cli.train_flags import parsed
+from optimum_gaudi_ext.cli.flags import parsed
 from optimum_gaudi_ext.planning.messages import GaudiError
 
 

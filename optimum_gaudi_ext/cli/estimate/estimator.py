@@ -11,30 +11,30 @@ from typing import Any
 import torch
 from accelerate.utils.deepspeed import HfDeepSpeedConfig
 
-from optimum_gaudi_ext.cli.data.length import longest_allowed
 from optimum_gaudi_ext.cli.estimate.cards import Card
 from optimum_gaudi_ext.cli.estimate.engines import Engine, Memory, memory_of
 from optimum_gaudi_ext.cli.estimate.recurrences import ShortRows
 from optimum_gaudi_ext.cli.estimate.trace import Step, TraceArguments, trace
 from optimum_gaudi_ext.cli.estimate.weights import Weights
-from optimum_gaudi_ext.cli.job import Job, Lora, read_job
-from optimum_gaudi_ext.cli.language_model import DTYPES, LanguageModel
-from optimum_gaudi_ext.cli.lora import lora_config, with_adapter
-from optimum_gaudi_ext.cli.tokenization import Tokenization
-from optimum_gaudi_ext.cli.train_checks import (
-    as_flag_errors,
-    check_4bit,
-    check_flags,
-    check_skeleton,
-)
-from optimum_gaudi_ext.cli.train_defaults import (
+from optimum_gaudi_ext.cli.flags import parse
+from optimum_gaudi_ext.finetune.arguments import (
     fit_batches,
     loading_dtype,
     refuses_bf16,
     training_arguments,
 )
-from optimum_gaudi_ext.cli.train_flags import parse
-from optimum_gaudi_ext.cli.train_mode import choose_mode, mode_flags
+from optimum_gaudi_ext.finetune.checks import (
+    as_flag_errors,
+    check_4bit,
+    check_flags,
+    check_skeleton,
+)
+from optimum_gaudi_ext.finetune.data.tokens.length import longest_allowed
+from optimum_gaudi_ext.finetune.job import Job, Lora, read_job
+from optimum_gaudi_ext.finetune.mode import choose_mode, mode_flags
+from optimum_gaudi_ext.finetune.model.loading import DTYPES, LanguageModel
+from optimum_gaudi_ext.finetune.model.lora import lora_config, with_adapter
+from optimum_gaudi_ext.finetune.tokenization import Tokenization
 from optimum_gaudi_ext.modeling.packing import keep_records_apart, obstacle_to_packing
 from optimum_gaudi_ext.planning.inputs import Host, Mode
 from optimum_gaudi_ext.planning.messages import GaudiError

@@ -3,9 +3,9 @@
 import shlex
 from typing import Any
 
-from optimum_gaudi_ext.cli.data.stats import counted
 from optimum_gaudi_ext.cli.estimate.cards import GIB
 from optimum_gaudi_ext.cli.estimate.estimator import Estimate
+from optimum_gaudi_ext.finetune.data.stats import counted
 
 _PARTS = ("weights", "gradients", "optimizer", "activations")
 

@@ -11,10 +11,10 @@ from pathlib import Path
 
 from optimum_gaudi_ext import simulator
 from optimum_gaudi_ext.cli import run
+from optimum_gaudi_ext.cli.flags import Parser
 from optimum_gaudi_ext.cli.rehearse.job import run_job
 from optimum_gaudi_ext.cli.rehearse.record import Record
 from optimum_gaudi_ext.cli.rehearse.report import as_text, make_report
-from optimum_gaudi_ext.cli.utils import Parser
 from optimum_gaudi_ext.planning.messages import GaudiError
 from optimum_gaudi_ext.simulator.switch import card_count
 

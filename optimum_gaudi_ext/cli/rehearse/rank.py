@@ -6,9 +6,9 @@ from pathlib import Path
 
 from optimum_gaudi_ext.cli.rehearse.job import run_job
 from optimum_gaudi_ext.cli.rehearse.record import Record
-from optimum_gaudi_ext.cli.utils import write_atomically
 from optimum_gaudi_ext.planning.messages import GaudiError
 from optimum_gaudi_ext.planning.secrets import hide
+from optimum_gaudi_ext.runtime.files import write_atomically
 
 
 def main(folder: str, most_steps: str, job: str, *flags: str) -> None:

@@ -1,1 +1,0 @@
-"""The parts of `gaudi-ext sweep`. None imports torch or the SDK: the cards belong to the trials."""

@@ -1,0 +1,1 @@
+"""The model of a job: loading it, adapting it with LoRA, merging and saving it."""
