@@ -1,6 +1,11 @@
 import collections
+import contextlib
+import functools
+import gc
 import importlib.util
 import os
+import tempfile
+from pathlib import Path
 
 import pytest
 
@@ -12,7 +17,18 @@ from tests.support.processes import ForkServer
 
 HOST_MARKERS = ("simulated", "hpu", "without_sdk")
 SDK_INSTALLED = importlib.util.find_spec("habana_frameworks") is not None
-_servers = {}
+
+
+def pytest_configure():
+    """Temporary files go to memory where there is room: syncing takes a fifth of a save."""
+    with contextlib.suppress(OSError):
+        memory = os.statvfs("/dev/shm")
+        if memory.f_bavail * memory.f_frsize > 16 << 30 and not memory.f_flag & os.ST_NOEXEC:
+            os.environ.setdefault("PYTEST_DEBUG_TEMPROOT", "/dev/shm")
+
+
+def pytest_collection_finish():
+    gc.freeze()  # Accelerate collects at each training, which would walk all that is imported.
 
 
 def pytest_generate_tests(metafunc):
@@ -39,6 +55,12 @@ def host(request):
     return getattr(request, "param", "simulator" if simulated else "cpu")
 
 
+@pytest.fixture
+def tmp_path(tmp_path):
+    """pytest gives a removed folder's name again, and libraries keep caches by path."""
+    return Path(tempfile.mkdtemp(dir=tmp_path))
+
+
 @pytest.fixture(autouse=True)
 def _leaves_no_state(tmp_path, monkeypatch):
     """Each test starts in an empty folder, and with the environment that the session had."""
@@ -55,23 +77,23 @@ def pytest_pyfunc_call(pyfuncitem):
     marker = next(filter(None, map(pyfuncitem.get_closest_marker, HOST_MARKERS)), None)
     if marker is None:
         return None
-    server = _server(pyfuncitem.funcargs["host"])
+    server = pyfuncitem.funcargs["_servers"](pyfuncitem.funcargs["host"])
     server.run(pyfuncitem.function, pyfuncitem.funcargs, **marker.kwargs)
     return True
 
 
 @pytest.fixture
-def fork_server(host):
+def fork_server(host, _servers):
     """For a fixture that runs a job of its own first."""
-    return _server(host)
+    return _servers(host)
 
 
-def _server(where):
-    if where not in _servers:
-        _servers[where] = ForkServer(simulated=where == "simulator")
-    return _servers[where]
-
-
-def pytest_sessionfinish():
-    for server in _servers.values():
-        server.close()
+@pytest.fixture(scope="session", autouse=True)
+def _servers(request, tmp_path_factory):
+    """Gives a host's fork server."""
+    own = tmp_path_factory.getbasetemp()
+    folder = own.parent if hasattr(request.config, "workerinput") else own
+    with contextlib.ExitStack() as stack:
+        yield functools.cache(
+            lambda host: stack.enter_context(contextlib.closing(ForkServer(host, folder)))
+        )

@@ -4,11 +4,14 @@ import ast
 import atexit
 import contextlib
 import faulthandler
+import functools
 import gc
 import importlib
 import os
 import pickle
+import select
 import signal
+import socket
 import sys
 import tempfile
 import traceback
@@ -16,26 +19,42 @@ import types
 import warnings
 from pathlib import Path
 
+import pytest  # noqa: F401  Each test would.
 from _pytest.assertion.rewrite import rewrite_asserts
 
 from optimum_gaudi_ext import GaudiTrainer, GaudiWarning  # noqa: F401  # isort: skip
-import tests.support.tiny  # noqa: F401
+import torch
+import transformers
+
+from optimum_gaudi_ext.runtime.imports import sdk_held_back
+from tests.support import tiny
 
 SECONDS_PER_TEST = 300
 OF_ENGINES = ("checkpoints", "integrations", "parallel", "runtime")  # Folders of tests.
 
 
+@functools.cache
+def read(file):
+    """Its code with pytest's asserts, and the text that says what each of its functions needs."""
+    source = Path(file).read_text()
+    tree, lines = ast.parse(source), source.splitlines()
+    texts = {}
+    for node in tree.body:
+        if isinstance(node, ast.FunctionDef):
+            first = min(part.lineno for part in (node, *node.decorator_list))
+            own = "\n".join(lines[first - 1 : node.end_lineno])
+            texts[node.name] = source if Path(file).parent.name in OF_ENGINES else own
+    rewrite_asserts(tree, source.encode(), file)
+    return compile(tree, file, "exec"), texts
+
+
 def run_test(file, name, keywords, folder):
-    source = Path(file).read_bytes()
-    tree = ast.parse(source)
-    own = "".join(ast.unparse(node) for node in tree.body if getattr(node, "name", None) == name)
-    said = source if Path(file).parent.name in OF_ENGINES else own.encode() + keywords
-    if b"deepspeed" not in said.lower():  # As in a base install. Accelerate would import it.
-        sys.modules["deepspeed"] = None
-    rewrite_asserts(tree, source, file)
+    code, texts = read(file)
+    if b"deepspeed" not in (texts[name].encode() + keywords).lower():
+        sys.modules["deepspeed"] = None  # As in a base install. Accelerate would import it.
     module = sys.modules["forked_test"] = types.ModuleType("forked_test")
     module.__file__ = file
-    exec(compile(tree, file, "exec"), vars(module))
+    exec(code, vars(module))
     os.chdir(folder)
     warnings.simplefilter("error", GaudiWarning)
     getattr(module, name)(**pickle.loads(keywords))
@@ -79,15 +98,44 @@ def run_ranks(job, environments):
         return failures
 
 
-if __name__ == "__main__":
-    with contextlib.suppress(ImportError):  # Each rank's first save would build this table.
-        from transformers.conversion_mapping import get_checkpoint_conversion_mapping
+def warm_up(compiling):
+    """Do once what each rank would do first. None of it loads the SDK or starts autograd."""
+    from transformers.conversion_mapping import get_checkpoint_conversion_mapping
 
-        get_checkpoint_conversion_mapping("llama")
-    # Each test would import the first, and each first compilation the others.
-    for name in ("pytest", "networkx", "torch._inductor.compile_fx"):
-        importlib.import_module(name)
-    gc.freeze()  # Or each child's collector would touch, and so copy, every page.
-    while sys.stdin.buffer.peek(1):
-        pickle.dump(run_ranks(*pickle.load(sys.stdin.buffer)), sys.stdout.buffer)
-        sys.stdout.buffer.flush()
+    get_checkpoint_conversion_mapping("llama")  # A first save builds this table.
+    if compiling:  # Dynamo reads its rules, and the source of each file that it meets.
+        for name in ("networkx", "torch._inductor.compile_fx"):
+            importlib.import_module(name)
+        tokens = torch.ones(2, 4, dtype=torch.long)
+        with sdk_held_back():
+            torch.compile(tiny.model("llama"), backend="eager")(input_ids=tokens, use_cache=False)
+            torch.compile(lambda x: x + 1, backend="aot_eager")(tokens)
+            torch.compiler.reset()
+        torch._dynamo.utils.counters.clear()
+
+
+def serve(connection):
+    with connection.makefile("rwb") as stream:
+        while stream.peek(1):
+            job, environments = pickle.load(stream)
+            read(job[0])
+            gc.freeze()  # Or each rank's collector would touch, and so copy, every page.
+            pickle.dump(run_ranks(job, environments), stream)
+            stream.flush()
+
+
+if __name__ == "__main__":
+    listener = socket.socket(fileno=int(sys.argv[1]))
+    if not transformers.__version__.startswith("4."):  # There, we have only the arguments.
+        warm_up(compiling=sys.argv[2] == "simulator")
+    # Each of pytest's workers gets a copy, which serves it until it hangs up.
+    copies = []
+    while listener in select.select([listener, sys.stdin], [], [])[0]:
+        with listener.accept()[0] as connection:
+            copies.append(os.fork())
+            if not copies[-1]:
+                listener.close()
+                serve(connection)
+                os._exit(0)
+    os.waitpid(copies[0], 0)  # That of the worker that started us, and is now leaving.
+    os._exit(0)

@@ -12,6 +12,7 @@ import textwrap
 from pathlib import Path
 
 import pytest
+from filelock import FileLock
 
 from optimum_gaudi_ext import simulator
 
@@ -63,16 +64,28 @@ def free_port():
 class ForkServer:
     """A process that has imported our classes but not loaded the SDK, forked once per rank.
 
-    That saves each test the seconds that importing torch and Transformers takes.
+    That saves each test the seconds that importing torch and Transformers takes. pytest's workers
+    share it: the first to need it starts it, on a socket in `folder`.
     """
 
-    def __init__(self, simulated):
-        self._process = subprocess.Popen(
-            [sys.executable, "-m", "tests.support.fork_server"],
-            env=environment(simulated),
-            stdin=subprocess.PIPE,
-            stdout=subprocess.PIPE,
-        )
+    def __init__(self, host, folder):
+        address, self._process = str(folder / f"{host}.socket"), None
+        self._lock, self._socket = FileLock(folder / f"{host}.lock"), socket.socket(socket.AF_UNIX)
+        with self._lock:
+            if self._socket.connect_ex(address):
+                self._start(host, address)
+                self._socket.connect(address)
+        self._stream = self._socket.makefile("rwb")
+
+    def _start(self, host, address):
+        Path(address).unlink(missing_ok=True)
+        with socket.create_server(address, family=socket.AF_UNIX) as listener:
+            self._process = subprocess.Popen(
+                [sys.executable, "-m", "tests.support.fork_server", str(listener.fileno()), host],
+                env=environment(simulated=host == "simulator"),
+                stdin=subprocess.PIPE,
+                pass_fds=[listener.fileno()],
+            )
 
     def run(self, function, fixtures, env=None, ranks=1):
         keywords = {name: fixtures[name] for name in inspect.signature(function).parameters}
@@ -82,13 +95,17 @@ class ForkServer:
             for rank in range(ranks)
         ]
         job = (inspect.getfile(function), function.__name__, pickle.dumps(keywords), os.getcwd())
-        pickle.dump((job, environments), self._process.stdin)
-        self._process.stdin.flush()
-        if failures := pickle.load(self._process.stdout):
+        pickle.dump((job, environments), self._stream)
+        self._stream.flush()
+        if failures := pickle.load(self._stream):
             pytest.fail("\n".join(failures), pytrace=False)
 
     def close(self):
-        self._process.communicate()
+        self._stream.close()
+        self._socket.close()
+        if self._process:
+            with self._lock:
+                self._process.communicate()
 
 
 def _rank_variables(rank, ranks, port):
