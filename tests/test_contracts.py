@@ -91,7 +91,7 @@ def test_a_loaders_shard_follows_its_attributes():
 
 def test_a_mean_loss_is_divided_by_the_trainers_count_of_micro_batches():
     trainer = tiny.stock_trainer()
-    losses, batch = [], trainer.data_collator(tiny.rows(2))
+    losses, batch = [], trainer.data_collator(tiny.records(2))
     for trainer.current_gradient_accumulation_steps in (1, torch.tensor(4.0)):
         losses.append(trainer.training_step(trainer.model, batch))
     assert losses[0] == 4 * losses[1], "upstream moved this: ranks are weighted wrongly"

@@ -99,7 +99,7 @@ def test_a_push_has_the_token_and_publishes_neither_it_nor_our_working_files():
     args = OwnArguments(**{**tiny.FLAGS, **flags}, **SECRETS, save_steps=2)
     owner = transformers.trainer if hasattr(transformers.trainer, "upload_folder") else HfApi
     with mock.patch.multiple(owner, upload_folder=upload, create_repo=create):
-        trainer = GaudiTrainer(tiny.model(), args, train_dataset=tiny.rows())
+        trainer = GaudiTrainer(tiny.model(), args, train_dataset=tiny.records())
         trainer.train()
         trainer.save_model()
     assert {"training_args.bin", "model.safetensors", "optimizer.pt"} <= uploaded.keys()

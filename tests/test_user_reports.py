@@ -25,7 +25,9 @@ def test_the_old_keys_keep_an_operator_in_fp32():
 
 @pytest.mark.hpu
 def test_a_short_last_batch_is_named_once():
-    trainer = tiny.trainer(options={"train_dataset": tiny.rows(10)}, max_steps=6, gaudi_strict=True)
+    trainer = tiny.trainer(
+        options={"train_dataset": tiny.records(10)}, max_steps=6, gaudi_strict=True
+    )
     with TestCase().assertLogs("optimum_gaudi_ext") as logs:
         trainer.train()
     (line,) = logs.output
@@ -38,12 +40,12 @@ def test_a_short_last_batch_is_named_once():
     ("flags", "batches"), [({"shape_buckets": 1}, 3), ({"dataloader_drop_last": True}, 2)]
 )
 def test_a_short_last_batch_can_have_the_shape_of_the_others(flags, batches):
-    data = {"train_dataset": tiny.rows(10), "eval_dataset": tiny.rows(10)}
+    data = {"train_dataset": tiny.records(10), "eval_dataset": tiny.records(10)}
     trainer = tiny.trainer(options=data, use_lazy_mode=True, **flags)
     shapes = [batch["input_ids"].shape for batch in trainer.get_train_dataloader()]
     assert shapes == [shapes[0]] * batches
     if "shape_buckets" in flags:  # The rows that fill it must not be evaluated.
-        assert len(trainer.predict(tiny.rows(10)).predictions) == 10
+        assert len(trainer.predict(tiny.records(10)).predictions) == 10
 
 
 @pytest.mark.hpu
@@ -80,7 +82,7 @@ class CombinedArguments(GaudiTrainingArguments, TheirArguments):
 @pytest.mark.simulated
 def test_another_librarys_trainer_and_arguments_combine_with_ours():
     flags = {**tiny.FLAGS, **tiny.SGD, "loss_scale": 0.5}
-    options = {"train_dataset": tiny.rows(), "offset": 1}
+    options = {"train_dataset": tiny.records(), "offset": 1}
     args = CombinedArguments(**flags, use_lazy_mode=True)
     found = tiny.outcome(CombinedTrainer(tiny.model(), args, **options))
     assert read_counts().graph_cuts > 2 * flags["max_steps"]

@@ -44,7 +44,7 @@ ON_A_CARD = ["plain", "buckets", "masking", "shuffling stream", "lora in bf16", 
 
 def model_and_options(data):
     if "mask" in data:
-        model, options = jobs.model_and_options(data, train_rows=14)
+        model, options = jobs.model_and_options(data, train_records=14)
         model.bert.embeddings.dropout.p = 0.1
         return model, {**options, "compute_metrics": None}
     model = tiny.model(dropout=0.1)
@@ -65,7 +65,7 @@ def model_and_options(data):
     if data == "uneven":
         return model, tiny.causal_options(count=14)
     rows = {"noisy": runs.Noisy(), "stream": runs.Stream(), "shuffling": runs.Stream(draws=True)}
-    return model, {"train_dataset": rows.get(data, tiny.rows(14))}
+    return model, {"train_dataset": rows.get(data, tiny.records(14))}
 
 
 def maker(case, make=tiny.trainer, **more):
@@ -148,7 +148,7 @@ def test_rows_before_the_resumed_one_are_not_loaded_again():
 
     flags = {"max_steps": 22, "per_device_train_batch_size": 1, "use_cpu": True}
     tiny.trainer(save_strategy="steps", save_steps=20, **flags).train()
-    rows = Counted(tiny.rows())
+    rows = Counted(tiny.records())
     tiny.trainer(options={"train_dataset": rows}, **flags).train("out/checkpoint-20")
     assert rows.loads <= 6
 
@@ -180,7 +180,7 @@ def test_a_run_that_ended_within_an_epoch_takes_more_steps():
         ({"seed": 1}, "not exact: --seed was 42 and is 1"),
         ({"ignore_data_skip": True}, "not exact: --ignore_data_skip"),
         (
-            {"options": {"train_dataset": tiny.rows(20)}, "ignore_data_skip": True},
+            {"options": {"train_dataset": tiny.records(20)}, "ignore_data_skip": True},
             "number of rows was 32 and is 20",
         ),
         ({"learning_rate": 0.5}, "--learning_rate 0.5 has no effect"),

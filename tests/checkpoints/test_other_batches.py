@@ -22,7 +22,7 @@ BY_LENGTH = {"train_sampling_strategy": "group_by_length"}
 def numbered(count):
     return [
         {**row, "input_ids": torch.cat([torch.tensor([number]), row["input_ids"][1:]])}
-        for number, row in enumerate(tiny.rows(count))
+        for number, row in enumerate(tiny.records(count))
     ]
 
 

@@ -17,7 +17,7 @@ def test_an_evaluation_on_the_training_rows_keeps_its_loss(event):
         made = tiny.trainer(**FLAGS)
 
         def evaluate(**_):
-            found.append(made.evaluate(tiny.rows(4), metric_key_prefix="train")["train_loss"])
+            found.append(made.evaluate(tiny.records(4), metric_key_prefix="train")["train_loss"])
 
         made.add_callback(runs.At(4 + (event == "on_train_end"), evaluate, event))
         return made
@@ -86,7 +86,7 @@ def test_a_model_that_the_user_compiled_saves_resumes_and_loads_its_best():
     flags |= {"remove_unused_columns": False, "label_names": ["labels"]}  # As stock needs them.
 
     def make(kind=tiny.GaudiTrainer, arguments=tiny.arguments, **more):
-        data = {"train_dataset": tiny.rows(), "eval_dataset": tiny.rows(8)}
+        data = {"train_dataset": tiny.records(), "eval_dataset": tiny.records(8)}
         model = torch.compile(tiny.model(), backend="eager")
         return kind(model=model, args=arguments(**flags | more), **data)
 

@@ -191,7 +191,7 @@ def test_a_trainer_that_logs_evaluates_and_saves_at_every_step_is_clean(flags):
     assert report["findings"] == []
     (rank,) = report["ranks"]
     assert (rank["steps"], rank["graphs_keep_growing"]) == (12, False)
-    real = sum(int(row["attention_mask"].sum()) for row in tiny.rows())
+    real = sum(int(row["attention_mask"].sum()) for row in tiny.records())
     assert rank["padding_share"] == pytest.approx(1 - real / (32 * 12))
     assert "global hooks" not in printed
 
@@ -208,7 +208,7 @@ FAULTY_TRAINER = """
                 float(loss.detach())  # fault: host_read
             return loss
 
-    options = {**tiny.causal_options(), "train_dataset": tiny.uneven_rows(99, longest=60)}
+    options = {**tiny.causal_options(), "train_dataset": tiny.uneven_records(99, longest=60)}
     flags = {"max_steps": 99, "per_device_train_batch_size": 1, "use_lazy_mode": True}
     tiny.trainer(None, Own, options, **flags).train()  # fault: new_graphs
 """
@@ -352,7 +352,7 @@ def test_a_gaudi_accelerator_loop_has_only_the_fault_that_was_planted():
 
         accelerator = GaudiAccelerator(use_lazy_mode=True, gradient_accumulation_steps=2)
         model = tiny.model("llama")
-        rows = torch.utils.data.DataLoader(tiny.rows(200), batch_size=2)
+        rows = torch.utils.data.DataLoader(tiny.records(200), batch_size=2)
         optimizer = torch.optim.AdamW(model.parameters())
         model, optimizer, rows = accelerator.prepare(model, optimizer, rows)
         for number, batch in enumerate(rows):
@@ -393,7 +393,7 @@ UNEVEN = """
     import sys, transformers, warnings
     from tests.support import architectures, tiny
 
-    options = {**tiny.causal_options(), "train_dataset": tiny.uneven_rows(99, longest=60)}
+    options = {**tiny.causal_options(), "train_dataset": tiny.uneven_records(99, longest=60)}
     flags = {"max_steps": 12, "per_device_train_batch_size": 1, "use_lazy_mode": True}
     model = tiny.model()
     warnings.filterwarnings("ignore", "Training has met")

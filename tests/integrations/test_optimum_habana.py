@@ -40,9 +40,12 @@ def run(arguments_class, kind, config, **flags):
         # Its T5 fails to generate with a cache here, on its own arguments too.
         model = tiny.model(kind, attn_implementation=args.attn_implementation, use_cache=False)
         trainer_class = habana.GaudiSeq2SeqTrainer if kind == "t5" else habana.GaudiTrainer
-        data = {"train_dataset": tiny.rows(), "eval_dataset": tiny.rows(8)}
+        data = {"train_dataset": tiny.records(), "eval_dataset": tiny.records(8)}
         trainer = trainer_class(model, config, args, **data)
-        found = {**tiny.outcome(trainer), "predictions": trainer.predict(tiny.rows(8)).predictions}
+        found = {
+            **tiny.outcome(trainer),
+            "predictions": trainer.predict(tiny.records(8)).predictions,
+        }
         assert model.device.type == "hpu"
         return found
 
@@ -108,7 +111,7 @@ def test_in_eager_mode_too_and_no_flag_is_lost_in_silence():
     model.lm_head.register_forward_hook(
         lambda _, given, result: dtypes.add((result.dtype, (given[0] @ given[0].mT).dtype))
     )
-    habana.GaudiTrainer(model, args=args, train_dataset=tiny.rows()).train()
+    habana.GaudiTrainer(model, args=args, train_dataset=tiny.records()).train()
     assert dtypes == {(torch.bfloat16, torch.float32)}, "only linear is listed"
     assert_like_its_own(lazy=False)
 
@@ -174,7 +177,7 @@ def test_a_script_that_imports_its_trainer_first_gets_the_mode_from_the_command_
         adapt_transformers_to_gaudi()
         model = tiny.model()
         (args,) = HfArgumentParser(GaudiTrainingArguments).parse_args_into_dataclasses()
-        GaudiTrainer(model, GaudiConfig(), args, train_dataset=tiny.rows()).train()
+        GaudiTrainer(model, GaudiConfig(), args, train_dataset=tiny.records()).train()
         print(type(model).__name__, model.device, args.gaudi_plan.mode)
     """
     result = gaudi_ext("run", script(code), "--use_lazy_mode", "--gaudi_strict", simulated=True)

@@ -21,7 +21,7 @@ from tests.parallel.test_deepspeed import ON_CPU, zero
 from tests.support import architectures, runs, tiny
 from tests.support.counting import breaks
 
-ROWS = [{"input_ids": row["input_ids"], "labels": row["input_ids"]} for row in tiny.rows()]
+ROWS = [{"input_ids": row["input_ids"], "labels": row["input_ids"]} for row in tiny.records()]
 
 
 class Loop:
@@ -29,7 +29,7 @@ class Loop:
         self.accelerator = accelerator
         model = tiny.model(kind, dropout=dropout)
         optimizer = (make or torch.optim.SGD)(model.parameters(), lr=0.1 if make is None else 1e-2)
-        loader = DataLoader(rows or tiny.rows(), batch, generator=torch.Generator())
+        loader = DataLoader(rows or tiny.records(), batch, generator=torch.Generator())
         self.model, self.optimizer, self.loader = accelerator.prepare(model, optimizer, loader)
 
     def run(self, first=0, last=4):
@@ -256,7 +256,9 @@ def reading_loop(accelerator):
     """It adds a loss of its own in two ways, and reads other logits only after the step."""
     model = architectures.build("gemma2", num_hidden_layers=1, final_logit_softcapping=2.0)
     optimizer = torch.optim.SGD(model.parameters(), lr=1.0)
-    model, optimizer, loader = accelerator.prepare(model, optimizer, DataLoader(tiny.rows(12), 4))
+    model, optimizer, loader = accelerator.prepare(
+        model, optimizer, DataLoader(tiny.records(12), 4)
+    )
     read = []
     for penalty, batch in zip((None, torch.square, Doubling.apply), loader, strict=True):
         outputs = model(**batch)

@@ -120,7 +120,7 @@ def test_whoever_reads_the_logits_gets_a_tensor():
     with however_small(chunks=False):
         tiny.trainer(None, Reading).train()
         hooked.train()
-        assert plain.predict(tiny.rows(4)).predictions.shape == (4, 12, tiny.VOCABULARY)
+        assert plain.predict(tiny.records(4)).predictions.shape == (4, 12, tiny.VOCABULARY)
     assert [type(logits) for logits in seen] == [torch.Tensor] * 8
 
 

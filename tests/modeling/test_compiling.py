@@ -28,7 +28,7 @@ def trained(name, **settings):
             model.gradient_checkpointing_enable()
             model = get_peft_model(model, LoraConfig(target_modules=["q_proj"]))
         model = accelerator.prepare(model).train()
-        batch = transformers.default_data_collator(tiny.rows(2))
+        batch = transformers.default_data_collator(tiny.records(2))
         with any_size():
             model(**{key: value.to("hpu") for key, value in batch.items()}, use_cache=False)
 

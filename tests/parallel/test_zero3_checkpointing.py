@@ -76,7 +76,7 @@ def test_a_loop_that_turns_it_on_after_prepare():
     def run(checkpoints):
         model = oracle.build("dense", lora=True).train()
         optimizer = torch.optim.AdamW([w for w in model.parameters() if w.requires_grad], 0.01)
-        loader = torch.utils.data.DataLoader(tiny.rows(24), 4)
+        loader = torch.utils.data.DataLoader(tiny.records(24), 4)
         engine, _, loader = accelerator.prepare(model, optimizer, loader)
         if checkpoints:
             model.gradient_checkpointing_enable()

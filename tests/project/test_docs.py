@@ -49,7 +49,7 @@ OLD_SCRIPT = """
     set_seed(1)
     (args,) = HfArgumentParser(GaudiTrainingArguments).parse_args_into_dataclasses()
     config = GaudiConfig.from_pretrained(args.gaudi_config_name, token=None)
-    trainer = GaudiTrainer(tiny.model(), config, args, train_dataset=tiny.rows())
+    trainer = GaudiTrainer(tiny.model(), config, args, train_dataset=tiny.records())
     trainer.train()
     print(trainer.model.device, args.gaudi_plan.mode, args.overwrite_output_dir)
 """

@@ -18,7 +18,7 @@ BERT |= {"num_attention_heads": 2, "hidden_dropout_prob": 0, "attention_probs_dr
 
 class Stream(torch.utils.data.IterableDataset):
     def __iter__(self):
-        return iter(tiny.rows(13))
+        return iter(tiny.records(13))
 
 
 def task(name):
@@ -84,15 +84,18 @@ def mean_score_of_the_labels(evaluation):
     return {"score": float(scores[labels != -100].mean()), "rows": len(labels)}
 
 
-def model_and_options(name, train_rows=13, held_out_rows=7):
+def model_and_options(name, train_records=13, held_out_records=7):
     """With a global batch of 4, one of two ranks gets no row of the last training batch."""
     model, collator, label = task(name)
     train, held_out = (
         [{**row, **({"labels": label(row["input_ids"])} if label else {})} for row in rows]
-        for rows in (tiny.uneven_rows(train_rows), tiny.uneven_rows(held_out_rows, seed=3))
+        for rows in (
+            tiny.uneven_records(train_records),
+            tiny.uneven_records(held_out_records, seed=3),
+        )
     )
     if name == "stream":
-        train, held_out = Stream(), tiny.rows(held_out_rows)
+        train, held_out = Stream(), tiny.records(held_out_records)
     metrics = None if name == "flattened" else mean_score_of_the_labels
     options = {"train_dataset": train, "eval_dataset": held_out, "data_collator": collator}
     return model, {**options, "compute_metrics": metrics}

@@ -47,7 +47,7 @@ def write_checkpoints(folder):
         if name == "lora":
             model = peft.get_peft_model(model, peft.LoraConfig(task_type="CAUSAL_LM"))
         config = habana.GaudiConfig(use_fused_adam=True, use_fused_clip_norm=True)
-        habana.GaudiTrainer(model, config, args, train_dataset=tiny.rows()).train()
+        habana.GaudiTrainer(model, config, args, train_dataset=tiny.records()).train()
 
 
 if __name__ == "__main__":

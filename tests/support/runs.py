@@ -21,7 +21,7 @@ class Noisy(torch.utils.data.Dataset):
     """Draws from each global generator, and from one of its own."""
 
     def __init__(self, count=14):
-        self.rows, self.own = tiny.rows(count), np.random.default_rng(5)
+        self.rows, self.own = tiny.records(count), np.random.default_rng(5)
 
     def __len__(self):
         return len(self.rows)
@@ -43,7 +43,7 @@ class Stream(torch.utils.data.IterableDataset):
         self.epoch = epoch
 
     def __iter__(self):
-        rows = tiny.rows(self.count)
+        rows = tiny.records(self.count)
         while rows:
             yield rows.pop(int(torch.randint(99, ()) if self.draws else self.epoch) % len(rows))
 

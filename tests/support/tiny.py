@@ -54,8 +54,8 @@ def model(kind="gpt2", dropout=0.0, vocabulary=VOCABULARY, **settings):
     return AutoModelForCausalLM.from_config(config)
 
 
-def rows(count=32, length=12):
-    """Right-padded rows with uneven label counts."""
+def records(count=32, length=12):
+    """Right-padded records with uneven label counts."""
     generator = torch.Generator().manual_seed(1)
     tokens = torch.randint(1, VOCABULARY, (count, length), generator=generator)
     mask = torch.arange(length) < torch.randint(4, length + 1, (count, 1), generator=generator)
@@ -72,13 +72,13 @@ def arguments(**flags):
 def trainer(network=None, trainer_class=GaudiTrainer, options=None, **flags):
     """The arguments come first, as in a script: they load the SDK."""
     args = arguments(**flags)
-    options = {"train_dataset": rows(), "eval_dataset": rows(8), **(options or {})}
+    options = {"train_dataset": records(), "eval_dataset": records(8), **(options or {})}
     return trainer_class(model=network or model(), args=args, **options)
 
 
 def stock_trainer(network=None, trainer_class=Trainer, options=None, **flags):
     args = TrainingArguments(**{**FLAGS, **flags})
-    options = {"train_dataset": rows(), "eval_dataset": rows(8), **(options or {})}
+    options = {"train_dataset": records(), "eval_dataset": records(8), **(options or {})}
     return counting_right(trainer_class(model=network or model(), args=args, **options))
 
 
@@ -148,7 +148,7 @@ def save_language_model(folder):
     return str(folder)
 
 
-def uneven_rows(count=22, longest=24, seed=2):
+def uneven_records(count=22, longest=24, seed=2):
     """Unpadded token lists."""
     generator = random.Random(seed)
     lengths = (generator.randint(3, longest) for _ in range(count))
@@ -164,7 +164,7 @@ def padding_tokenizer(side="right"):
 
 def causal_options(side="right", count=22):
     collator = DataCollatorForLanguageModeling(padding_tokenizer(side), mlm=False)
-    data = {"train_dataset": uneven_rows(count), "eval_dataset": uneven_rows(10, seed=3)}
+    data = {"train_dataset": uneven_records(count), "eval_dataset": uneven_records(10, seed=3)}
     return {**data, "data_collator": collator}
 
 

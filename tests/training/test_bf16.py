@@ -218,9 +218,9 @@ def test_a_partly_frozen_model_generates(kind):
     model = (bart if kind == "bart" else tiny.model("llama", pad_token_id=0)).bfloat16()
     for name, weight in model.named_parameters():
         weight.requires_grad = "layers." in name
-    trainer = GaudiSeq2SeqTrainer(model, args, train_dataset=tiny.rows())
+    trainer = GaudiSeq2SeqTrainer(model, args, train_dataset=tiny.records())
     trainer.train()
-    assert len(trainer.predict(tiny.rows(4)).predictions) == 4
+    assert len(trainer.predict(tiny.records(4)).predictions) == 4
 
 
 @pytest.mark.hpu

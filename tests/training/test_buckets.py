@@ -28,7 +28,7 @@ def test_the_chosen_lengths_pad_as_little_as_any(lengths, limit):
 
 
 def run(name, **flags):
-    model, options = jobs.model_and_options(name, train_rows=22, held_out_rows=10)
+    model, options = jobs.model_and_options(name, train_records=22, held_out_records=10)
     trainer = tiny.trainer(
         model, options=options, max_steps=6, **{**tiny.SGD, "learning_rate": 0.05}, **flags
     )
@@ -76,7 +76,7 @@ def test_on_the_hpu_and_with_accumulation(name):
 def test_packed_rows_stay_apart():
     def train(**flags):
         model, collator, _ = jobs.task("flattened")
-        options = {"train_dataset": tiny.uneven_rows(), "data_collator": collator}
+        options = {"train_dataset": tiny.uneven_records(), "data_collator": collator}
         trainer = tiny.trainer(model, options=options, **tiny.SGD, **flags)
         shapes = {batch["input_ids"].shape for batch in trainer.get_train_dataloader()}
         return tiny.outcome(tiny.trainer(model, options=options, **tiny.SGD, **flags)), len(shapes)
@@ -88,7 +88,7 @@ def test_packed_rows_stay_apart():
 
 class Stream(torch.utils.data.IterableDataset):
     def __iter__(self):
-        return iter(tiny.uneven_rows())
+        return iter(tiny.uneven_records())
 
 
 @pytest.mark.parametrize("source", ["stream", "large table", "workers"])
@@ -96,14 +96,14 @@ def test_other_sources_keep_every_token(source, monkeypatch):
     import datasets
 
     monkeypatch.setattr(sampling, "MAX_ROWS", 6)
-    data = Stream() if source == "stream" else datasets.Dataset.from_list(tiny.uneven_rows())
+    data = Stream() if source == "stream" else datasets.Dataset.from_list(tiny.uneven_records())
     options = {**tiny.causal_options(), "train_dataset": data}
     workers = int(source == "workers")
     trainer = tiny.trainer(options=options, shape_buckets=2, dataloader_num_workers=workers)
     batches = list(trainer.get_train_dataloader())
     assert len({batch["input_ids"].shape for batch in batches}) <= 2
     labels = sum(int((batch["labels"] != -100).sum()) for batch in batches)
-    assert labels == sum(len(row["input_ids"]) for row in tiny.uneven_rows())
+    assert labels == sum(len(row["input_ids"]) for row in tiny.uneven_records())
 
 
 def test_what_buckets_would_change_is_refused_and_what_they_cannot_pad_is_named():

@@ -83,7 +83,7 @@ def test_each_bucket_is_one_static_graph_in_training_and_in_evaluation():
     assert not any("Sym(" in graph for graph in seen)
     before = read_counts()
     for _ in range(2):
-        trainer.evaluate(tiny.uneven_rows(3))
+        trainer.evaluate(tiny.uneven_records(3))
     assert read_counts().compiled_graphs == before.compiled_graphs + 1
     assert compiled_share(before) > 0.6
 
@@ -156,7 +156,7 @@ def test_a_mask_that_the_users_hook_changes_is_applied():
 
 @pytest.mark.hpu
 def test_earlier_models_do_not_count_towards_the_limit():
-    options = {"model_init": Regression, "train_dataset": tiny.rows()}
+    options = {"model_init": Regression, "train_dataset": tiny.records()}
     flags = {"bf16": True, "cache_size_limit": 1, "max_steps": 1}
     for _ in range(2):
         trainer = GaudiTrainer(args=tiny.arguments(**COMPILE, **flags), **options)

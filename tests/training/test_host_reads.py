@@ -45,13 +45,13 @@ def test_none_between_logs_and_the_token_count_is_stocks(kind, mode, counting):
 
 @pytest.mark.simulated
 def test_none_with_no_mask_and_one_for_a_whole_evaluation():
-    rows = [{"input_ids": row["input_ids"], "labels": row["input_ids"]} for row in tiny.rows()]
+    rows = [{"input_ids": row["input_ids"], "labels": row["input_ids"]} for row in tiny.records()]
     reads = Reads()
     options = {"callbacks": [reads], "train_dataset": rows}
     trainer = tiny.trainer(tiny.model("llama"), options=options, logging_steps=9, **tiny.SGD)
     trainer.train()
     assert len(set(reads.seen)) == 1
-    for data in (rows, tiny.rows()):
+    for data in (rows, tiny.records()):
         before = read_counts().host_reads
         trainer.evaluate(data)
         assert read_counts().host_reads == before + 1
@@ -61,7 +61,7 @@ def test_none_with_no_mask_and_one_for_a_whole_evaluation():
 def test_predictions_equal_stocks_and_cost_no_read_and_no_graph_per_batch():
     options = tiny.causal_options()
     trainer = tiny.trainer(options=options, use_lazy_mode=True)
-    found = trainer.predict(tiny.uneven_rows())
+    found = trainer.predict(tiny.uneven_records())
     costs = []
     for batches in (2, 5, 20):
         before = read_counts()
@@ -72,7 +72,7 @@ def test_predictions_equal_stocks_and_cost_no_read_and_no_graph_per_batch():
         )
     assert costs[1:] == [(3, 1)] * 2, "losses, logits and labels, joined in one graph"
 
-    expected = tiny.stock_trainer(options=options, use_cpu=True).predict(tiny.uneven_rows())
+    expected = tiny.stock_trainer(options=options, use_cpu=True).predict(tiny.uneven_records())
     tiny.assert_same(found[:2], expected[:2], tolerance=1e-5)
     assert found.metrics["test_loss"] == pytest.approx(expected.metrics["test_loss"])
 
@@ -82,5 +82,5 @@ def test_tokens_are_counted_over_all_processes():
     trainer = tiny.trainer(include_num_input_tokens_seen="non_padding", logging_steps=3)
     trainer.train()
     assert trainer.state.num_input_tokens_seen == sum(
-        row["attention_mask"].sum() for row in tiny.rows()
+        row["attention_mask"].sum() for row in tiny.records()
     )

@@ -24,7 +24,7 @@ def test_gradients_are_those_of_the_cpu(accumulation):
 
 @pytest.mark.hpu
 def test_predictions_keep_their_own_labels_and_inputs():
-    rows, seen = tiny.rows(12), []
+    rows, seen = tiny.records(12), []
     options = {"compute_metrics": lambda found: seen.append(found.inputs) or {}}
     trainer = tiny.trainer(options=options, **INFERENCE, include_for_metrics=["inputs"])
     labels = trainer.predict(rows).label_ids

@@ -34,14 +34,14 @@ def test_training_graphs_keep_the_results_and_leave_the_model_as_it_was(flags):
 @pytest.mark.hpu
 @pytest.mark.parametrize("flag", ["use_hpu_graphs_for_inference", "use_hpu_graphs"])
 def test_inference_graphs_keep_each_batchs_outputs_and_are_captured_once(flag):
-    expected = tiny.trainer(**LAZY).predict(tiny.rows(12))
+    expected = tiny.trainer(**LAZY).predict(tiny.records(12))
     flags = {flag: True, "disable_tensor_cache_hpu_graphs": True, "max_hpu_graphs": 3}
     trainer = tiny.trainer(**LAZY, **flags, eval_on_start=True)
     wrap = torch.hpu.wrap_in_hpu_graph
     with mock.patch.object(torch.hpu, "wrap_in_hpu_graph", wraps=wrap) as wrapped:
-        found = trainer.predict(tiny.rows(12))
+        found = trainer.predict(tiny.records(12))
         trainer.train()
-        assert trainer.evaluate(tiny.rows(12))["eval_loss"] < found.metrics["test_loss"]
+        assert trainer.evaluate(tiny.records(12))["eval_loss"] < found.metrics["test_loss"]
     tiny.assert_same(found.predictions, expected.predictions)
     assert found.metrics["test_loss"] == expected.metrics["test_loss"]
     once = mock.call(mock.ANY, disable_tensor_cache=True, max_graphs=3)
@@ -76,7 +76,7 @@ def test_evaluation_compiles_the_model_once_however_many_batches_follow():
     trainer.model.register_forward_pre_hook(
         lambda *_: pending.append(read_counts().pending_operators)
     )
-    trainer.evaluate(tiny.rows(16))
+    trainer.evaluate(tiny.records(16))
     assert len(set(pending)) == 1, "the growing results must not join the next batch's graph"
 
 
@@ -116,5 +116,5 @@ def test_tied_weights_stay_tied_even_where_the_move_parts_them(source):
     moved = tiny.model().to("hpu")
     assert moved.lm_head.weight is not moved.transformer.wte.weight
     given = {"model": tiny.model()} if source == "model" else {"model_init": lambda: tiny.model()}
-    found = tiny.outcome(GaudiTrainer(args=args, train_dataset=tiny.rows(), **given))
+    found = tiny.outcome(GaudiTrainer(args=args, train_dataset=tiny.records(), **given))
     tiny.assert_same(found, tiny.on_cpu(**tiny.SGD, data_seed=1), tolerance=1e-5)

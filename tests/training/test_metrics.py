@@ -53,7 +53,7 @@ def test_training_speed_leaves_out_the_warm_up(timed_trainer, flags, seconds):
 
 @pytest.mark.parametrize("method", ["evaluate", "predict"])
 def test_evaluation_speed_leaves_out_the_warm_up(timed_trainer, method):
-    result = getattr(timed_trainer(throughput_warmup_steps=2), method)(tiny.rows(14))
+    result = getattr(timed_trainer(throughput_warmup_steps=2), method)(tiny.records(14))
     metrics, prefix = (result, "eval") if method == "evaluate" else (result.metrics, "test")
     assert metrics[f"{prefix}_samples_per_second"] == 6 / 2
 
@@ -79,7 +79,7 @@ def test_the_log_has_memory_compilations_and_real_tokens():
     metrics = trainer.train().metrics
     assert metrics["memory_allocated (GB)"] == metrics["max_memory_allocated (GB)"] == 0.25
     assert metrics["graph_compilations"] == read_counts().distinct_graphs > 0
-    real_tokens = sum(row["attention_mask"].sum() for row in tiny.rows())
+    real_tokens = sum(row["attention_mask"].sum() for row in tiny.records())
     assert metrics["train_tokens_per_second"] == real_tokens
 
 

@@ -57,7 +57,7 @@ def test_fp8_autocast_covers_recomputed_layers_but_not_evaluation():
         lambda *call: seen.append((engine._recipes[-1], call[2].dtype))
     )
     trainer.train()
-    trainer.evaluate(tiny.rows(4))
+    trainer.evaluate(tiny.records(4))
     recipe = engine.recipe.DelayedScaling(0, 16, engine.recipe.Format.HYBRID, reduce_amax=False)
     assert seen == [(recipe, torch.bfloat16)] * 2 + [(None, torch.bfloat16)]
 

@@ -162,7 +162,7 @@ def test_a_decoder_with_another_kind_of_loss(kind, smoothing):
 
     records = [
         {"input_ids": row["input_ids"], "labels": [0.5 * n] if kind is Scoring else row["labels"]}
-        for n, row in enumerate(tiny.rows(6))
+        for n, row in enumerate(tiny.records(6))
     ]
     flags = {**IN_ORDER, "gradient_accumulation_steps": 3, "per_device_train_batch_size": 2}
     flags |= {"options": {"train_dataset": records}, "label_smoothing_factor": smoothing}
@@ -179,7 +179,7 @@ def test_measuring_a_loss_leaves_the_models_buffers_alone():
 
 
 def test_label_smoothing_takes_a_batchs_own_shifted_labels():
-    rows = [{**row, "shift_labels": row["labels"].roll(2)} for row in tiny.rows(4)]
+    rows = [{**row, "shift_labels": row["labels"].roll(2)} for row in tiny.records(4)]
     flags = {"label_smoothing_factor": 0.1, "max_steps": 1, "remove_unused_columns": False}
     batch = transformers.default_data_collator(rows)
     logits = oracle.build("dense")(batch["input_ids"], batch["attention_mask"]).logits.mT
@@ -299,7 +299,7 @@ def mean_over_all(name):
 
 @pytest.mark.parametrize("name", ["classes", "regression", "token labels", "encoder-decoder"])
 def test_a_model_that_ignores_the_label_count_learns_the_mean_of_its_step(name):
-    model, options = jobs.model_and_options(name, train_rows=9)
+    model, options = jobs.model_and_options(name, train_records=9)
     records, loss = options["train_dataset"], mean_over_all(name)
     expected = oracle.after_steps(jobs.task(name)[0], steps_of(records, 3), loss_of=loss)
     flags = {**IN_ORDER, "gradient_accumulation_steps": 3, "per_device_train_batch_size": 2}
@@ -315,7 +315,7 @@ def test_a_short_micro_batch_of_a_model_with_no_labels_to_count_weighs_by_its_ro
         return model(**transformers.default_data_collator(sum(micro_batches, []))).loss  # noqa: RUF017
 
     spans = {"start_positions": 1, "end_positions": 2}
-    records = [{"input_ids": row["input_ids"].tolist(), **spans} for row in tiny.rows(5)]
+    records = [{"input_ids": row["input_ids"].tolist(), **spans} for row in tiny.records(5)]
     expected = oracle.after_steps(answering(), steps_of(records, 3), loss_of=loss)
     flags = {**IN_ORDER, "gradient_accumulation_steps": 3, "per_device_train_batch_size": 2}
     oracle.assert_learnt(

@@ -22,7 +22,7 @@ class PruneTheSecond(optuna.pruners.BasePruner):
 def searcher(trainer_class=GaudiTrainer, **flags):
     flags = {**tiny.FLAGS, **EVALUATED, **flags}
     args = tiny.arguments(**flags) if trainer_class is GaudiTrainer else TrainingArguments(**flags)
-    data = {"train_dataset": tiny.rows(), "eval_dataset": tiny.rows(8)}
+    data = {"train_dataset": tiny.records(), "eval_dataset": tiny.records(8)}
     made = trainer_class(model_init=lambda: tiny.model(), args=args, **data)
     return made if trainer_class is GaudiTrainer else tiny.counting_right(made)
 

@@ -23,7 +23,7 @@ def summariser(**flags):
     """Trained to answer 5, 6, 7 and the end token."""
     args = GaudiSeq2SeqTrainingArguments(**{**FLAGS, "max_steps": 25, **flags}, use_lazy_mode=True)
     model = tiny.model("t5", pad_token_id=0, eos_token_id=END)
-    rows = [{**row, "labels": [5, 6, 7, END]} for row in tiny.uneven_rows(8)]
+    rows = [{**row, "labels": [5, 6, 7, END]} for row in tiny.uneven_records(8)]
     collator = DataCollatorForSeq2Seq(tiny.padding_tokenizer(), model)
     trainer = GaudiSeq2SeqTrainer(model, args, collator, train_dataset=rows)
     trainer.train()

@@ -42,7 +42,7 @@ def applied(plan):
 @pytest.mark.hpu
 def test_a_declared_extra_model_is_prepared_and_the_trainer_equals_its_base():
     args = tiny.arguments(use_lazy_mode=True, **tiny.SGD)
-    trainer = GaudiDistilling(tiny.model("llama"), args, train_dataset=tiny.rows())
+    trainer = GaudiDistilling(tiny.model("llama"), args, train_dataset=tiny.records())
     assert trainer.teacher.config._attn_implementation == FUSED
     found = tiny.outcome(trainer)
     expected = tiny.on_cpu(tiny.model("llama"), trainer_class=Distilling, **tiny.SGD)
@@ -79,7 +79,7 @@ class OnTokens(GaudiTrainer):
 def test_a_batch_may_be_one_tensor():
     options = {"data_collator": lambda rows: as_a_pair(rows)[0]}
     found = tiny.outcome(tiny.trainer(tiny.model("llama"), OnTokens, options))
-    rows = [{"input_ids": row["input_ids"], "labels": row["input_ids"]} for row in tiny.rows()]
+    rows = [{"input_ids": row["input_ids"], "labels": row["input_ids"]} for row in tiny.records()]
     tiny.assert_same(found, tiny.on_cpu(tiny.model("llama"), {"train_dataset": rows}), 1e-5)
 
 

@@ -127,7 +127,7 @@ def test_attn_implementation_reaches_the_model_or_says_why_not():
 def test_logging_dir_gets_the_events_even_after_other_arguments_were_built():
     args = tiny.arguments(logging_dir="my_logs", report_to="tensorboard")
     tiny.arguments()
-    GaudiTrainer(tiny.model(), args, train_dataset=tiny.rows()).train()
+    GaudiTrainer(tiny.model(), args, train_dataset=tiny.records()).train()
     assert list(Path("my_logs").glob("events.out.tfevents*"))
 
 

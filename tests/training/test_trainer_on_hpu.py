@@ -198,7 +198,7 @@ def test_a_model_from_from_pretrained_trains(way):
     source = {"model": model}
     if way == "model_init":
         source = {"model_init": lambda: AutoModelForCausalLM.from_pretrained("saved")}
-    trainer = GaudiTrainer(args=args, train_dataset=tiny.rows(4), **source)
+    trainer = GaudiTrainer(args=args, train_dataset=tiny.records(4), **source)
     losses = tiny.outcome(trainer)["losses"]
     assert losses[-1] < losses[0]
 
@@ -248,7 +248,7 @@ def test_two_cards_equal_one_process(mode):
     found = tiny.outcome(trainer)
     assert torch.distributed.get_backend() == "hccl"
 
-    model, batch = tiny.model(), trainer.data_collator(tiny.rows()[:4])
+    model, batch = tiny.model(), trainer.data_collator(tiny.records()[:4])
     model(**batch).loss.backward()
     torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
     torch.optim.SGD(model.parameters(), lr=0.5).step()
@@ -271,7 +271,7 @@ def test_a_mixture_of_experts_trains(asked, used):
 
 @pytest.mark.hpu
 def test_a_model_that_the_user_compiled():
-    options = {**tiny.causal_options(count=4), "eval_dataset": tiny.uneven_rows(4)}
+    options = {**tiny.causal_options(count=4), "eval_dataset": tiny.uneven_records(4)}
     flags = {**tiny.SGD, "max_steps": 1, "shape_buckets": 1, "bf16": True}
     flags |= {"remove_unused_columns": False, "label_names": ["labels"]}  # As stock needs.
     args = GaudiSeq2SeqTrainingArguments(**{**tiny.FLAGS, **flags})

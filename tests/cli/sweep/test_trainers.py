@@ -98,9 +98,10 @@ def test_an_unchanged_script_gets_its_mode_on_the_simulator_whatever_it_imports_
         from tests.support import tiny
 
         (args,) = HfArgumentParser(GaudiTrainingArguments).parse_args_into_dataclasses()
-        trainer = GaudiTrainer(tiny.model(), args, train_dataset=tiny.rows())
+        trainer = GaudiTrainer(tiny.model(), args, train_dataset=tiny.records())
         trainer.train()
-        print("Ran:", args.device, args.gaudi_plan.mode, trainer.evaluate(tiny.rows())["eval_loss"])
+        loss = trainer.evaluate(tiny.records())["eval_loss"]
+        print("Ran:", args.device, args.gaudi_plan.mode, loss)
     """
     flags = ["--max_steps", "2", "--save_strategy", "no"]
     words = command("use_lazy_mode: [true]", 1, job=script(source), flags=flags)
