@@ -44,8 +44,8 @@ def make_loaders(args, config, tokenizer):
     text = Path(args.data).read_text("utf-8-sig") if args.data else "\n\n".join(topics.values())
     paragraphs = sorted({part.strip() for part in text.split("\n\n") if len(part.split()) > 3})
     random.Random(0).shuffle(paragraphs)
-    rows = tokenizer(paragraphs, truncation=True, max_length=config["max_length"])["input_ids"]
-    held_out = min(max(len(rows) // 10, 1), 32)
+    records = tokenizer(paragraphs, truncation=True, max_length=config["max_length"])["input_ids"]
+    held_out = min(max(len(records) // 10, 1), 32)
 
     def collate(rows):
         width = max(map(len, rows))
@@ -63,7 +63,7 @@ def make_loaders(args, config, tokenizer):
             collate_fn=collate,
             generator=torch.Generator(),
         )
-        for part, training in ((rows[held_out:], True), (rows[:held_out], False))
+        for part, training in ((records[held_out:], True), (records[:held_out], False))
     ]
 
 
