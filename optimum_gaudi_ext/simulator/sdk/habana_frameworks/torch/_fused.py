@@ -15,11 +15,12 @@ def fused_operator(
     settings: str,
     function: Callable[..., torch.Tensor],
     shape: Callable[..., Any] = lambda first, *_: first.shape,
+    is_linear: bool = False,
 ) -> Callable[..., torch.Tensor]:
     """`inputs` get gradients and `settings`, in schema form, don't.
 
     An input whose name ends in `[]` is a list. `shape` gives the result's. The gradient comes
-    from running `function` again.
+    from running `function` again. If that `is_linear` in its one input, the input is not kept.
     """
     count = len(inputs)
     tensors = (f"Tensor[] {n[:-2]}" if n.endswith("[]") else f"Tensor {n}" for n in inputs)
@@ -56,12 +57,13 @@ def fused_operator(
 
     def remember(ctx: Any, inputs: tuple[Any, ...], output: torch.Tensor) -> None:
         leaves, ctx.layout = tree_flatten(tuple(inputs[:count]))
-        ctx.save_for_backward(*leaves)
+        ctx.save_for_backward(*() if is_linear else leaves)
         ctx.settings = inputs[count:]
 
     def differentiate(ctx: Any, grad: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
         kernel = getattr(_device.native, f"{name}_backward")
-        found = kernel(grad, *tree_unflatten(ctx.saved_tensors, ctx.layout), *ctx.settings)
+        kept = [grad] if is_linear else ctx.saved_tensors
+        found = kernel(grad, *tree_unflatten(kept, ctx.layout), *ctx.settings)
         return (*tree_unflatten(found, ctx.layout), *[None] * len(ctx.settings))
 
     operator: Callable[..., torch.Tensor] = getattr(_device.native, name).default

@@ -114,7 +114,9 @@ def _rotate(
     return p * cos + torch.cat([-second, first], dim=-1) * sin
 
 
-_rotation = fused_operator("rope", ["p"], "Tensor cos, Tensor sin, Tensor position_ids", _rotate)
+_rotation = fused_operator(
+    "rope", ["p"], "Tensor cos, Tensor sin, Tensor position_ids", _rotate, is_linear=True
+)
 
 
 class RotaryPosEmbeddingHelperV2:
