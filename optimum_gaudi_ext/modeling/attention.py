@@ -13,6 +13,7 @@ from transformers.integrations.sdpa_attention import sdpa_attention_forward
 from transformers.masking_utils import AttentionMaskInterface, causal_mask_function, sdpa_mask
 from transformers.modeling_utils import AttentionInterface, PreTrainedModel
 
+from optimum_gaudi_ext.modeling import pickling
 from optimum_gaudi_ext.modeling.introspection import stock_models
 from optimum_gaudi_ext.modeling.replacement import Example, Replacement, samples
 from optimum_gaudi_ext.modeling.shared_work import made_of, opaque
@@ -106,6 +107,7 @@ FUSED_SDPA = Replacement(_NAME, _uses_sdpa, _fuse, _unfuse, examples=_examples)
 
 
 def register() -> None:
+    pickling.stock_names[FUSED_ATTENTION] = "sdpa"
     # Without a mask function of the same name, Transformers would drop the padding mask.
     AttentionMaskInterface.register(FUSED_ATTENTION, fused_mask)
     AttentionInterface.register(FUSED_ATTENTION, fused_attention)
@@ -133,7 +135,7 @@ def right_padded(known: bool) -> AbstractContextManager[None]:
 def fused_mask(*positional: Any, **keywords: Any) -> torch.Tensor | None:
     """The stock mask, without the stock look at its values, which reads from the device."""
     padding, length, mask = keywords.get("attention_mask"), keywords.get("kv_length"), None
-    if padding is not None:
+    if padding is not None and padding.device.type == "hpu":
         plainly_causal = (
             keywords.get("allow_is_causal_skip", True)
             and keywords.get("mask_function", causal_mask_function) is causal_mask_function

@@ -39,6 +39,7 @@ LEAST_TOKENS_BY_WIDTH = 1
 _MOST_BYTES_IN_A_CHUNK = 512 * 2**20
 _LEAST_CHUNKS = 12  # The stock loss holds about three times its logits.
 NAME = "chunked_loss"
+_MARK = "_gaudi_chunks_its_loss"
 
 
 class Logits:
@@ -142,8 +143,8 @@ def _computed(values: Any) -> Any:
 class _Head:
     """Stands where the model looks for its head."""
 
-    def __init__(self, head: Any, vocabulary: int, may_be_read: bool) -> None:
-        self._head, self._vocabulary, self._may_be_read = head, vocabulary, may_be_read
+    def __init__(self, head: Any, may_be_read: bool) -> None:
+        self._head, self._vocabulary, self._may_be_read = head, head.out_features, may_be_read
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self._head, name)
@@ -219,11 +220,13 @@ def obstacle(model: Any, may_be_read: bool = False) -> str | None:
     inner = stock_model(model)
     if inner is None:
         return "a module of your own is around the model"
-    if not hasattr(inner, "chunked_loss_vocabulary"):
+    if _MARK not in vars(inner):
         return "the language model is a part of another"
     if inner.loss_function is not ForCausalLMLoss:
         return "the model has a loss function of your own"
     head = getattr(inner.lm_head, "_orig_mod", inner.lm_head)
+    if not hasattr(head, "out_features"):
+        return "the head is no linear layer"
     if may_be_read and (type(head) is not Linear or runs_own_code(head)):
         return "the head is more than a linear layer"  # It could not be run later as it was.
     # A hook might keep the logits, or hand them to code that takes nothing but a tensor.
@@ -237,13 +240,13 @@ def logits_unneeded(
     model: Any, wrapped: Any, cuts_graphs: bool, may_be_read: bool = False
 ) -> Iterator[None]:
     """Around a call of `wrapped`, of which only the loss is used, or is known to be."""
-    vocabulary = getattr(stock_model(model), "chunked_loss_vocabulary", None)
-    if not vocabulary or ((why := obstacle(model, may_be_read)) and not runs(NAME, why)):
+    is_applied = hasattr(stock_model(model), _MARK)
+    if not is_applied or ((why := obstacle(model, may_be_read)) and not runs(NAME, why)):
         yield
         return
     inner = outermost_stock_model(wrapped)  # Regional compilation runs a copy.
     head = inner.lm_head
-    vars(inner)["lm_head"] = _Head(head, vocabulary, may_be_read)
+    vars(inner)["lm_head"] = _Head(head, may_be_read)
     vars(head)["own_forward"] = head.forward
     try:
         with (
@@ -257,7 +260,7 @@ def logits_unneeded(
 
 
 def is_applied_within(model: torch.nn.Module) -> bool:
-    return any("chunked_loss_vocabulary" in vars(inner) for inner in stock_models(model))
+    return any(_MARK in vars(inner) for inner in stock_models(model))
 
 
 def _matches(model: Any) -> bool:
@@ -271,11 +274,11 @@ def _matches(model: Any) -> bool:
 
 
 def _apply(model: Any) -> None:
-    model.chunked_loss_vocabulary = model.lm_head.out_features
+    vars(model)[_MARK] = True
 
 
 def _undo(model: Any) -> None:
-    vars(model).pop("chunked_loss_vocabulary", None)
+    vars(model).pop(_MARK, None)
 
 
 CHUNKED_LOSS = Replacement(NAME, _matches, _apply, _undo, is_kernel=False, scope="for large logits")

@@ -17,6 +17,7 @@ from optimum_gaudi_ext.modeling.introspection import has_stock_forward, stock_mo
 from optimum_gaudi_ext.modeling.registry import REPLACEMENTS
 from optimum_gaudi_ext.modeling.standing import with_obstacle
 from optimum_gaudi_ext.parallel.cpu_group import CpuGroup
+from optimum_gaudi_ext.planning.messages import in_one_line
 from optimum_gaudi_ext.planning.plan import Plan
 
 _TORCHS_LIMIT = 8
@@ -128,9 +129,7 @@ def _note_trouble(message: str, *values: Any, **options: Any) -> None:
     if message.startswith("torch._dynamo hit config."):
         _process.limit_reached = f"{values[1]} times"
     elif options.get("exc_info") and error is not None:
-        cause = getattr(error, "inner_exception", error)
-        first_line = next(iter(str(cause).strip().splitlines()), "")
-        _process.failure = _process.failure or f"{type(cause).__name__}: {first_line}"
+        _process.failure = _process.failure or in_one_line(error)
         level = logging.INFO  # It comes again for each function within.
     _DYNAMOS_LOG.log(level, message, *values, **options)
 
@@ -166,11 +165,13 @@ def after_step(plan: Plan) -> tuple[Plan, list[str]]:
 
 
 def _give_up(plan: Plan, failure: str) -> Plan:
-    for replacement in (each for each in REPLACEMENTS if "eager" not in each.modes):
-        plan = with_obstacle(plan, replacement.name, "the model is not compiled")
     why = f"the model failed to compile ({failure})"
     reasons = dict(plan.reasons) | {"mode": why, "compile_backend": why}
-    return replace(plan, mode="eager", compile_backend=None, reasons=tuple(reasons.items()))
+    plan = replace(plan, mode="eager", compile_backend=None, reasons=tuple(reasons.items()))
+    for replacement in REPLACEMENTS:
+        if replacement.why_not(plan):
+            plan = with_obstacle(plan, replacement.name, "the model is not compiled")
+    return plan
 
 
 def for_evaluation(model: Any, plugin: Any) -> Any:

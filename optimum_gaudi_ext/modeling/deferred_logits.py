@@ -5,13 +5,11 @@ The model returns a tensor that is computed at its first use, from the head as i
 
 import functools
 from collections.abc import Callable
-from contextlib import ExitStack
 from typing import Any
 
 import torch
 from torch.utils import _pytree
 
-from optimum_gaudi_ext.modeling import chunked_loss
 from optimum_gaudi_ext.modeling.chunked_loss import Logits
 from optimum_gaudi_ext.planning.messages import GaudiError
 
@@ -19,7 +17,6 @@ _KNOWN_BEFOREHAND = {
     *(getattr(torch.Tensor, name).__get__ for name in ("shape", "dtype", "device", "ndim")),
     *(torch.Tensor.size, torch.Tensor.dim, torch.Tensor.numel, torch.Tensor.__len__),
 }
-_calls: list[ExitStack] = []  # Of prepared models, the innermost last.
 
 
 class DeferredLogits(torch.Tensor):
@@ -77,26 +74,7 @@ def _deferred(promise: Logits) -> torch.Tensor:
     return logits
 
 
-def install(wrapped: torch.nn.Module, cuts_graphs: bool) -> None:
-    """Hooks on the outermost wrapper, so that they are not compiled."""
-    if _after not in wrapped._forward_hooks.values():
-        wrapped.register_forward_pre_hook(functools.partial(_before, cuts_graphs), with_kwargs=True)
-        wrapped.register_forward_hook(_after, prepend=True, always_call=True)
-
-
-def _before(cuts_graphs: bool, wrapped: Any, _: Any, batch: dict[str, Any]) -> None:
-    if torch.compiler.is_compiling():  # The user has compiled it once more.
-        return
-    _calls.append(call := ExitStack())
-    if batch.get("labels") is not None:
-        model = getattr(wrapped, "_orig_mod", wrapped)
-        model = getattr(model, "module", model)  # Below DDP or DeepSpeed.
-        call.enter_context(chunked_loss.logits_unneeded(model, wrapped, cuts_graphs, True))
-
-
-def _after(_: Any, __: Any, output: Any) -> Any:
-    if torch.compiler.is_compiling() or not _calls:
-        return None
-    _calls.pop().close()
+def with_deferred_logits(output: Any) -> Any:
+    """None if a model's output has no promise of logits."""
     promises = any(isinstance(leaf, Logits) for leaf in _pytree.tree_leaves(output))
     return _pytree.tree_map_only(Logits, _deferred, output) if promises else None

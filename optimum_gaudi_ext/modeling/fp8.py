@@ -20,6 +20,7 @@ from accelerate.utils import (
 )
 
 from optimum_gaudi_ext.modeling.introspection import stock_models
+from optimum_gaudi_ext.modeling.recomputation import checkpoint_by, checkpointed_layers
 from optimum_gaudi_ext.planning.messages import GaudiError
 from optimum_gaudi_ext.runtime import card
 
@@ -82,10 +83,9 @@ class Fp8Autocast:
 
 def mark_recomputed_layers(model: torch.nn.Module) -> None:
     """Or each would advance its scales twice a step, and be recomputed with other scales."""
-    for module in model.modules():
-        checkpoint = vars(module).get("_gradient_checkpointing_func")
-        if checkpoint and getattr(checkpoint, "func", None) is not _checkpoint:
-            vars(module)["_gradient_checkpointing_func"] = partial(_checkpoint, checkpoint)
+    for layer, checkpoint in checkpointed_layers(model):
+        if getattr(checkpoint, "func", None) is not _checkpoint:
+            checkpoint_by(layer, partial(_checkpoint, checkpoint))
 
 
 def _checkpoint(checkpoint: Any, layer: Callable[..., Any], *inputs: Any, **keywords: Any) -> Any:

@@ -16,6 +16,7 @@ from optimum_gaudi_ext.modeling.replacement import (
     Example,
     computes,
     forward_replacement,
+    only_in,
     sample,
     samples,
 )
@@ -43,8 +44,8 @@ def matches(layer: Any) -> bool:
     if not (uses_static_experts(layer) and layer.has_gate and card.trains_fused_experts()):
         return False
     other = layer.has_bias or layer.is_transposed or getattr(layer, "has_post_expert_norm", False)
-    layer.fused_activation = None if other else _activation(layer)
-    return layer.fused_activation is not None and not getattr(layer, "_is_expert_parallel", False)
+    layer._gaudi_activation = None if other else _activation(layer)
+    return layer._gaudi_activation is not None and not getattr(layer, "_is_expert_parallel", False)
 
 
 def forward(self: Any, hidden_states: torch.Tensor, top_k_index: Any, top_k_weights: Any) -> Any:
@@ -53,7 +54,7 @@ def forward(self: Any, hidden_states: torch.Tensor, top_k_index: Any, top_k_weig
     if not (fits and (torch.compiler.is_compiling() or sdk.loaded_mode() == "lazy")):
         return type(self).forward(self, hidden_states, top_k_index, top_k_weights)
     weights = (self.gate_up_proj, self.down_proj)
-    return _fused(self.fused_activation, top_k_index, hidden_states, top_k_weights, *weights)
+    return _fused(self._gaudi_activation, top_k_index, hidden_states, top_k_weights, *weights)
 
 
 def _fused(activation: str, chosen: Any, x: Any, shares: Any, gate_up: Any, down: Any) -> Any:
@@ -75,7 +76,7 @@ def _formula(activation: str, chosen: Any, x: Any, shares: Any, gate_up: Any, do
 
 
 def examples(layer: Any) -> Iterator[Example]:
-    count, activation = layer.num_experts, layer.fused_activation
+    count, activation = layer.num_experts, layer._gaudi_activation
     chosen = sample(48, count).topk(min(2, count)).indices
     yield Example(
         f"{count} experts, {activation}",
@@ -86,5 +87,5 @@ def examples(layer: Any) -> Iterator[Example]:
 
 
 FUSED_EXPERTS = forward_replacement(
-    "fused_experts", matches, forward, examples=examples, modes=("lazy", "compile")
+    "fused_experts", matches, forward, examples=examples, why_not=only_in("lazy", "compile")
 )

@@ -53,6 +53,7 @@ def static_cache_settings(model: Any) -> dict[str, Any]:
     return {} if chosen or own_cache else {"cache_implementation": "static"}
 
 
+@functools.wraps(GenerationMixin.generate, assigned=("__doc__",), updated=())
 def generate(self: Any, *positional: Any, hpu_graphs: bool = False, **keywords: Any) -> Any:
     stock = functools.partial(type(self).generate, self, *positional, **keywords)
     if self.device.type != "hpu":

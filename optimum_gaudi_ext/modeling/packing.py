@@ -14,6 +14,7 @@ import torch
 from torch.nn.utils.rnn import pad_sequence
 from transformers import MODEL_FOR_MASKED_LM_MAPPING, masking_utils
 
+from optimum_gaudi_ext.modeling import pickling
 from optimum_gaudi_ext.modeling.introspection import (
     IGNORED_LABEL,
     dry_run,
@@ -184,6 +185,7 @@ def _lasting_hook(module: Any, kind: type) -> Any:
     hook = next((one for one in module._forward_pre_hooks.values() if type(one) is kind), None)
     if hook is None:
         module.register_forward_pre_hook(hook := kind(), with_kwargs=True)
+        pickling.as_stock([module])
     return hook
 
 

@@ -5,8 +5,9 @@ from dataclasses import replace
 from typing import Any
 
 import torch
+from transformers import PretrainedConfig
 
-from optimum_gaudi_ext.modeling import attention, self_check, shared_work, standing
+from optimum_gaudi_ext.modeling import attention, pickling, self_check, shared_work, standing
 from optimum_gaudi_ext.modeling.introspection import stock_models
 from optimum_gaudi_ext.modeling.quantized import check_quantization
 from optimum_gaudi_ext.modeling.registry import REPLACEMENTS
@@ -16,7 +17,7 @@ from optimum_gaudi_ext.planning.inputs import OpLists
 from optimum_gaudi_ext.planning.messages import GaudiError
 from optimum_gaudi_ext.planning.plan import Plan
 from optimum_gaudi_ext.planning.speed import FUSED_ATTENTION
-from optimum_gaudi_ext.runtime.freeing import make_room_for
+from optimum_gaudi_ext.runtime.freeing import make_room_for, parameter_wrapper
 
 _LEFT_OUT = (
     "The run goes on without {}. The stock code is right, but slower. Please report this, with the "
@@ -43,13 +44,11 @@ def prepare_model(
     shared_work.models.update({id(inner): inner for inner in stock_models(model)})
     no_kernels, rows, left_out = _why_no_kernels(plan, attn_implementation), [], []
     layers, dtypes = list(_layers(model)), {weight.dtype for weight in model.parameters()}
-    mode = "eager" if plan.compile_backend == "eager" else plan.mode
+    pickling.as_stock([*layers, *_configs(layers)])
+    if wrapper := parameter_wrapper():
+        pickling.as_plain_parameters(wrapper)
     for replacement in REPLACEMENTS:
-        why_not = no_kernels if replacement.is_kernel else None
-        if mode not in replacement.modes:
-            why_not = f"it is not for {mode} mode"
-        if replacement.needs_autocast and plan.mixed_precision == "no":
-            why_not = "nothing is cast without --bf16"
+        why_not = replacement.why_not(plan) or (no_kernels if replacement.is_kernel else None)
         if replacement.name in skipped:
             why_not = "named by --skip_replacements"
         matched = [] if why_not else list(filter(replacement.matches, layers))
@@ -91,6 +90,14 @@ def _why_no_kernels(plan: Plan, attn_implementation: str | None) -> str | None:
     if attn_implementation is None and plan.autocast_ops != OpLists():
         return "kernels ignore the Gaudi config's autocast lists"
     return None
+
+
+def _configs(layers: list[Any]) -> list[Any]:
+    configs = [vars(layer).get("config") for layer in layers]
+    configs = [config for config in configs if isinstance(config, PretrainedConfig)]
+    for config in configs:
+        configs += (part for part in vars(config).values() if isinstance(part, PretrainedConfig))
+    return configs
 
 
 def _layers(model: torch.nn.Module) -> Iterator[Any]:

@@ -10,8 +10,7 @@ from typing import Any
 import torch
 
 from optimum_gaudi_ext.planning.inputs import Mode
-
-ALL_MODES: tuple[Mode, ...] = ("compile", "eager", "lazy")
+from optimum_gaudi_ext.planning.plan import Plan
 
 
 @dataclass(frozen=True)
@@ -33,6 +32,7 @@ class Replacement:
 
     What it leaves in the forward pass must compile with no break, so it keeps Python state only
     through `shared_work.py`. Where it leaves a call to the stock code, it tells `standing.py`.
+    It names its attributes on a layer `_gaudi_...`, so that `pickling.py` leaves them out.
     """
 
     name: str
@@ -42,9 +42,18 @@ class Replacement:
     # A kernel of the SDK. Those ignore autocast's lists, and `--attn_implementation` can stop them.
     is_kernel: bool = True
     examples: Callable[[Any], Iterable[Example]] = lambda layer: ()
-    modes: tuple[Mode, ...] = ALL_MODES
-    needs_autocast: bool = False
+    why_not: Callable[[Plan], str | None] = lambda plan: None  # If it is not for every run.
     scope: str = ""  # For the plan, if it acts on some calls only.
+
+
+def only_in(*modes: Mode) -> Callable[[Plan], str | None]:
+    """For `why_not`."""
+
+    def why_not(plan: Plan) -> str | None:
+        mode = "eager" if plan.compile_backend == "eager" else plan.mode
+        return None if mode in modes else f"it is not for {mode} mode"
+
+    return why_not
 
 
 def forward_replacement(
@@ -53,13 +62,12 @@ def forward_replacement(
     forward: Callable[..., Any],
     is_kernel: bool = True,
     examples: Callable[[Any], Iterable[Example]] | None = None,
-    modes: tuple[Mode, ...] = ALL_MODES,
+    why_not: Callable[[Plan], str | None] = lambda plan: None,
 ) -> Replacement:
     """Gives each layer that matches this `forward`, and leaves its class alone.
 
-    The function must be named `forward`, so that a pickled layer comes back with its class's own.
-    It reaches that as `type(self).forward(self, ...)`. A kernel with no `examples` is checked on
-    one input, as wide as the last axis of the layer's `weight`.
+    It reaches the class's own as `type(self).forward(self, ...)`. A kernel with no `examples` is
+    checked on one input, as wide as the last axis of the layer's `weight`.
     """
 
     def is_ours(layer: Any) -> bool:
@@ -73,13 +81,16 @@ def forward_replacement(
             del layer.forward
 
     def is_free_and_matches(layer: Any) -> bool:
-        return is_ours(layer) or ("forward" not in vars(layer) and matches(layer))
+        # Accelerate and Hub kernels leave the class's own there, as a bound method.
+        held = vars(layer).get("forward")
+        is_free = held is None or getattr(held, "__func__", None) is type(layer).forward
+        return is_ours(layer) or (is_free and matches(layer))
 
     def by_its_weights(layer: Any) -> list[Example]:
         return [_example_for(layer, forward)] if is_kernel and hasattr(layer, "weight") else []
 
     examples = examples or by_its_weights
-    return Replacement(name, is_free_and_matches, apply, undo, is_kernel, examples, modes)
+    return Replacement(name, is_free_and_matches, apply, undo, is_kernel, examples, why_not)
 
 
 def _example_for(layer: Any, forward: Callable[..., Any]) -> Example:

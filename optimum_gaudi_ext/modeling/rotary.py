@@ -17,6 +17,9 @@ from optimum_gaudi_ext.modeling.shared_work import made_of, opaque
 from optimum_gaudi_ext.modeling.standing import runs
 from optimum_gaudi_ext.runtime import card
 
+# For the stock `forward`. Compiled, it would hand a call with the layer itself back to ours.
+_NO_LAYER = torch.nn.Identity()
+
 
 def matches(layer: Any) -> bool:
     if getattr(layer, "kernel_layer_name", None) != "rotary_pos_emb":
@@ -24,7 +27,7 @@ def matches(layer: Any) -> bool:
     q, angles = sample(2, 3, 5, 8), sample(2, 5, 4).repeat(1, 1, 2)
     cos, sin = angles.cos(), angles.sin()
     expected = q * cos[:, None] + torch.cat([-q[..., 4:], q[..., :4]], dim=-1) * sin[:, None]
-    return computes(expected, lambda: torch.stack(type(layer).forward(layer, q, q, cos, sin)))
+    return computes(expected, lambda: torch.stack(type(layer).forward(_NO_LAYER, q, q, cos, sin)))
 
 
 def forward(self: Any, q: Any, k: Any, cos: Any, sin: Any, *more: Any, **options: Any) -> Any:
@@ -33,7 +36,7 @@ def forward(self: Any, q: Any, k: Any, cos: Any, sin: Any, *more: Any, **options
     obstacle = None if fits and plain else "the rotation is not that of whole heads"
     obstacle = obstacle if q.dtype in card.KERNEL_DTYPES else "the heads are in fp16"
     if q.device.type != "hpu" or not runs("fused_rotary", obstacle):
-        return type(self).forward(self, q, k, cos, sin, *more, **options)
+        return type(self).forward(_NO_LAYER, q, k, cos, sin, *more, **options)
     tables = _tables(cos, sin, q.dtype, q.shape[0])
     return tuple(card.fused_rotary(x, *tables).to(x.dtype) for x in (q, k))
 

@@ -1,7 +1,7 @@
 """Keeps rotary angles in fp32. bf16 can't tell neighbouring positions apart beyond 256."""
 
 import copy
-from contextlib import suppress
+from contextlib import nullcontext, suppress
 from dataclasses import replace
 from types import MethodType
 from typing import Any
@@ -17,18 +17,19 @@ def matches(layer: torch.nn.Module) -> bool:
 
 def forward(self: Any, *positional: Any, **keywords: Any) -> Any:
     _restore(self)  # FSDP casts buffers by itself.
-    with torch.autocast("hpu", enabled=False):  # The user's own lists may name `mul` or `cos`.
+    casts = torch.is_autocast_enabled("hpu")  # The user's own lists may name `mul` or `cos`.
+    with torch.autocast("hpu", enabled=False) if casts else nullcontext():
         given = (
             (*positional, keywords["position_ids"]) if "position_ids" in keywords else positional
         )
-        is_usual = len(given) == len(positional) + len(keywords) == 2 and self.has_plain_angles
+        is_usual = len(given) == len(positional) + len(keywords) == 2 and self._gaudi_is_plain
         if is_usual and torch.is_tensor(given[1]) and given[1].dim() == 2:
             return _plain(self, *given)
         return type(self).forward(self, *positional, **keywords)
 
 
 def _restore(layer: Any) -> None:
-    for name, exact in layer.fp32_frequencies.items():
+    for name, exact in layer._gaudi_frequencies.items():
         held = getattr(layer, name)
         if held.dtype != torch.float32:
             setattr(layer, name, exact.to(held.device))
@@ -73,10 +74,10 @@ def apply(layer: Any) -> None:
                 if torch.equal(fresh.to(held[name]), held[name])
             }
     exact = {k: v.clone() for k, v in held.items() if v.dtype == torch.float32 and not v.is_meta}
-    layer.fp32_frequencies = getattr(layer, "fp32_frequencies", {}) | exact
+    layer._gaudi_frequencies = getattr(layer, "_gaudi_frequencies", {}) | exact
     _restore(layer)
     layer._apply = MethodType(_apply, layer)
-    layer.has_plain_angles = _has_plain_angles(layer)
+    layer._gaudi_is_plain = _has_plain_angles(layer)
     _NEW_FORWARD.apply(layer)
 
 

@@ -7,10 +7,9 @@ from weakref import WeakKeyDictionary
 import torch
 
 from optimum_gaudi_ext.modeling.introspection import outermost_stock_model
-from optimum_gaudi_ext.modeling.walks import modules_of
+from optimum_gaudi_ext.modeling.recomputation import checkpoint_by, checkpointed_layers, settings_of
 from optimum_gaudi_ext.planning.messages import GaudiError
 
-_RECOMPUTE = "_gradient_checkpointing_func"
 # A part of a model's output -> the names that its weight in the loss goes by.
 _PARTS = {
     "aux_loss": ("router_aux_loss_coef", "aux_loss_coef"),
@@ -50,14 +49,12 @@ def is_balanced(model: Any) -> bool:
 
 def keep_gradient(model: torch.nn.Module, fp8: bool) -> None:
     """A reentrant checkpoint's first pass has no gradients, and the loss is taken from that."""
-    for layer in (vars(module) for module in modules_of(model)):
-        if not (layer.get("gradient_checkpointing") and (recompute := layer.get(_RECOMPUTE))):
-            continue
-        if not fp8 and getattr(recompute, "keywords", {}).get("use_reentrant") is False:
+    for layer, recompute in checkpointed_layers(model):
+        if not fp8 and settings_of(recompute).get("use_reentrant") is False:
             return
         if fp8:  # It needs that kind.
             raise GaudiError(
                 "With --fp8, this gradient checkpointing is reentrant, "
                 "which gives a router's loss no gradient. Drop it, or set router_aux_loss_coef=0."
             )
-        layer[_RECOMPUTE] = functools.partial(recompute, use_reentrant=False)
+        checkpoint_by(layer, functools.partial(recompute, use_reentrant=False))

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 import torch
 
 from optimum_gaudi_ext.modeling.replacement import Example, Replacement, sample
+from optimum_gaudi_ext.planning.messages import in_one_line
 from optimum_gaudi_ext.planning.plan import Plan
 from optimum_gaudi_ext.runtime import card
 
@@ -58,9 +59,7 @@ def _compare(cases: list[_Case], autocast: bool, backend: str | None) -> list[Ou
     except Exception as error:  # Whatever the SDK raises.
         if backend and not _compiles_anything(backend):  # So the run will go on in eager mode.
             return _compare(cases, autocast, None)
-        cause = getattr(error, "inner_exception", error)
-        first_line = f"{type(cause).__name__}: {cause}".strip().splitlines()[0]
-        return [Outcome(fault=f"it raised {first_line}")] * len(cases)
+        return [Outcome(fault=f"it raised {in_one_line(error)}")] * len(cases)
 
 
 def _compiles_anything(backend: str) -> bool:

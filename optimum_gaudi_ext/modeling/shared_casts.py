@@ -5,13 +5,13 @@ copy for the backward pass.
 """
 
 import weakref
-from dataclasses import replace
 from typing import Any
 
 import torch
 
 from optimum_gaudi_ext.modeling.replacement import forward_replacement
 from optimum_gaudi_ext.modeling.shared_work import made_of, opaque
+from optimum_gaudi_ext.planning.plan import Plan
 
 
 def forward(self: Any, input: torch.Tensor) -> Any:
@@ -38,8 +38,11 @@ def matches(layer: Any) -> bool:
     return type(layer) is torch.nn.Linear
 
 
+def _why_not(plan: Plan) -> str | None:
+    return "nothing is cast without --bf16" if plan.mixed_precision == "no" else None
+
+
 # As a kernel, it is left out where the Gaudi config's own lists say what to cast.
-SHARED_CASTS = replace(
-    forward_replacement("shared_casts", matches, forward, examples=lambda _: ()),
-    needs_autocast=True,
+SHARED_CASTS = forward_replacement(
+    "shared_casts", matches, forward, examples=lambda _: (), why_not=_why_not
 )

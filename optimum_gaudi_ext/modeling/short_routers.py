@@ -17,7 +17,7 @@ def forward(self: Any, hidden_states: torch.Tensor) -> Any:
     logits = torch.nn.functional.linear(hidden_states.reshape(-1, self.hidden_dim), self.weight)
     best, chosen = logits.float().topk(self.top_k, dim=-1)
     shares = best.softmax(-1)
-    return logits, shares.to(logits.dtype) if self.rounds_shares else shares, chosen
+    return logits, shares.to(logits.dtype) if self._gaudi_rounds_shares else shares, chosen
 
 
 def matches(layer: Any) -> bool:
@@ -29,14 +29,14 @@ def matches(layer: Any) -> bool:
         return False
     stock, x, weight = type(layer).forward, sample(6, _WIDTH), sample(layer.num_experts, _WIDTH)
     small = copy.copy(layer)  # The layer's weight may be sharded, or not loaded yet.
-    small.hidden_dim, small.training, small.rounds_shares = _WIDTH, True, False
+    small.hidden_dim, small.training, small._gaudi_rounds_shares = _WIDTH, True, False
     small._parameters = {"weight": weight}
     with torch.random.fork_rng([]):
         if not computes(torch.cat(forward(small, x), 1), lambda: torch.cat(stock(small, x), 1)):
             return False
     small._parameters = {"weight": weight.bfloat16()}
     logits, shares, _ = stock(small, x.bfloat16())
-    layer.rounds_shares = shares.dtype == torch.bfloat16
+    layer._gaudi_rounds_shares = shares.dtype == torch.bfloat16
     return bool(logits.dtype == torch.bfloat16)
 
 

@@ -71,9 +71,13 @@ def _mask_hidden_states(
         sources = _as_an_operator(id(self), *given)
     else:
         sources = _sources(self, *given)
+    # Whole frames and whole features, so that the backward pass keeps no mask of the full size.
     if hasattr(self, "masked_spec_embed"):
-        states = torch.where(sources == _EMBEDDING, self.masked_spec_embed.to(states.dtype), states)
-    return states.masked_fill(sources == _ZERO, 0)
+        frames = (sources == _EMBEDDING).any(2, keepdim=True)
+        states = torch.where(frames, self.masked_spec_embed.to(states.dtype), states)
+    if getattr(self.config, "mask_feature_prob", 1) > 0:
+        states = states.masked_fill((sources == _ZERO).any(1, keepdim=True), 0)
+    return states
 
 
 def _sources(model: Any, states: torch.Tensor, spans: Any, mask: Any) -> torch.Tensor:

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from transformers.modeling_utils import PreTrainedModel
 
-from optimum_gaudi_ext.modeling.replacement import Replacement, forward_replacement
+from optimum_gaudi_ext.modeling.replacement import Replacement, forward_replacement, only_in
 
 _ANCHOR = torch.zeros((), device="cpu", requires_grad=True)
 
@@ -29,6 +29,8 @@ def forward(self: Any, *positional: Any, **keywords: Any) -> Any:
     output = type(self).forward(self, *positional, **keywords)
     is_hooked = torch.compiler.is_compiling() and len(self._forward_hooks) > 0
     if not (is_hooked and isinstance(output, torch.Tensor)) or output.requires_grad:
+        return output
+    if output.device.type != "hpu":
         return output
     with torch.enable_grad():  # The hook runs in evaluation too.
         return _Tracked.apply(output, _ANCHOR)  # type: ignore[no-untyped-call]
@@ -53,5 +55,5 @@ TRACKED_EMBEDDINGS = Replacement(
     _apply,
     _NEW_FORWARD.undo,
     is_kernel=False,
-    modes=("compile",),
+    why_not=only_in("compile"),
 )

@@ -8,7 +8,8 @@ from typing import Any
 import torch
 
 from optimum_gaudi_ext.modeling.introspection import stock_model, stock_models
-from optimum_gaudi_ext.modeling.weights import HALF, cast, hold_all_in_bf16
+from optimum_gaudi_ext.modeling.mixed_dtypes import HALF, bridge
+from optimum_gaudi_ext.modeling.weights import cast, hold_all_in_bf16
 from optimum_gaudi_ext.planning.plan import Plan
 
 # What compiling and PEFT put into the name of a weight that is the model's own.
@@ -45,9 +46,10 @@ def cast_like(other: Any, model: Any, plan: Plan, may_narrow: bool) -> None:
     if plan.trained_weights != "fp32":
         return
     wide = {name for name, weight in _tensors(model) if weight.dtype == torch.float32}
-    for name, weight in _tensors(other):
-        if name in wide and weight.dtype in HALF:
-            cast(weight, torch.float32)
+    narrow = [weight for name, weight in _tensors(other) if name in wide and weight.dtype in HALF]
+    for weight in narrow:
+        cast(weight, torch.float32)
+    bridge(other, narrow)
 
 
 def cast_alike(models: Iterable[Any], plan: Plan) -> None:

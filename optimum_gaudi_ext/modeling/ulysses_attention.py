@@ -11,6 +11,7 @@ from transformers import masking_utils
 from transformers.integrations.sdpa_attention import sdpa_attention_forward
 from transformers.modeling_utils import AttentionInterface
 
+from optimum_gaudi_ext.modeling import pickling
 from optimum_gaudi_ext.modeling.attention import fused_attention, fused_mask
 from optimum_gaudi_ext.parallel import ulysses
 
@@ -30,6 +31,8 @@ def use_ulysses(model: Any, fused: bool) -> None:
         name, lambda *tensors, **given: _attention(attend, *tensors, **given)
     )
     model.set_attn_implementation(name)
+    pickling.stock_names[name] = "sdpa"
+    pickling.as_stock([model.config, model.config.get_text_config()])
 
 
 @contextmanager

@@ -5,6 +5,7 @@ from typing import Any
 import torch
 from transformers.modeling_utils import PreTrainedModel
 
+from optimum_gaudi_ext.modeling.experts import STOCK_DEFAULTS
 from optimum_gaudi_ext.modeling.replacement import Replacement
 
 
@@ -20,7 +21,7 @@ def _turn_hub_kernels_off(model: Any) -> None:
 
 def _uses_grouped_mm(model: Any) -> bool:
     config = model.config if isinstance(model, PreTrainedModel) else None
-    return getattr(config, "_experts_implementation", None) in ("auto", "grouped_mm")
+    return getattr(config, "_experts_implementation", None) in STOCK_DEFAULTS
 
 
 NO_HUB_KERNELS = Replacement(

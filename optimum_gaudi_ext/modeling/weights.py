@@ -6,10 +6,9 @@ from typing import Any
 
 import torch
 
+from optimum_gaudi_ext.modeling.mixed_dtypes import HALF, bridge
 from optimum_gaudi_ext.modeling.walks import modules_of
 from optimum_gaudi_ext.planning.plan import Plan
-
-HALF = (torch.bfloat16, torch.float16)
 
 
 def cast_weights(model: torch.nn.Module, plan: Plan) -> None:
@@ -30,6 +29,7 @@ def widen_trainable(model: torch.nn.Module, plan: Plan, optimizers: Iterable[Any
         for optimizer in optimizers:  # A resume loads the moments in their weight's dtype.
             state = getattr(optimizer, "state", {}).get(weight, {})
             state |= {k: v.float() for k, v in state.items() if getattr(v, "dtype", 0) in HALF}
+    bridge(model, narrow)
 
 
 def _trains_half(model: torch.nn.Module) -> bool:

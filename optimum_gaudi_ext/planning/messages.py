@@ -30,6 +30,12 @@ def report(notices: Sequence[str], strict: bool = False) -> None:
             warnings.warn(notice, GaudiWarning, stacklevel=_depth_of_user_code())
 
 
+def in_one_line(error: BaseException) -> str:
+    """Another library's error, for a message of ours. Dynamo wraps that of a compiler."""
+    cause = getattr(error, "inner_exception", error)
+    return f"{type(cause).__name__}: {str(cause).strip()}".strip().splitlines()[0]
+
+
 def speaks_for_its_machine() -> bool:
     local_rank = os.environ.get("LOCAL_RANK", os.environ.get("OMPI_COMM_WORLD_LOCAL_RANK", "0"))
     return local_rank in ("0", "-1")

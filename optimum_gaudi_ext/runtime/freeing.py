@@ -19,10 +19,15 @@ def make_room_for(model: torch.nn.Module) -> None:
         held = left if (left := hpu.memory_allocated()) < held else 0
 
 
+def parameter_wrapper() -> Any:
+    """The class that lazy mode's weight sharing gives to each parameter, if the SDK has it."""
+    sharing = sys.modules.get("habana_frameworks.torch.core.weight_sharing")
+    return getattr(sharing, "HabanaParameterWrapper", None)
+
+
 def let_parameters_go() -> None:
     """Lazy mode's weight sharing holds each parameter for good. Turning it off would break ties."""
-    sharing = sys.modules.get("habana_frameworks.torch.core.weight_sharing")
-    wrapper: Any = getattr(sharing, "HabanaParameterWrapper", None)
+    wrapper = parameter_wrapper()
     if type(getattr(wrapper, "db", None)) is dict:
         registry = _Registry()
         registry.update(wrapper.db.copy())

@@ -15,9 +15,8 @@ from optimum_gaudi_ext.checkpoints.accelerator_states import SafeStates
 from optimum_gaudi_ext.checkpoints.generators import sampler_of
 from optimum_gaudi_ext.modeling import (
     chunked_loss,
-    compiled_loops,
     compiling,
-    deferred_logits,
+    loop_hooks,
     standing,
     twins,
 )
@@ -60,7 +59,7 @@ class GaudiAccelerator(SafeStates, Accelerator):  # type: ignore[misc]
         **keywords: Any,
     ) -> None:
         check_replacement_names(skip_replacements)
-        self._skipped = skip_replacements
+        self._skipped, self._mark = skip_replacements, object()
         given = inspect.signature(super().__init__).bind(*positional, **keywords).arguments
         self.gaudi_plan, self.gaudi_config, planned = plan_accelerator(
             given, use_habana, use_lazy_mode, torch_compile, pure_bf16, gaudi_config
@@ -124,9 +123,9 @@ class GaudiAccelerator(SafeStates, Accelerator):  # type: ignore[misc]
     def _hook(self, model: torch.nn.Module, wrapped: torch.nn.Module) -> None:
         """What a trainer does around each forward pass."""
         if compiling.is_on(self.gaudi_plan):
-            compiled_loops.watch(wrapped, self._follow_the_run)
+            loop_hooks.catch_failures(wrapped, self._follow_the_run)
         if compiling.is_on(self.gaudi_plan) and self.state.dynamo_plugin.use_regional_compilation:
-            compiled_loops.keep_blocks_alike(wrapped, model)
+            loop_hooks.keep_blocks_alike(wrapped, model)
         if not self._on_hpu or not chunked_loss.is_applied_within(model):
             return
         zero3 = getattr(self.deepspeed_plugin, "zero_stage", None) == 3
@@ -135,16 +134,16 @@ class GaudiAccelerator(SafeStates, Accelerator):  # type: ignore[misc]
             why = "the head is sharded, and a loop may read the logits at any time"
         self.gaudi_plan = standing.with_obstacle(self.gaudi_plan, chunked_loss.NAME, why)
         if not why:
-            deferred_logits.install(wrapped, self.gaudi_plan.mode == "lazy")
+            loop_hooks.defer_logits(wrapped)
 
     def _ready_model(self, model: torch.nn.Module) -> None:
-        if not self._on_hpu or vars(model).get("_is_ready_for_gaudi"):
+        if not self._on_hpu or vars(model).get("_gaudi_readied_by") is self._mark:
             return
-        vars(model)["_is_ready_for_gaudi"] = True
+        vars(model)["_gaudi_readied_by"] = self._mark  # Another accelerator may skip others.
         self.gaudi_plan, notices = prepare_model(model, self.gaudi_plan, skipped=self._skipped)
         report(notices)
         if self.gaudi_plan.mode == "lazy":
-            model.register_forward_hook(_cut_after_inference)
+            loop_hooks.cut_after_inference(model)
 
     def _move(self, model: torch.nn.Module) -> None:
         ties = TiedWeights(model)
@@ -236,12 +235,6 @@ class GaudiAccelerator(SafeStates, Accelerator):  # type: ignore[misc]
                 compiling.keep_shapes_static(buckets)
         else:
             report([f"use_shape_buckets has no effect: it {NO_EFFECT}. Drop the call."])
-
-
-def _cut_after_inference(*_: Any) -> None:
-    """With no backward pass to end it, a whole validation would be one graph."""
-    if not torch.is_grad_enabled():
-        card.mark_step()
 
 
 def _cut_after_step(*_: Any) -> None:

@@ -16,12 +16,14 @@ from optimum_gaudi_ext import GaudiTrainer
 from optimum_gaudi_ext.modeling import chunked_loss
 from tests.support import architectures, jobs, tiny
 
-SGD = {**tiny.SGD, "gradient_accumulation_steps": 2}
+SGD = {**tiny.SGD, "gradient_accumulation_steps": 2, "max_steps": 2}
 SMALL = {"num_hidden_layers": 1, "initializer_range": 0.2}
 
 
-def any_size():
-    return mock.patch.multiple(chunked_loss, LEAST_BYTES=0, LEAST_TOKENS_BY_WIDTH=0)
+def any_size(chunks=5):
+    """In few chunks, since each takes a while to run and longer to compile."""
+    sizes = {"LEAST_BYTES": 0, "LEAST_TOKENS_BY_WIDTH": 0, "_LEAST_CHUNKS": chunks}
+    return mock.patch.multiple(chunked_loss, **sizes)
 
 
 @contextmanager
@@ -58,7 +60,6 @@ MODELS = {
 
 @pytest.mark.hpu
 @pytest.mark.parametrize("name", MODELS)
-@pytest.mark.sampled(every=2)
 def test_it_is_the_stock_loss(name):
     model = MODELS[name]()
     trainer = tiny.trainer(copy.deepcopy(model), use_lazy_mode=True, **SGD)

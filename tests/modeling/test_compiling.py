@@ -29,7 +29,7 @@ def trained(name, **settings):
             model = get_peft_model(model, LoraConfig(target_modules=["q_proj"]))
         model = accelerator.prepare(model).train()
         batch = transformers.default_data_collator(tiny.records(2))
-        with any_size():
+        with any_size(chunks=2):
             model(**{key: value.to("hpu") for key, value in batch.items()}, use_cache=False)
 
     return run
@@ -60,7 +60,7 @@ def speech(accelerator):
 CASES = {
     "mixtral": trained("mixtral", output_router_logits=True),
     "deepseek_v2": trained("deepseek_v2"),
-    "gpt_oss": trained("gpt_oss"),
+    "gpt_oss": trained("gpt_oss", num_local_experts=2),
     "recurrent_gemma": trained("recurrent_gemma", block_types=["attention"]),  # It caps its logits.
     "speech": speech,
 }

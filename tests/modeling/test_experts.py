@@ -53,14 +53,14 @@ def test_no_routing_drops_a_token(tokens, count, k, favoured):
     torch.testing.assert_close(found, expected, rtol=1e-4, atol=1e-3)
 
 
-def test_64_experts_cost_twice_the_needed_arithmetic():
+def test_64_experts_cost_twice_the_needed_arithmetic_and_one_more_forward_pass():
     layer, inputs = layer_and_inputs(512, 64, 4, favoured=0)
     flops = []
     for run in (static_experts, MixtralExperts.forward):
         with FlopCounterMode(display=False) as counter:
             run(layer, *inputs).sum().backward()
         flops.append(counter.get_total_flops())
-    assert flops[0] == 2 * flops[1]
+    assert 3 * flops[0] == 2 * 4 * flops[1]
 
 
 @pytest.mark.simulated
@@ -103,7 +103,7 @@ def test_uncompiled_the_sdks_operator_runs_every_expert_on_every_token():
 @pytest.mark.simulated
 def test_both_forms_compile_whole_and_the_kernel_runs_only_compiled():
     tiny.arguments()
-    stock = mixture(num_local_experts=4).model.layers[0].mlp
+    stock = mixture(num_local_experts=3).model.layers[0].mlp
     forms = [copy.deepcopy(stock).to("hpu") for _ in range(2)]
     stock.experts.config._experts_implementation_internal = "eager"
     for block in forms:

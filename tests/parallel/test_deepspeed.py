@@ -11,7 +11,7 @@ import torch.distributed as dist
 
 from optimum_gaudi_ext import GaudiError, start_deepspeed
 from optimum_gaudi_ext.modeling import chunked_loss
-from optimum_gaudi_ext.modeling.experts import STATIC_EXPERTS
+from optimum_gaudi_ext.modeling.experts import STATIC_EXPERTS, STATIC_EXPERTS_NAME, static_experts
 from tests.modeling.test_chunked_loss import however_small
 from tests.support import architectures, jobs, tiny
 
@@ -173,8 +173,11 @@ def mixture(*_):
 @pytest.mark.parametrize("stage", [2, 3])
 def test_static_experts_and_the_chunked_loss(stage):
     """The simulator can't run DeepSpeed, so the replacements are applied here, on the CPU."""
+    from transformers.integrations.moe import ExpertsInterface
+
     made = trainer(stage)
     STATIC_EXPERTS.apply(next(filter(STATIC_EXPERTS.matches, made.model.modules())))
+    ExpertsInterface.register(STATIC_EXPERTS_NAME, static_experts)
     with loss_chunked_on_the_cpu(made.model):
         found = tiny.outcome(made)
     jobs.assert_like_one_process(found)

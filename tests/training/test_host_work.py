@@ -90,4 +90,4 @@ def test_rotary_angles_are_stocks_to_the_bit(rope, is_plain):
     FP32_ROTARY_ANGLES.apply(ours := copy.deepcopy(stock))
     x, positions = torch.ones(1), torch.arange(9000).view(2, -1)
     tiny.assert_same(ours(x, position_ids=positions), stock(x, positions))
-    assert ours.has_plain_angles == is_plain
+    assert ours._gaudi_is_plain == is_plain

@@ -10,6 +10,7 @@ from optimum_gaudi_ext.modeling import compiling
 from optimum_gaudi_ext.modeling.attention import KernelSettings, kernel_settings
 from optimum_gaudi_ext.modeling.introspection import may_leave_weights_unused, stock_models
 from optimum_gaudi_ext.modeling.prepare import prepare_model, uses_fused_attention
+from optimum_gaudi_ext.modeling.recomputation import checkpointed_layers, settings_of
 from optimum_gaudi_ext.planning.config import GaudiConfig, checked_copy, default_config, restored
 from optimum_gaudi_ext.planning.messages import GaudiError, report
 from optimum_gaudi_ext.planning.plan import Plan, revise_plan
@@ -160,8 +161,7 @@ def _require_a_card_with_the_precision(arguments: Any, plan: Plan) -> None:
 
 def _recomputes_reentrantly(args: Any, plan: Plan, model: Any) -> bool:
     """DDP's search for unused weights can't see into such a layer, and then fails."""
-    functions = (getattr(layer, "_gradient_checkpointing_func", None) for layer in model.modules())
-    settings = [getattr(function, "keywords", {}) for function in functions if function]
+    settings = [settings_of(function) for _, function in checkpointed_layers(model)]
     if recomputes(args):
         names = ("activation_checkpointing_kwargs", "gradient_checkpointing_kwargs")
         settings += [getattr(args, name, None) or {} for name in names]

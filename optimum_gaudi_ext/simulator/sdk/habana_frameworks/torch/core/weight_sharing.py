@@ -36,6 +36,13 @@ class _Replaced(HabanaParameterWrapper):
         return func(*args, **kwargs)
 
 
+class DevicePlacementChanger:
+    """Each parameter has one, so only the collector frees it, and its pickle needs the SDK."""
+
+    def __init__(self, module: Module) -> None:
+        self.module = module
+
+
 def _current(value: Any) -> Any:
     while type(value) is _Replaced:
         value = HabanaParameterWrapper.db[id(value)]
@@ -82,7 +89,7 @@ def _move_and_tie(model: Module, *arguments: Any, **keywords: Any) -> Module:
     for module, name, old in places:
         made: Any = module._parameters[name]
         new = module._parameters[name] = moved.setdefault(id(old), made)
-        vars(new)["change_device_placement"] = module  # A cycle: only the collector frees them.
+        vars(new)["change_device_placement"] = DevicePlacementChanger(module)
         if made is not old:
             HabanaParameterWrapper.db[id(old)] = made
             object.__setattr__(old, "__class__", _Replaced)
