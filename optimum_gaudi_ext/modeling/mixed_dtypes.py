@@ -10,19 +10,21 @@ from typing import Any
 import torch
 from torch.utils._pytree import tree_map_only
 
-from optimum_gaudi_ext.modeling.introspection import outermost_stock_model
-
 HALF = (torch.bfloat16, torch.float16)
 
 
 def bridge(model: torch.nn.Module, widened: Iterable[torch.Tensor]) -> None:
-    whole, known = outermost_stock_model(model) or model, set(map(id, widened))
-    for layer in model.modules() if known and _half_dtype(whole) else ():
+    if not (known := set(map(id, widened))):
+        return
+    layers = [layer for layer in model.modules() if _half_dtype(layer)]
+    # It shows whether the model is still in 16 bits. A copy of a hooked layer copies it too.
+    witness = min(layers, key=lambda x: sum(map(torch.numel, x.parameters())), default=None)
+    for layer in model.modules() if layers else ():
         is_widened = any(id(weight) in known for weight in layer.parameters(recurse=False))
         is_last = not any(True for child in layer.children() for _ in child.parameters())
         if is_widened and is_last and _widen not in layer._forward_pre_hooks.values():
             layer.register_forward_pre_hook(_widen)
-            layer.register_forward_hook(functools.partial(_narrow, whole), prepend=True)
+            layer.register_forward_hook(functools.partial(_narrow, witness), prepend=True)
 
 
 def _widen(layer: Any, given: tuple[Any, ...]) -> Any:
@@ -33,11 +35,11 @@ def _widen(layer: Any, given: tuple[Any, ...]) -> Any:
     return wide, *given[1:]
 
 
-def _narrow(model: Any, layer: Any, given: tuple[Any, ...], output: Any) -> Any:
+def _narrow(witness: Any, layer: Any, given: tuple[Any, ...], output: Any) -> Any:
     if not _is_alone(layer, given):
         return None
     is_embedding = not given[0].is_floating_point()
-    dtype = _half_dtype(model) if is_embedding else getattr(given[0], "given_dtype", None)
+    dtype = _half_dtype(witness) if is_embedding else getattr(given[0], "given_dtype", None)
     if dtype is None:
         return None
     return tree_map_only(
@@ -54,5 +56,6 @@ def _is_alone(layer: Any, given: tuple[Any, ...]) -> bool:
     return any(weight.dtype == torch.float32 for weight in layer.parameters())
 
 
-def _half_dtype(model: torch.nn.Module) -> torch.dtype | None:
-    return next((weight.dtype for weight in model.parameters() if weight.dtype in HALF), None)
+def _half_dtype(layer: torch.nn.Module) -> torch.dtype | None:
+    weights = layer.parameters(recurse=False)
+    return next((weight.dtype for weight in weights if weight.dtype in HALF), None)

@@ -126,20 +126,19 @@ def adapted(model):
     adapter = peft.LoraConfig(target_modules="all-linear", init_lora_weights=False)
     adapter.fan_in_fan_out = model.config.model_type == "gpt2"
     with_adapter = peft.get_peft_model(model, adapter)
-    return logits(with_adapter), logits(with_adapter.merge_and_unload())
+    found = logits(with_adapter), logits(merged := with_adapter.merge_and_unload())
+    vars(merged).pop("peft_config", None)
+    merged.add_adapter(adapter)
+    return *found, logits(merged)
 
 
-def trained_on_the_cpu(model):
-    """As a stock Trainer would; none can use the CPU in a process that has taken a card."""
-    transformers.set_seed(0)
-    model.train()(**batch(model)).loss.backward()
-    torch.optim.SGD(model.parameters(), 0.1).step()
-    return model.state_dict()
+def trained_by_stock(model):
+    return tiny.on_cpu(model, max_steps=1, **tiny.SGD)
 
 
 USES = (
     *(gradients, generated, halved, changed_copy, saved_and_loaded, built_from_its_config),
-    *(looked_into, resized, adapted, trained_on_the_cpu),
+    *(looked_into, resized, adapted),
 )
 
 
@@ -198,7 +197,7 @@ def test_after_a_trainer(name, mode):
     trainer.train()
     if mode != "compile":
         trainer.evaluate()
-    assert_ordinary(ours, stock)
+    assert_ordinary(ours, stock, (*USES, trained_by_stock))
 
 
 @pytest.mark.hpu
