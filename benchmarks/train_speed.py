@@ -15,10 +15,9 @@ from optimum_gaudi_ext import GaudiTrainingArguments  # isort: skip
 import torch
 import transformers
 
-from optimum_gaudi_ext.finetune.data.columns import Columns
-from optimum_gaudi_ext.finetune.data.reading import Data, python_manual
+from optimum_gaudi_ext.finetune.data.reading import open_data, python_manual
 from optimum_gaudi_ext.finetune.job import Job
-from optimum_gaudi_ext.finetune.run import Run
+from optimum_gaudi_ext.finetune.preparation import Preparation
 
 MODEL = "distilbert/distilgpt2"
 ROWS_A_BATCH = {128: 4, 256: 2, 512: 1}
@@ -44,8 +43,10 @@ def ours(length, flags):
     path = Path(flags["output_dir"], "paragraphs.json")
     path.write_text(json.dumps([{"text": text} for text in paragraphs()]))
     # With evaluation data nothing is held out, so both train on the same records.
-    job = Job(MODEL, Data([str(path)], Columns()), Data([str(path)], Columns()), length)
-    return Run(job, GaudiTrainingArguments(**flags), say=lambda _: None).trainer()
+    job = Job(model=MODEL, data=(str(path),), eval_data=(str(path),), max_length=length)
+    return Preparation(
+        job, open_data(job), GaudiTrainingArguments(**flags), lambda _: None
+    ).trainer()
 
 
 class Clock(transformers.TrainerCallback):

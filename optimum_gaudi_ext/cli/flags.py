@@ -1,29 +1,26 @@
-"""The command line of `gaudi-ext train`."""
+"""What the commands share of reading a command line, above all the flags of a `train` job."""
 
 import argparse
-import importlib.util
+import functools
 import io
 import os
 import re
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from contextlib import contextmanager
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NoReturn
 
 from optimum_gaudi_ext.finetune import flags_file
 from optimum_gaudi_ext.finetune.data.columns import ROLES
+from optimum_gaudi_ext.finetune.data.files.registry import formats_in_words
+from optimum_gaudi_ext.finetune.job import DEFAULTS, Job
+from optimum_gaudi_ext.integrations.trial_reports import in_a_sweep
 from optimum_gaudi_ext.planning.messages import GaudiError
 from optimum_gaudi_ext.planning.secrets import hide
 from optimum_gaudi_ext.runtime.imports import import_transformers
 
-_OUR_DEFAULTS = {
-    "num_train_epochs": 1.0,
-    "logging_steps": 10,
-    "per_device_train_batch_size": 4,
-    "save_total_limit": 1,
-    "do_train": True,
-    "do_eval": True,
-}
+_SAMPLE_LENGTH = 100
 _LISTS = ("data", "eval_data", "lora_targets")
 _DTYPES = {"bf16": "bf16", "bfloat16": "bf16", "fp32": "fp32", "float32": "fp32", "auto": None}
 _BOOLEANS = {  # The words that `HfArgumentParser` takes.
@@ -36,6 +33,12 @@ class Parser(argparse.ArgumentParser):
     def error(self, message: str) -> NoReturn:
         """It quotes the words that it refuses."""
         super().error(hide(message, message.split()))
+
+
+def checked_script(name: str) -> str:
+    if not os.path.isfile(name) or not os.access(name, os.R_OK):
+        raise GaudiError(f"There is no script that can be read at {name}.")
+    return name
 
 
 def parse_bool(word: str) -> bool | None:
@@ -64,37 +67,57 @@ class _OneMessage(argparse.ArgumentParser):
         return flags
 
 
+@dataclass(frozen=True)
+class TrainFlags:
+    job: Job
+    given: Collection[str]  # The names of the flags that the user set.
+    preview: bool
+
+
 @contextmanager
-def parsed(argv: list[str]) -> Iterator[tuple[argparse.Namespace, dict[str, Any]]]:
+def parsed(argv: list[str]) -> Iterator[TrainFlags]:
     """No error in this block shows a secret of these flags, though libraries quote them."""
     words = list(argv)
     try:
-        flags, given = parse(argv)
-        words += (f"--{name}={value}" for name, value in given.items())  # A file's flags too.
-        yield flags, given
+        flags = parse(argv)
+        words += (f"--{name}={value}" for name, value in flags.job.flags.items())  # A file's too.
+        yield flags
     except GaudiError as error:
         if (hidden := hide(str(error), words)) != str(error):
             raise GaudiError(hidden) from None
         raise
 
 
-def parse(argv: list[str]) -> tuple[argparse.Namespace, dict[str, Any]]:
-    """Return every flag, and those that the user gave. Neither the SDK nor a model is loaded."""
+def parse(argv: list[str]) -> TrainFlags:
+    """Neither the SDK nor a model is loaded."""
+    has_file = argv and argv[0].lower().endswith(flags_file.SUFFIXES) and argv[0][0] != "-"
+    file, words = (argv[0], argv[1:]) if has_file else (None, argv)
+    given = _read(file, words)
+    ours: dict[str, Any] = {
+        n: tuple(v) if n in _LISTS else v for n, v in given.items() if n in DEFAULTS
+    }
+    ours.setdefault("sample_length", 0 if in_a_sweep() else _SAMPLE_LENGTH)
+    training = {name: value for name, value in given.items() if name not in (*ours, "preview")}
+    job = Job(**ours, training=training, flags_file=file)
+    return TrainFlags(job, given.keys(), given.get("preview", False))
+
+
+def _read(file: str | None, argv: list[str]) -> dict[str, Any]:
+    """The flags that are given, with their values."""
     ours, from_file = _OneMessage(add_help=False, allow_abbrev=False), {}
     _add_our_flags(ours)
-    if argv and argv[0].lower().endswith(flags_file.SUFFIXES) and not argv[0].startswith("-"):
-        path, argv = Path(argv[0]).expanduser(), argv[1:]
+    if file:
         typed = ours.parse_known_args(argv)[0]
         # Repeated on the command line, these add up. But together they replace the file's.
         replaced = [f"--{name}" for name in _LISTS if getattr(typed, name)]
-        entries = flags_file.read_flags(path, typed.encoding).items()
+        entries = flags_file.read_flags(Path(file).expanduser(), typed.encoding).items()
         from_file = {at: one for at, one in entries if one[0].partition("=")[0] not in replaced}
     words = [word for entry in from_file.values() for word in entry] + argv
 
     if "--preview" in words:  # Alone with our own flags, it need not wait for torch's import.
         flags, others = ours.parse_known_args(words)
         if flags.preview and not others:
-            return flags, _given(ours, words, flags)
+            return _given(ours, words, flags)
 
     parser = _whole_parser()
     for where, entry in from_file.items():
@@ -102,8 +125,7 @@ def parse(argv: list[str]) -> tuple[argparse.Namespace, dict[str, Any]]:
             parser.parse_all(entry)
         except GaudiError as error:
             raise GaudiError(f"{where}: {error}") from error
-    flags = parser.parse_all(words)
-    return flags, _given(parser, words, flags)
+    return _given(parser, words, parser.parse_all(words))
 
 
 def _given(parser: _OneMessage, words: list[str], flags: argparse.Namespace) -> dict[str, Any]:
@@ -114,10 +136,12 @@ def _given(parser: _OneMessage, words: list[str], flags: argparse.Namespace) -> 
     return {name: value for name, value in given.items() if value is not unset}
 
 
+@functools.cache
 def _whole_parser() -> _OneMessage:
     import_transformers()
     from transformers.hf_argparser import HfArgumentParser
 
+    from optimum_gaudi_ext.finetune.arguments import TRAINING_DEFAULTS
     from optimum_gaudi_ext.training.arguments import GaudiTrainingArguments
 
     class Whole(_OneMessage, HfArgumentParser):
@@ -134,9 +158,7 @@ def _whole_parser() -> _OneMessage:
         description="Fine-tune a causal language model on text, prompts and completions, or chats. "
         "A YAML or JSON file of flags may come first; flags after it win.",
     )
-    parser.set_defaults(**_OUR_DEFAULTS)
-    if importlib.util.find_spec("tensorboard"):
-        parser.set_defaults(report_to="tensorboard")
+    parser.set_defaults(**TRAINING_DEFAULTS)  # For the help.
     return parser
 
 
@@ -146,12 +168,10 @@ def _add_our_flags(parser: argparse.ArgumentParser) -> None:
         parser.add_argument(*spellings, help=text, **options)
 
     several = {"nargs": "+", "action": "extend"}
-    add(
-        "model", "A causal language model: a Hub name or a folder.", default="distilbert/distilgpt2"
-    )
+    add("model", "A causal language model: a Hub name or a folder.", default=Job.model)
     add(
         "data",
-        "Files (text, JSON Lines, JSON, CSV, TSV, Parquet), folders, or data sets of the Hub as "
+        f"Files ({formats_in_words()}), folders, or data sets of the Hub as "
         "OWNER/NAME[:CONFIG[:SPLIT]]. Unset, the Python manual.",
         **several,
     )
@@ -188,7 +208,7 @@ def _add_our_flags(parser: argparse.ArgumentParser) -> None:
         "sample_length",
         "The most tokens in each of the two answers that are printed at the end. 0 prints none.",
         type=int,
-        default=100,
+        default=_SAMPLE_LENGTH,
     )
     add("preview", "Show the data and stop. With --model, as that model will get it.", **switch)
 

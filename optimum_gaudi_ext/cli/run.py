@@ -7,7 +7,7 @@ import signal
 import sys
 from pathlib import Path
 
-from optimum_gaudi_ext.cli.flags import Parser, parse_bool
+from optimum_gaudi_ext.cli.flags import Parser, checked_script, parse_bool
 from optimum_gaudi_ext.planning.inputs import SdkMode
 from optimum_gaudi_ext.planning.messages import GaudiError
 from optimum_gaudi_ext.runtime import environment
@@ -84,12 +84,6 @@ def launch(cards: int, options: list[str], module: list[str]) -> int:
         print(f"gaudi-ext: rank {first} failed first, with status {how.exitcode}.", file=sys.stderr)
         return int(how.exitcode) if how.exitcode > 0 else 1
     return 0
-
-
-def checked_script(name: str) -> str:
-    if not os.path.isfile(name) or not os.access(name, os.R_OK):
-        raise GaudiError(f"There is no script that can be read at {name}.")
-    return name
 
 
 def run_script(script: str, flags: list[str]) -> None:

@@ -1,37 +1,29 @@
-"""What `gaudi-ext train` checks before any work, so that a mistake costs one message."""
+"""What is checked of a job before any work, so that a mistake costs one message."""
 
 import importlib.util
-import json
-import re
-import shutil
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
+import torch
+from safetensors import SafetensorError, safe_open
+from torch.utils.data import DataLoader
+from transformers import Trainer, get_scheduler
+from transformers.integrations.deepspeed import is_deepspeed_zero3_enabled
+from transformers.integrations.integration_utils import get_reporting_integration_callbacks
+
+from optimum_gaudi_ext.finetune.data.rows import Rows
+from optimum_gaudi_ext.finetune.errors import as_flag_errors
 from optimum_gaudi_ext.finetune.job import Job, Lora
+from optimum_gaudi_ext.finetune.model.loading import LanguageModel
+from optimum_gaudi_ext.finetune.model.stored_weights import places_in
 from optimum_gaudi_ext.planning.messages import GaudiError, report
+from optimum_gaudi_ext.planning.speed import SpeedFlags
+from optimum_gaudi_ext.training.arguments import GaudiTrainingArguments
+from optimum_gaudi_ext.training.flags.planner import TrainerPlanner
 
 
-@contextmanager
-def as_flag_errors(about: str = "") -> Iterator[None]:
-    """Transformers and torch refuse flags, and the files that they name, with these."""
-    try:
-        yield
-    except GaudiError:
-        raise
-    except json.JSONDecodeError as error:
-        raise GaudiError(f"{_opening(error.doc)!r} is not valid JSON: {error}") from error
-    except (ValueError, OSError, ImportError, TypeError, RuntimeError) as error:
-        raise GaudiError(f"{about}{error}") from error
-
-
-def _opening(settings: str) -> str:
-    """Enough to know them by. A value may be a secret."""
-    return re.split("[:=]", settings)[0][:60]
-
-
-def check_flags(arguments: Any, job: Job) -> None:
+def check_flags(arguments: GaudiTrainingArguments) -> None:
     for name in ("bf16_full_eval", "fp16_full_eval"):
         if getattr(arguments, name):
             raise GaudiError(
@@ -60,11 +52,9 @@ def check_flags(arguments: Any, job: Job) -> None:
         report(["--do_predict has no effect: there is no test set."], arguments.gaudi_strict)
     if arguments.use_liger_kernel and not importlib.util.find_spec("liger_kernel"):
         raise GaudiError("--use_liger_kernel needs the liger-kernel package. Drop the flag.")
-    if job.lora:
-        _check_lora(arguments, job.lora)
 
 
-def _check_lora(arguments: Any, lora: Lora) -> None:
+def check_lora(arguments: GaudiTrainingArguments, lora: Lora) -> None:
     zero = getattr(arguments.deepspeed_plugin, "deepspeed_config", {}).get("zero_optimization", {})
     if lora.in_4bit:
         check_4bit(arguments.gaudi_plan.mode, bool(arguments.fsdp) or zero.get("stage") == 3)
@@ -93,16 +83,10 @@ def check_4bit(mode: str, is_sharded: bool) -> None:
         raise GaudiError("FSDP and ZeRO-3 can't shard the weights of --load_in_4bit. Drop one.")
 
 
-def check_skeleton(model: Any, base: Any, job: Job, arguments: Any) -> None:
+def check_skeleton(
+    model: Any, base: LanguageModel, job: Job, arguments: GaudiTrainingArguments
+) -> None:
     """Try on a model with no weights what the trainer would do only once they are loaded."""
-    import torch
-    from transformers import Trainer, get_scheduler
-    from transformers.integrations.deepspeed import is_deepspeed_zero3_enabled
-    from transformers.integrations.integration_utils import get_reporting_integration_callbacks
-
-    from optimum_gaudi_ext.planning.speed import SpeedFlags
-    from optimum_gaudi_ext.training.flags.planner import TrainerPlanner
-
     if base.is_quantized and job.lora and (job.lora.merge or job.lora.in_4bit):
         raise GaudiError(
             f"--model {job.model} is quantized already. For --merge or --load_in_4bit, name the "
@@ -134,8 +118,7 @@ def check_skeleton(model: Any, base: Any, job: Job, arguments: Any) -> None:
         planner.speed_flags(SpeedFlags.of(arguments), arguments, plan, model, generates=False)
 
 
-def check_loader(arguments: Any, rows: Any) -> None:
-    from torch.utils.data import DataLoader
+def check_loader(arguments: GaudiTrainingArguments, rows: Rows) -> None:
 
     names = ("num_workers", "prefetch_factor", "persistent_workers")
     with as_flag_errors("The data loader's flags: "):
@@ -149,10 +132,6 @@ def check_loader(arguments: Any, rows: Any) -> None:
 
 def check_checkpoint_fits(checkpoint: Path, model: Any, renamed: Callable[[str], str]) -> None:
     """The trainer would skip the weights that it has no place for."""
-    from safetensors import SafetensorError, safe_open
-
-    from optimum_gaudi_ext.finetune.model.stored_weights import places_in
-
     weights = model.state_dict().items()  # PEFT saves them without its adapter's name.
     shapes = {name.replace(".default.", "."): list(weight.shape) for name, weight in weights}
     stored: dict[str, list[int]] = {}
@@ -173,15 +152,4 @@ def check_checkpoint_fits(checkpoint: Path, model: Any, renamed: Callable[[str],
         raise GaudiError(
             f"{checkpoint} holds another model's weights. Pass its --model, and --lora_rank only "
             "if it is an adapter."
-        )
-
-
-def check_room(folder: Path, size: int) -> None:
-    """For the final save. What the folder holds now may be deleted or replaced by then."""
-    existing = next(path for path in (folder, *folder.absolute().parents) if path.exists())
-    held = sum(path.lstat().st_size for path in folder.glob("checkpoint-*/*"))
-    if (free := shutil.disk_usage(existing).free) + held < size:
-        raise GaudiError(
-            f"--output_dir {folder} has {free / 1e9:.3g} GB free, and the model takes "
-            f"{size / 1e9:.3g} GB. Make room, or name a folder on another disk."
         )

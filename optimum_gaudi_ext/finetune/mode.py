@@ -1,15 +1,16 @@
-"""The mode of `gaudi-ext train` on a Gaudi: compile mode, unless something calls for another."""
+"""The mode of a job on a Gaudi: compile mode, unless something calls for another."""
 
 from collections.abc import Collection
 from dataclasses import dataclass, replace
 from typing import Any
 
-from optimum_gaudi_ext.finetune.checks import as_flag_errors
+from optimum_gaudi_ext.finetune.errors import as_flag_errors
 from optimum_gaudi_ext.planning.decision import Decision
 from optimum_gaudi_ext.planning.inputs import Host, Mode, Options
 from optimum_gaudi_ext.planning.mode import VARIABLE_VALUES, decide_sdk_mode
 from optimum_gaudi_ext.planning.plan import Plan
 from optimum_gaudi_ext.planning.speed import GRAPH_FLAGS
+from optimum_gaudi_ext.training.arguments import GaudiTrainingArguments
 from optimum_gaudi_ext.training.flags.options import read_options
 
 _LAZY_FLAGS = (*GRAPH_FLAGS, "use_hpu_graphs", "pipelining_fwd_bwd")
@@ -31,11 +32,14 @@ class History:
 
 
 def choose_mode(
-    flags: Any, given: Collection[str], host: Host, history: History | None = None
+    request: GaudiTrainingArguments,
+    given: Collection[str],
+    host: Host,
+    history: History | None = None,
 ) -> Decision[Mode] | None:
     """None where the flags and the host decide, as they do for any `GaudiTrainingArguments`."""
     with as_flag_errors():
-        options = read_options(flags)
+        options = read_options(request)
     variable = host.lazy_mode_variable
     is_lazy = host.loaded_mode == "lazy" or variable not in (None, VARIABLE_VALUES["eager"])
     if is_lazy or options.use_lazy_mode:
@@ -53,19 +57,19 @@ def choose_mode(
     usual = decide_sdk_mode(None, host).value
     if history:
         return Decision(usual, "this run was begun without compiling")
-    if name := next((name for name in _LAZY_FLAGS if getattr(flags, name)), None):
+    if name := next((name for name in _LAZY_FLAGS if getattr(request, name)), None):
         return Decision(usual, f"--{name} does not go with compile mode")
-    if hindrance := _hindrance(flags, options):
+    if hindrance := _hindrance(request, options):
         return Decision("eager", f"{hindrance}; --torch_compile compiles all the same")
     return Decision("compile", "train's default on a Gaudi; --torch_compile False turns it off")
 
 
-def _hindrance(flags: Any, options: Options) -> str | None:
+def _hindrance(request: GaudiTrainingArguments, options: Options) -> str | None:
     if options.zero3:
         return "ZeRO-3 breaks the graph at each layer that it gathers"
     if options.fp8:
         return "Intel's fp8 layers compile only with settings of their own"
-    if flags.context_parallel_size > 1:
+    if request.context_parallel_size > 1:
         return "context parallelism breaks the graph at each attention"
     return None
 

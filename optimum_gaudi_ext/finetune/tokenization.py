@@ -1,4 +1,4 @@
-"""From a job's data to its rows, in the same way for `train`, `--preview` and `estimate`."""
+"""From a job's data to its rows, in the same way for a run, a preview and an estimate."""
 
 import copy
 from collections.abc import Callable, Iterator
@@ -8,7 +8,8 @@ from typing import Any
 
 from tqdm.auto import tqdm
 
-from optimum_gaudi_ext.finetune.data.rows import pack, pack_and_hold_out
+from optimum_gaudi_ext.finetune.data.reading import JobData
+from optimum_gaudi_ext.finetune.data.rows import Corpus, pack, pack_and_hold_out
 from optimum_gaudi_ext.finetune.data.tokens import length as lengths
 from optimum_gaudi_ext.finetune.data.tokens.overlap import TokenOverlap
 from optimum_gaudi_ext.finetune.data.tokens.preview import preview_tokens
@@ -21,7 +22,6 @@ from optimum_gaudi_ext.finetune.data.tokens.spool import Spool
 from optimum_gaudi_ext.finetune.job import Job
 from optimum_gaudi_ext.finetune.model.loading import LanguageModel
 from optimum_gaudi_ext.finetune.model.template import set_template
-from optimum_gaudi_ext.finetune.output.row_store import Corpus
 from optimum_gaudi_ext.planning.messages import GaudiError, report
 
 _Tokenised = Callable[[Records, int], Sequences]
@@ -31,24 +31,26 @@ class Tokenization:
     def __init__(
         self,
         job: Job,
+        data: JobData,
         model: LanguageModel,
         recipe: TokenizationOptions | None = None,
         strict: bool = False,
         quiet: bool = False,
     ) -> None:
         self._job, self._positions, self._quiet = job, model.positions, quiet
+        self._training, self._evaluation = data.training, data.evaluation
         self.tokenizer = model.tokenizer()
         if job.chat_template is not None:
-            report(set_template(self.tokenizer, job.chat_template, job.data.encoding), strict)
+            report(set_template(self.tokenizer, job.chat_template, job.encoding), strict)
         recipe = recipe or TokenizationOptions()
         self._recipe = replace(recipe, stops=model.stops(), is_adapter=bool(job.lora))
-        parts = {"Evaluation data": job.eval_data, "Data": job.data}  # In the order of reading.
-        self._data = {title: data for title, data in parts.items() if data}
+        parts = {"Evaluation data": data.evaluation, "Data": data.training}  # In reading order.
+        self._data = {title: part for title, part in parts.items() if part}
         self._records: list[Records] = list(self._data.values())
 
     def length(self) -> int:
         """Without --max_length, this reads the data."""
-        if length := self._job.length or self._recipe.length:
+        if length := self._job.max_length or self._recipe.length:
             return length
         self._records = [Spool(data) if data.is_a_pipe else data for data in self._data.values()]
         parts = (one if isinstance(one, Spool) else copy.deepcopy(one) for one in self._records)
@@ -63,7 +65,7 @@ class Tokenization:
                 preview_tokens(title, data, source, self.tokenizer)
                 for (title, data), source in zip(self._data.items(), sources, strict=True)
             ]
-        why = "" if self._job.length else ", from the data"
+        why = "" if self._job.max_length else ", from the data"
         return "\n\n".join([f"--max_length is {length}{why}.", *parts[::-1]])
 
     def corpus(self) -> Corpus:
@@ -75,15 +77,15 @@ class Tokenization:
                 held_out, rows = pack(evaluated[0], length), pack(trained, length)
             else:
                 rows, held_out = pack_and_hold_out(trained, length)
-        longest = job.data.stats.longest  # Only a resumed run can have cut a record unasked.
-        if longest and not job.length and rows.digest != self._recipe.rows:
+        longest = self._training.stats.longest  # Only a resumed run can have cut a record unasked.
+        if longest and not job.max_length and rows.digest != self._recipe.rows:
             raise GaudiError(
-                f"{job.data.name} has records of up to {longest:,} tokens, and the "
+                f"{self._training.name} has records of up to {longest:,} tokens, and the "
                 f"resumed run had rows of {length:,}. Pass --max_length {longest} to "
                 f"keep their replies whole, or --max_length {length} to cut them."
             )
         if not (len(rows) and len(held_out)):
-            data = job.eval_data if job.eval_data and len(rows) else job.data
+            data = self._evaluation if self._evaluation and len(rows) else self._training
             problem = (
                 "is too short both to train on and to hold out. Add text, or lower --max_length."
                 if len(held_out) and not job.eval_data
@@ -97,7 +99,7 @@ class Tokenization:
     def _sources(self, length: int, tokenised: _Tokenised) -> list[Sequences]:
         sources = [tokenised(records, length) for records in self._records]
         if self._job.eval_data:
-            overlap = TokenOverlap(self._job.data.stats, length)
+            overlap = TokenOverlap(self._training.stats, length)
             sources[0].watchers.append(overlap.evaluate_on)
             sources[1].watchers.append(overlap.train_on)
         return sources

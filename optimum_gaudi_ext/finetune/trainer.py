@@ -1,19 +1,32 @@
-"""The trainer of a compiled `gaudi-ext train`: a short batch would be compiled once more."""
+"""The trainers of a job."""
 
 from typing import Any
 
 from torch.nn.functional import pad
+from transformers.integrations.integration_utils import TensorBoardCallback
 
+from optimum_gaudi_ext.finetune.output.provenance import Provenance, ProvenanceWriter
+from optimum_gaudi_ext.finetune.output.publishing import PublicTensorBoard
 from optimum_gaudi_ext.modeling.host_copies import note_move, on_the_host
 from optimum_gaudi_ext.modeling.introspection import IGNORED_LABEL
 from optimum_gaudi_ext.training.trainer import GaudiTrainer
 from optimum_gaudi_ext.training.traits import TrainerTraits
 
 
-class FullBatchTrainer(GaudiTrainer):
-    """Fills each batch with rows of padding, but only on its way into the model.
+class JobTrainer(GaudiTrainer):
+    """Writes the job's provenance into each checkpoint, and no path into a published log."""
 
-    By then the rows have been counted, and shared out among the ranks.
+    def __init__(self, provenance: Provenance, **keywords: Any) -> None:
+        super().__init__(**keywords)
+        self.add_callback(ProvenanceWriter(provenance, lambda: self.gaudi_plan.mode))
+        if self.args.push_to_hub and self.pop_callback(TensorBoardCallback):
+            self.add_callback(PublicTensorBoard)
+
+
+class FullBatchTrainer(JobTrainer):
+    """Fills a short batch with rows of padding, since its shape would be compiled once more.
+
+    It does so on the way into the model. By then the rows have been counted, and shared out.
     """
 
     gaudi_traits = TrainerTraits(fills_batches=True)

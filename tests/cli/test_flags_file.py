@@ -4,7 +4,9 @@ from pathlib import Path
 import pytest
 
 from optimum_gaudi_ext import GaudiError
-from optimum_gaudi_ext.cli.flags import parse
+from optimum_gaudi_ext.cli.flags import _whole_parser, parse
+from optimum_gaudi_ext.finetune.arguments import requested
+from optimum_gaudi_ext.finetune.job import Job
 
 YAML = """\
 # café
@@ -32,9 +34,9 @@ VALUES = {
 @pytest.mark.parametrize(("name", "text"), [("a.YML", YAML), ("a.json", json.dumps(VALUES))])
 def test_a_file_gives_what_flags_give_and_later_flags_win(name, text, encoding):
     Path(name).write_bytes(text.replace("\n", "\r\n").encode(encoding))
-    given = parse([name, "--max_steps", "3"])[1]
+    given = parse([name, "--max_steps", "3"]).job.flags
     given["lr_scheduler_kwargs"] = json.loads(given["lr_scheduler_kwargs"])
-    assert given == {**VALUES, "max_steps": 3}
+    assert given == {**VALUES, "data": tuple(VALUES["data"]), "max_steps": 3, "sample_length": 100}
 
 
 @pytest.mark.parametrize(
@@ -62,11 +64,16 @@ def test_a_file_in_a_code_page_needs_its_name():
     Path("a.yaml").write_bytes("text_column: treść".encode("cp1250"))
     with pytest.raises(GaudiError, match=r"a\.yaml, line 1: this is not UTF-8.*--encoding"):
         parse(["a.yaml"])
-    assert parse(["a.yaml", "--encoding", "cp1250"])[0].text_column == "treść"
+    assert parse(["a.yaml", "--encoding", "cp1250"]).job.text_column == "treść"
 
 
 def test_repeated_data_adds_up_and_replaces_the_files():
     Path("a.yaml").write_text("data: [old.txt]\neval_data: [e.txt, f.txt]")
-    flags, given = parse(["a.yaml", "--data", "a", "b", "--data=c"])
-    assert flags.data == given["data"] == ["a", "b", "c"]
-    assert flags.eval_data == given["eval_data"] == ["e.txt", "f.txt"]
+    job = parse(["a.yaml", "--data", "a", "b", "--data=c"]).job
+    assert job.data == ("a", "b", "c")
+    assert job.eval_data == ("e.txt", "f.txt")
+
+
+def test_the_defaults_are_those_that_the_help_shows():
+    shown, request = vars(_whole_parser().parse_args([])), vars(requested(Job()))
+    assert request == {name: shown[name] for name in request}

@@ -2,8 +2,8 @@
 
 from pathlib import Path
 
-from optimum_gaudi_ext.cli.doctor import child
 from optimum_gaudi_ext.cli.main import main
+from optimum_gaudi_ext.runtime import child
 
 
 def test_doctor_writes_no_secret_to_its_temporary_folder(monkeypatch):

@@ -15,6 +15,7 @@ from safetensors.torch import load_file
 
 from optimum_gaudi_ext import GaudiTrainer, GaudiWarning
 from optimum_gaudi_ext.cli.main import main
+from optimum_gaudi_ext.finetune.job import RUN_FILE
 from optimum_gaudi_ext.finetune.model.loading import LanguageModel
 from optimum_gaudi_ext.finetune.output import run_file
 from optimum_gaudi_ext.finetune.tokenization import Tokenization
@@ -146,7 +147,7 @@ def test_a_released_run_that_went_back_goes_on_from_there(job, capsys):
     left = hashlib.sha256(Path("out/checkpoint-4/trainer_state.json").read_bytes()).hexdigest()
     run = run_file.read(Path("out")) | {"finished": False, "abandoned": [left]}
     run["from"] = os.path.abspath("out/checkpoint-2")
-    Path("out", run_file.NAME).write_text(json.dumps(run))
+    Path("out", RUN_FILE).write_text(json.dumps(run))
     die(job, "stepping")
     assert resumed_step(job, capsys) == 2
 

@@ -14,9 +14,11 @@ import pytest
 import torch
 
 from optimum_gaudi_ext import GaudiTrainer, GaudiWarning
-from optimum_gaudi_ext.cli import flags as train_flags
+from optimum_gaudi_ext.cli.flags import parse
 from optimum_gaudi_ext.cli.main import main
+from optimum_gaudi_ext.finetune.arguments import requested
 from optimum_gaudi_ext.finetune.mode import History, choose_mode, explained, mode_flags
+from optimum_gaudi_ext.finetune.trainer import FullBatchTrainer
 from optimum_gaudi_ext.modeling.introspection import is_recurrent
 from optimum_gaudi_ext.planning.inputs import Host
 from optimum_gaudi_ext.planning.plan import make_plan
@@ -69,9 +71,9 @@ def test_the_mode_and_its_reason():
         ("--torch_compile False", GAUDI, History("compile", False), "eager", "False"),
         ("--torch_compile_backend hpu_backend", GAUDI, FELL_BACK, "eager", "failed to compile"),
     ]:
-        flags, given = train_flags.parse(words.split())
-        chosen = choose_mode(flags, given, host, history)
-        vars(flags).update(mode_flags(chosen))
+        job = parse(words.split()).job
+        chosen = choose_mode(requested(job), job.training, host, history)
+        flags = requested(job.with_training(**mode_flags(chosen)))
         plan = explained(make_plan(read_options(flags), None, host), chosen)
         assert (plan.mode, plan.notices) == (mode, ()), words
         assert reason in dict(plan.reasons)["mode"], words
@@ -209,7 +211,7 @@ def test_the_rows_that_fill_a_batch_change_nothing(kind, size):
         for compiles in (True, False):
             trainer = make(build(kind), torch_compile=compiles, **flags)
             assert len(trainer.train_dataset) % size
-            assert (type(trainer) is GaudiTrainer) != compiles
+            assert isinstance(trainer, FullBatchTrainer) == compiles
             outcomes.append({**tiny.outcome(trainer), "held": trainer.evaluate()["eval_loss"]})
     tiny.assert_same(*outcomes, tolerance=1e-5)
 

@@ -7,6 +7,7 @@ import json
 import re
 import shutil
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -14,8 +15,8 @@ from transformers import AutoModelForCausalLM, PreTrainedTokenizerBase
 
 from optimum_gaudi_ext import GaudiWarning
 from optimum_gaudi_ext.cli.main import main
-from optimum_gaudi_ext.finetune import run as fine_tune
-from optimum_gaudi_ext.finetune.output.provenance import Provenance
+from optimum_gaudi_ext.finetune import preparation
+from optimum_gaudi_ext.finetune.output.provenance import read_provenance
 from tests.cli.train_jobs import EAGER, as_released, interrupt, losses, small_job
 from tests.support import architectures, tiny
 
@@ -91,9 +92,11 @@ def test_a_checkpoint_keeps_the_day_on_which_its_run_began(job, monkeypatch):
         today = classmethod(lambda _: datetime.date(2020, 2, 3))
 
     with monkeypatch.context() as patch:
-        patch.setattr("optimum_gaudi_ext.finetune.output.provenance.date", Earlier)
+        patch.setattr(
+            "optimum_gaudi_ext.finetune.output.provenance.datetime", SimpleNamespace(date=Earlier)
+        )
         main(job)
-    assert Provenance([Path("outputs/tiny/checkpoint-10")]).day == datetime.date(2020, 2, 3)
+    assert read_provenance([Path("outputs/tiny/checkpoint-10")]).date == "2020-02-03"
 
 
 @pytest.mark.parametrize(
@@ -105,7 +108,7 @@ def test_a_model_with_a_window_keeps_the_layout_of_its_rows(chat_job, released, 
     chat_job += ["--max_length", "512", "--per_device_train_batch_size", "1"]
     with pytest.MonkeyPatch.context() as patch:
         if released:
-            patch.setattr(fine_tune, "obstacle_to_packing", lambda *_: "of its window")
+            patch.setattr(preparation, "obstacle_to_packing", lambda *_: "of its window")
         assert main([*chat_job, "--output_dir", "unbroken"]) == 0
         interrupt(chat_job, after_step=6)
     if released:
@@ -241,7 +244,7 @@ def test_a_run_keeps_its_precision_on_another_device(job, monkeypatch):
 
 @pytest.mark.hpu
 def test_a_run_of_the_first_release_keeps_that_releases_defaults(stored_job):
-    assert Provenance([Path("outputs/tiny/checkpoint-4")]).length == 128
+    assert read_provenance([Path("outputs/tiny/checkpoint-4")]).length == 128
     with contextlib.redirect_stdout(printed := io.StringIO()), pytest.warns(GaudiWarning):
         assert main(stored_job) == 0
     assert re.search(

@@ -19,7 +19,7 @@ from hypothesis import strategies as st
 from optimum_gaudi_ext import GaudiError
 from optimum_gaudi_ext.cli.main import main
 from optimum_gaudi_ext.finetune.data.columns import Columns
-from optimum_gaudi_ext.finetune.data.files import json_file as json_rows
+from optimum_gaudi_ext.finetune.data.files import json_file
 from optimum_gaudi_ext.finetune.data.files.decoding import MAX_RECORD
 from optimum_gaudi_ext.finetune.data.reading import Data, python_manual
 from optimum_gaudi_ext.finetune.data.records.cells import parsed
@@ -175,10 +175,10 @@ def test_an_instruction_is_not_learnt_without_its_input():
 def test_what_the_standard_library_writes_is_read_back(texts):
     rows = [{"n": -1.5e-7, "text": text, "ok": True} for text in texts]
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(json_rows, "_READ_AHEAD", 1)
+        patch.setattr(json_file, "_READ_AHEAD", 1)
         # A character at a time, so it is cut at every place.
         parts = iter(json.dumps({"version": 12.5, "data": rows}))
-        found = json_rows.json_rows(Path("a.json"), parts, Columns(), print)
+        found = json_file.json_file(Path("a.json"), parts, Columns(), print)
         assert [row for _, row in found] == rows
     for separator in ",;\t":
         content = table([("text", "id"), *((text, 1) for text in texts)], delimiter=separator)

@@ -10,10 +10,11 @@ from transformers import AutoModelForCausalLM
 
 from optimum_gaudi_ext import GaudiError, GaudiWarning
 from optimum_gaudi_ext.cli.main import main
-from optimum_gaudi_ext.finetune import run as fine_tune
+from optimum_gaudi_ext.finetune import preparation
 from optimum_gaudi_ext.finetune.job import Lora
 from optimum_gaudi_ext.finetune.model.adapter_files import AdapterFiles
 from optimum_gaudi_ext.finetune.model.lora import with_lora
+from optimum_gaudi_ext.finetune.output import provenance
 from optimum_gaudi_ext.finetune.output.provenance import Provenance
 from optimum_gaudi_ext.modeling.usage import usage_of
 from tests.cli.train_jobs import interrupt, one_step, stored_tensors
@@ -122,15 +123,11 @@ def test_another_programs_adapter_is_merged_as_peft_applies_it(settings):
 def as_release_0_2_0(patch):
     """It adapted all linear layers, trained towers, and wrote the trained class's own names."""
 
-    class Old(Provenance):
-        def __init__(self, checkpoints):
-            super().__init__(checkpoints)
-            self.trains_all_layers = True
+    def unrecorded(facts):
+        return {name: fact for name, fact in vars(facts).items() if name != "trains_all_layers"}
 
-        def record(self, trains_all_layers, **facts):
-            super().record(**facts)
-
-    patch.setattr(fine_tune, "Provenance", Old)
+    patch.setattr(preparation, "read_provenance", lambda _: Provenance(trains_all_layers=True))
+    patch.setattr(provenance, "asdict", unrecorded)
     patch.setattr(AdapterFiles, "bind", lambda *_: None)
 
 

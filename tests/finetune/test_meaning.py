@@ -14,9 +14,9 @@ import pytest
 from optimum_gaudi_ext import GaudiError, GaudiWarning
 from optimum_gaudi_ext.cli.flags import parse
 from optimum_gaudi_ext.cli.main import main
+from optimum_gaudi_ext.finetune.data.reading import open_data
 from optimum_gaudi_ext.finetune.data.tokens.chat_template import ChatTemplate
 from optimum_gaudi_ext.finetune.data.tokens.sequences import TokenizationOptions
-from optimum_gaudi_ext.finetune.job import read_job
 from optimum_gaudi_ext.finetune.model.loading import LanguageModel
 from optimum_gaudi_ext.finetune.tokenization import Tokenization
 from tests.cli.train_jobs import interrupt, losses
@@ -43,8 +43,8 @@ def save_model(tokenizer=None, positions=32_768):
 
 
 def corpus_of(*flags, data="a.jsonl"):
-    job = read_job(*parse(["--preview", "--data", data, *flags]))
-    return Tokenization(job, LanguageModel("model", job.length)).corpus()
+    job = parse(["--preview", "--data", data, *flags]).job
+    return Tokenization(job, open_data(job), LanguageModel("model", job.max_length)).corpus()
 
 
 def texts(rows, tokenizer, key="input_ids"):

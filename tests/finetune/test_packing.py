@@ -14,12 +14,11 @@ from transformers import (
 )
 from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
 
-from optimum_gaudi_ext.finetune.data.columns import Columns
-from optimum_gaudi_ext.finetune.data.reading import Data
-from optimum_gaudi_ext.finetune.job import Job, Lora
+from optimum_gaudi_ext.finetune.data.reading import open_data
+from optimum_gaudi_ext.finetune.job import Job
 from optimum_gaudi_ext.finetune.model.loading import LanguageModel
-from optimum_gaudi_ext.finetune.output.provenance import weights_digest
-from optimum_gaudi_ext.finetune.run import Run
+from optimum_gaudi_ext.finetune.model.stored_weights import weights_digest
+from optimum_gaudi_ext.finetune.preparation import Preparation
 from optimum_gaudi_ext.modeling.packing import (
     keep_records_apart,
     obstacle_to_packing,
@@ -85,15 +84,17 @@ def build(kind):
 def make(model, lora_rank=0, said=None, **flags):
     arguments = tiny.arguments(**{**tiny.SGD, **flags})
     folder, name = "model", "pairs.json"
-    rows = [{"prompt": prompt, "completion": completion} for prompt, completion in PAIRS]
+    records = [{"prompt": prompt, "completion": completion} for prompt, completion in PAIRS]
     if arguments.process_index == 0:
         model.save_pretrained(folder)
         tiny.byte_tokenizer().save_pretrained(folder)
-        Path(name).write_text(json.dumps(rows))
+        Path(name).write_text(json.dumps(records))
     arguments.distributed_state.wait_for_everyone()
-    lora = Lora(lora_rank) if lora_rank else None
-    job = Job(folder, Data([name], Columns()), Data([name], Columns()), 32, lora, given=flags)
-    return Run(job, arguments, say=([] if said is None else said).append).trainer()
+    data = {"data": (name,), "eval_data": (name,), "max_length": 32}
+    job = Job(model=folder, **data, lora_rank=lora_rank, training=flags)
+    return Preparation(
+        job, open_data(job), arguments, ([] if said is None else said).append
+    ).trainer()
 
 
 def loss_of_each_alone(model):

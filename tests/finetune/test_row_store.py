@@ -7,6 +7,7 @@ from pathlib import Path
 
 import pytest
 
+from optimum_gaudi_ext.finetune.job import RUN_FILE
 from optimum_gaudi_ext.finetune.output import row_store, run_file
 from tests.cli.train_jobs import interrupt, small_job
 
@@ -73,7 +74,7 @@ def test_a_released_file_with_a_moved_boundary_or_another_template_is_not_believ
 
 def test_no_changed_byte_of_the_run_file_gives_another_run():
     interrupt([*small_job(), "--output_dir", "out", "--save_total_limit", "5"], after_step=1)
-    whole, expected = (file := Path("out", run_file.NAME)).read_bytes(), run_file.read(Path("out"))
+    whole, expected = (file := Path("out", RUN_FILE)).read_bytes(), run_file.read(Path("out"))
     assert expected["save_total_limit"] == 5
     for at in range(len(whole)):
         file.write_bytes(whole[:at] + bytes([whole[at] ^ 1]) + whole[at + 1 :])

@@ -8,10 +8,10 @@ from typing import Any, NoReturn
 
 from transformers.hf_argparser import HfArgumentParser
 
-from optimum_gaudi_ext.cli import flags as train_flags
 from optimum_gaudi_ext.cli.doctor.import_check import ImportCheck
-from optimum_gaudi_ext.finetune.arguments import planned_device, precision_flags
-from optimum_gaudi_ext.finetune.mode import choose_mode, explained, mode_flags
+from optimum_gaudi_ext.cli.flags import parse
+from optimum_gaudi_ext.finetune.arguments import planned_fields
+from optimum_gaudi_ext.finetune.mode import explained
 from optimum_gaudi_ext.integrations import optimum_habana
 from optimum_gaudi_ext.planning.config import GaudiConfig
 from optimum_gaudi_ext.planning.decision import Decision
@@ -88,12 +88,8 @@ def read_request(flags: list[str], host: Host, check: ImportCheck) -> Request | 
 
 def _parse_train(words: list[str], host: Host) -> tuple[Any, Decision[Mode] | None]:
     """With that command's own defaults, for a new run."""
-    flags, given = train_flags.parse(words)
-    device = planned_device(flags, host)
-    mode = choose_mode(flags, given, host) if device == "hpu" else None
-    values = vars(flags) | mode_flags(mode) | precision_flags(flags, given, flags.dtype, device)
-    names = {field.name for field in fields(_Fields) if field.init} & values.keys()
-    return _Fields(**{name: values[name] for name in names}), mode
+    values, _, mode = planned_fields(parse(words).job, host)
+    return _Fields(**values), mode
 
 
 def _parse(flags: list[str], check: ImportCheck) -> Any:

@@ -9,9 +9,8 @@ from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any
 
-from optimum_gaudi_ext.cli.doctor import child
 from optimum_gaudi_ext.planning.secrets import hide
-from optimum_gaudi_ext.runtime import recipe_cache
+from optimum_gaudi_ext.runtime import child, recipe_cache
 from optimum_gaudi_ext.runtime.files import write_atomically
 
 _REQUEST = "GAUDI_DOCTOR_REQUEST"

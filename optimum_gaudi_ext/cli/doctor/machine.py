@@ -4,27 +4,18 @@ import importlib.metadata
 import importlib.util
 import os
 import platform
-import re
-import shutil
 import sys
 from dataclasses import dataclass
 from pathlib import Path
 
 from optimum_gaudi_ext import __version__
-from optimum_gaudi_ext.cli.doctor import child, variables
+from optimum_gaudi_ext.cli.doctor import variables
+from optimum_gaudi_ext.runtime.hl_smi import Card, ask_hl_smi
 from optimum_gaudi_ext.runtime.sdk import is_installed
 
 ROOT = Path("/")
 _HABANA_PCI_VENDOR = "0x1da3"
 _PACKAGES = ("torch", "transformers", "accelerate", "deepspeed", "optimum-habana", "peft", "trl")
-
-
-@dataclass(frozen=True)
-class Card:
-    index: str
-    module_id: str
-    name: str
-    memory_used: str
 
 
 @dataclass(frozen=True)
@@ -50,7 +41,7 @@ def read_machine(timeout: float) -> Machine:
     sdk = importlib.util.find_spec("habana_frameworks")
     folders = (sdk and sdk.submodule_search_locations) or ()
     needed = (_read(Path(folder, "torch/required_version.txt")) for folder in folders)
-    driver, cards, failure = _ask_hl_smi(timeout)
+    driver, cards, failure = ask_hl_smi(timeout)
     devices = sorted([*ROOT.glob("dev/accel/accel[0-9]*"), *ROOT.glob("dev/hl[0-9]*")])
     vendors = [_read(file) for file in ROOT.glob("sys/bus/pci/devices/*/vendor")]
     markers = (ROOT / ".dockerenv", ROOT / "run/.containerenv")
@@ -85,20 +76,3 @@ def _version(name: str) -> str | None:
         return importlib.metadata.version(name)
     except (importlib.metadata.PackageNotFoundError, KeyError, OSError, ValueError):
         return None  # Also what a pip that was interrupted leaves.
-
-
-def _ask_hl_smi(timeout: float) -> tuple[str | None, list[Card] | None, str | None]:
-    """The driver's version, the cards, and what went wrong."""
-    if (program := shutil.which("hl-smi")) is None:
-        return None, None, None
-    table = listing = child.run([program], timeout)
-    # At the start of its cell: there is also a "Nic Driver Version".
-    match = re.search(r"^\|\s*Driver Version:\s*(\d\S*)", table.output, re.MULTILINE)
-    driver = match[1] if match else None
-    if table.status == 0:
-        query = ["-Q", "index,module_id,name,memory.used", "-f", "csv,noheader"]
-        listing = child.run([program, *query], timeout)
-    if listing.status != 0:
-        return driver, None, f"hl-smi {listing.ending()}.{listing.last_lines()}"
-    rows = [[cell.strip() for cell in line.split(",")] for line in listing.output.splitlines()]
-    return driver, [Card(*row) for row in rows if len(row) == 4 and row[0].isdecimal()], None

@@ -98,7 +98,7 @@ def _relieve(
 
 def _fewer_rows(given: Estimate, rows: int, adds_fsdp: bool) -> list[str]:
     """With as many rows in a step as before."""
-    steps, named = given.accumulation * given.rows // rows, given.job.given
+    steps, named = given.accumulation * given.rows // rows, given.job.training
     flags = [f"--per_device_train_batch_size={rows}", f"--gradient_accumulation_steps={steps}"]
     flags = flags if rows < given.rows else []
     if "per_device_eval_batch_size" in named:

@@ -1,10 +1,9 @@
 """From `train`'s flags to the memory that they need on a card."""
 
-import argparse
 import copy
 import json
 import tempfile
-from collections.abc import Collection, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -21,16 +20,18 @@ from optimum_gaudi_ext.finetune.arguments import (
     fit_batches,
     loading_dtype,
     refuses_bf16,
+    requested,
     training_arguments,
 )
 from optimum_gaudi_ext.finetune.checks import (
-    as_flag_errors,
     check_4bit,
     check_flags,
     check_skeleton,
 )
+from optimum_gaudi_ext.finetune.data.reading import open_data
 from optimum_gaudi_ext.finetune.data.tokens.length import longest_allowed
-from optimum_gaudi_ext.finetune.job import Job, Lora, read_job
+from optimum_gaudi_ext.finetune.errors import as_flag_errors
+from optimum_gaudi_ext.finetune.job import Dtype, Job, Lora
 from optimum_gaudi_ext.finetune.mode import choose_mode, mode_flags
 from optimum_gaudi_ext.finetune.model.loading import DTYPES, LanguageModel
 from optimum_gaudi_ext.finetune.model.lora import lora_config, with_adapter
@@ -41,6 +42,7 @@ from optimum_gaudi_ext.planning.messages import GaudiError
 from optimum_gaudi_ext.planning.plan import make_plan
 from optimum_gaudi_ext.planning.speed import GRAPH_FLAGS, Run, SpeedFlags, effective_flags
 from optimum_gaudi_ext.runtime.host import read_host
+from optimum_gaudi_ext.training.arguments import GaudiTrainingArguments
 from optimum_gaudi_ext.training.flags.options import read_options, recomputes
 
 # The trace is one plain step in one process, and leaves nothing behind.
@@ -105,19 +107,20 @@ class Estimator:
         self._words, self._card = list(words), card
         self._short_rows: ShortRows = {}
         self._adapters: dict[Lora, Any] = {}
-        flags, given = parse(self._words)
-        if flags.preview or flags.use_cpu or flags.no_cuda or flags.use_habana is False:
+        flags = parse(self._words)
+        job, request, host = flags.job, requested(flags.job), read_host()
+        if flags.preview or request.use_cpu or request.no_cuda or request.use_habana is False:
             raise GaudiError(
                 "estimate is of training on a card. Drop --preview and the CPU's flags."
             )
-        job, host = read_job(flags, given), read_host()
+        data = open_data(job)
         # Loading the SDK sets it too.
         self._variable = None if host.loaded_mode == "eager" else host.lazy_mode_variable
-        self._model = LanguageModel(job.model, job.length)
-        self._length, self._notes = job.length or longest_allowed(self._model.positions), []
-        if flags.data and not job.length:
-            self._length = Tokenization(job, self._model).length()
-        elif not job.length:
+        self._model = LanguageModel(job.model, job.max_length)
+        self._length, self._notes = job.max_length or longest_allowed(self._model.positions), []
+        if job.data and not job.max_length:
+            self._length = Tokenization(job, data, self._model).length()
+        elif not job.max_length:
             self._notes.append(
                 "The rows are the longest that train would choose for plain text. Pass --data or "
                 "--max_length for those of your data."
@@ -126,21 +129,22 @@ class Estimator:
             self._notes.append("This model is stored quantized, and is counted as if it were not.")
 
     def estimate(self, cards: int, changes: Sequence[str] = ()) -> Estimate:
-        flags, given = parse([*self._words, *changes])
-        job, engine = read_job(flags, given), _read_engine(flags, cards)
-        length, split = job.length or self._length, flags.context_parallel_size
+        job = parse([*self._words, *changes]).job
+        flags = requested(job)
+        engine = _read_engine(flags, job.load_in_4bit, cards)
+        length, split = job.max_length or self._length, flags.context_parallel_size
         if min(flags.gradient_accumulation_steps, split) < 1 or cards % split:
             raise GaudiError(
                 "--gradient_accumulation_steps and --context_parallel_size must be 1 or more, and "
                 "--cards a multiple of the second."
             )
         variable = None if "--use_lazy_mode" in changes else self._variable
-        mode, speed = _planned(flags, given, Host(True, cards=cards, lazy_mode_variable=variable))
+        mode, speed = _planned(job, Host(True, cards=cards, lazy_mode_variable=variable))
         if engine.in_4bit:
             check_4bit(mode, engine.shards_weights)
 
         with tempfile.TemporaryDirectory(prefix="gaudi-estimate-") as folder:
-            arguments = _for_the_trace(flags, job, engine, speed, folder)
+            arguments = _for_the_trace(job, engine, speed, folder)
             fit_batches(job, arguments, length)
             skeleton = self._model.skeleton(DTYPES[loading_dtype(job, arguments)])
             unpacked = obstacle_to_packing(skeleton, length, can_run=False)
@@ -181,31 +185,33 @@ class Estimator:
         )
 
 
-def _planned(flags: Any, given: Collection[str], host: Host) -> tuple[Mode, SpeedFlags]:
+def _planned(job: Job, host: Host) -> tuple[Mode, SpeedFlags]:
     """The mode that `train` would run in, and the flags that would take effect in it."""
-    chosen = mode_flags(choose_mode(flags, given, host))
-    options = read_options(argparse.Namespace(**vars(flags) | chosen))
+    flags = requested(job)
+    chosen = mode_flags(choose_mode(flags, job.training, host))
+    options = read_options(requested(job.with_training(**chosen)))
     plan = make_plan(options, None, host)
     run = Run(splits_sequences=flags.context_parallel_size > 1, recomputes=recomputes(flags))
     return plan.mode, effective_flags(SpeedFlags.of(flags), plan, options, run)[0]
 
 
-def _for_the_trace(flags: Any, job: Job, engine: Engine, speed: SpeedFlags, folder: str) -> Any:
-    plain = argparse.Namespace(**vars(flags) | _FOR_THE_TRACE | {"output_dir": folder})
-    dtype = job.dtype or ("fp32" if refuses_bf16(flags, job.given) else None)
-    has_engine = engine.zero is not None or engine.fsdp is not None
-    plain.pure_bf16 = (dtype != "fp32" or flags.bf16) if has_engine else flags.pure_bf16
-    plain.dtype = None if has_engine else flags.dtype
+def _for_the_trace(job: Job, engine: Engine, speed: SpeedFlags, folder: str) -> Any:
+    flags, changes = requested(job), {**_FOR_THE_TRACE, "output_dir": folder}
+    dtype: Dtype | None = job.dtype or ("fp32" if refuses_bf16(job) else None)
+    if engine.zero is not None or engine.fsdp is not None:
+        changes["pure_bf16"] = dtype != "fp32" or flags.bf16
+        job = replace(job, dtype=None)
     if (engine.fsdp or {}).get("activation_checkpointing") in (True, "true", "True"):
-        plain.gradient_checkpointing = plain.activation_checkpointing = True
+        names = ("gradient_checkpointing", "activation_checkpointing")
+        changes |= {name: True for name in names if hasattr(flags, name)}
     if speed.use_hpu_graphs_for_training:
-        plain.skip_replacements = [*(flags.skip_replacements or ()), "chunked_loss"]
-    arguments = training_arguments(plain, job.given, dtype, None, TraceArguments)
-    check_flags(arguments, replace(job, lora=None))  # An estimate needs no bitsandbytes.
+        changes["skip_replacements"] = [*(flags.skip_replacements or ()), "chunked_loss"]
+    arguments = training_arguments(job.with_training(**changes), None, dtype, TraceArguments)
+    check_flags(arguments)
     return arguments
 
 
-def _read_engine(flags: Any, cards: int) -> Engine:
+def _read_engine(flags: GaudiTrainingArguments, in_4bit: bool, cards: int) -> Engine:
     with as_flag_errors("--deepspeed: "):
         zero = flags.deepspeed and HfDeepSpeedConfig(flags.deepspeed).config
     with as_flag_errors("--fsdp_config: "):
@@ -225,7 +231,7 @@ def _read_engine(flags: Any, cards: int) -> Engine:
         fsdp=fsdp if flags.fsdp and "no_shard" not in legacy else None,
         accumulates=flags.gradient_accumulation_steps > 1,
         syncs_each_batch=bool(accumulation.get("sync_each_batch")),
-        in_4bit=flags.load_in_4bit,
+        in_4bit=in_4bit,
         splits=flags.context_parallel_size,
     )
 
@@ -238,7 +244,9 @@ def _settings(value: Any) -> dict[str, Any]:
     return dict(json.loads(value) if isinstance(value, str) else copy.copy(value) or {})
 
 
-def _notes(flags: Any, mode: Mode, speed: SpeedFlags, variable: str | None) -> list[str]:
+def _notes(
+    flags: GaudiTrainingArguments, mode: Mode, speed: SpeedFlags, variable: str | None
+) -> list[str]:
     graphs = any(getattr(speed, name) for name in GRAPH_FLAGS)
     notes = {
         "PT_HPU_LAZY_MODE=1 is set here. Unset it to compile, or for FSDP or 4 bits.": (

@@ -11,7 +11,7 @@ from pathlib import Path
 
 from optimum_gaudi_ext import simulator
 from optimum_gaudi_ext.cli import run
-from optimum_gaudi_ext.cli.flags import Parser
+from optimum_gaudi_ext.cli.flags import Parser, checked_script
 from optimum_gaudi_ext.cli.rehearse.job import run_job
 from optimum_gaudi_ext.cli.rehearse.record import Record
 from optimum_gaudi_ext.cli.rehearse.report import as_text, make_report
@@ -68,7 +68,7 @@ def _parse(argv: list[str]) -> argparse.Namespace:
     parser.add_argument("flags", nargs="*", default=[], help="passed to the job as they are")
     options = parser.parse_args(argv)
     if options.job != "train":
-        run.checked_script(options.job)
+        checked_script(options.job)
     for name in ("steps", "cards"):
         if (value := vars(options)[name]) is not None and value < 1:
             raise GaudiError(f"--{name} must be 1 or more, not {value}.")

@@ -1,10 +1,10 @@
-"""Whether `--shape_buckets` would help a job. It is tried, on the job's own trainer."""
+"""Whether `--shape_buckets` would help a job. It is tried, on a copy of the job's trainer."""
 
+import copy
 import warnings
 from typing import Any
 
 from optimum_gaudi_ext.cli.rehearse.places import frames, module_of
-from optimum_gaudi_ext.runtime.attributes import swapped
 
 
 def trainer_in() -> Any:
@@ -17,7 +17,10 @@ def would_pad(trainer: Any) -> bool:
 
     if trainer is None or trainer.args.shape_buckets:
         return False
-    with warnings.catch_warnings(record=True), swapped(trainer.args, "shape_buckets", 4):
+    trainer = copy.copy(trainer)
+    trainer.args = copy.copy(trainer.args)
+    trainer.args.shape_buckets = 4
+    with warnings.catch_warnings(record=True):
         try:
             collator = trainer.get_train_dataloader().collate_fn
         except Exception:  # Our refusal, or the job's own code.

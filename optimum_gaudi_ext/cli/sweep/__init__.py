@@ -7,7 +7,7 @@ import sys
 from pathlib import Path
 from typing import NoReturn
 
-from optimum_gaudi_ext.cli.run import checked_script
+from optimum_gaudi_ext.cli.flags import checked_script
 from optimum_gaudi_ext.cli.sweep.job import Job
 from optimum_gaudi_ext.cli.sweep.space import read_space
 from optimum_gaudi_ext.planning.messages import GaudiError, report

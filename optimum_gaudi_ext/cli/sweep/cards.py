@@ -4,12 +4,11 @@ import os
 import re
 import sys
 
-from optimum_gaudi_ext.cli.doctor import child
-from optimum_gaudi_ext.cli.doctor.machine import read_machine
 from optimum_gaudi_ext.cli.flags import parse_bool
 from optimum_gaudi_ext.cli.sweep.job import Job
 from optimum_gaudi_ext.planning.messages import GaudiError
-from optimum_gaudi_ext.runtime import environment, sdk
+from optimum_gaudi_ext.runtime import child, environment, sdk
+from optimum_gaudi_ext.runtime.hl_smi import ask_hl_smi
 
 _SECONDS = 120
 _COUNT = "from optimum_gaudi_ext.runtime import sdk; print('cards:', sdk.card_count())"
@@ -53,7 +52,7 @@ def _named_modules() -> list[str]:
 
 def _modules_of_this_machine() -> list[str]:
     """A container may have any of the machine's modules, and only `hl-smi` says which."""
-    cards = read_machine(_SECONDS).cards or []
+    cards = ask_hl_smi(_SECONDS)[1] or []
     if modules := {card.module_id for card in cards if card.module_id.isdecimal()}:
         return sorted(modules, key=int)
     count = re.search(r"cards: (\d+)", child.run([sys.executable, "-c", _COUNT], _SECONDS).output)

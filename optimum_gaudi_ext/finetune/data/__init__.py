@@ -1,1 +1,1 @@
-"""The data of `gaudi-ext train`: names -> files -> records -> tokens -> rows, all as streams."""
+"""A job's data: names -> files -> records -> tokens -> rows, all as streams."""

@@ -4,22 +4,27 @@ import io
 import itertools
 import re
 from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
-from optimum_gaudi_ext.finetune.data.columns import ROLES, Columns, Layout, of_chat, of_other_tasks
+from optimum_gaudi_ext.finetune.data.columns import ROLES, Choice, Columns
 from optimum_gaudi_ext.finetune.data.files import decoding
 from optimum_gaudi_ext.finetune.data.files.archives import unpacked
-from optimum_gaudi_ext.finetune.data.files.arrow_file import hub_rows, parquet_rows
+from optimum_gaudi_ext.finetune.data.files.arrow_file import hub_records
 from optimum_gaudi_ext.finetune.data.files.bounds import check_columns
-from optimum_gaudi_ext.finetune.data.files.csv_file import csv_rows
+from optimum_gaudi_ext.finetune.data.files.csv_file import CSV
 from optimum_gaudi_ext.finetune.data.files.csv_header import HEADER_WITHIN, header_separators
-from optimum_gaudi_ext.finetune.data.files.json_file import json_rows
+from optimum_gaudi_ext.finetune.data.files.file_format import DataFile, Located
+from optimum_gaudi_ext.finetune.data.files.json_file import JSON
+from optimum_gaudi_ext.finetune.data.files.registry import format_of
 from optimum_gaudi_ext.finetune.data.records import weights
-from optimum_gaudi_ext.finetune.data.records.kinds import Chat, Record, Text, make_record
+from optimum_gaudi_ext.finetune.data.records.kinds import Chat, Record, Text
+from optimum_gaudi_ext.finetune.data.records.making import make_record
 from optimum_gaudi_ext.finetune.data.records.messages import REASONING, is_learnt
-from optimum_gaudi_ext.finetune.data.sources import WHAT_IS_READ, Source, find_sources, format_of
+from optimum_gaudi_ext.finetune.data.records.standard import PAIR, TEXT
+from optimum_gaudi_ext.finetune.data.sources import Source, find_sources, what_is_read
 from optimum_gaudi_ext.finetune.data.stats import DataStats, counted
+from optimum_gaudi_ext.finetune.job import Job
 from optimum_gaudi_ext.planning.messages import GaudiError
 
 _OPENS_LIKE_JSON = re.compile(r'\s*(\[\s*)?\{\s*"')
@@ -67,7 +72,7 @@ class Data:
     @property
     def has_text_files(self) -> bool:
         files = (source for source in self.sources or () if isinstance(source, Path))
-        return any(format_of(file) != "parquet" for file in files)
+        return any(not (kind and kind.is_binary) for kind in map(format_of, files))
 
     @property
     def is_a_pipe(self) -> bool:
@@ -77,28 +82,30 @@ class Data:
     def _records(self, source: Source) -> Iterator[Record]:
         before = self.stats.records
         if not isinstance(source, Path):
-            yield from self._from_rows(hub_rows(source, self.columns))
-        elif format_of(source) == "parquet":
-            yield from self._from_rows(parquet_rows(source, self.columns))
+            yield from self._made(hub_records(source, self.columns))
+        elif kind := format_of(source):
+            text = iter(()) if kind.is_binary else self._text_of(source)
+            yield from self._made(kind.read(DataFile(source, text, self.columns, self.stats.note)))
         else:
-            yield from self._from_file(source)
+            yield from self._by_its_opening(source)
         if self.stats.records == before and len(self.sources or ()) > 1:
             self.stats.note(f"{source} holds no text.")
 
-    def _from_file(self, path: Path) -> Iterator[Record]:
-        kind = format_of(path)
-        parts = decoding.decoded(path, unpacked(path), self.encoding, WHAT_IS_READ)
-        opening = "" if kind in ("csv", "json") else _opening(path, parts)
+    def _text_of(self, path: Path) -> Iterator[str]:
+        return decoding.decoded(path, unpacked(path), self.encoding, what_is_read())
+
+    def _by_its_opening(self, path: Path) -> Iterator[Record]:
+        """A file whose name tells no format is plain text, unless it opens like another."""
+        parts = self._text_of(path)
+        opening = _opening(path, parts)
         top = io.StringIO(opening.lstrip("\n")[:_LOOK_AHEAD], newline="\n")
         separators = header_separators(list(itertools.islice(top, HEADER_WITHIN)), self.columns)
-        parts = itertools.chain([opening], parts)
+        file = DataFile(path, itertools.chain([opening], parts), self.columns, self.stats.note)
         # Spreadsheets save tables with tabs as .txt. With a comma, it may be a line of prose.
-        if kind == "csv" or "\t" in separators[:2]:  # The first may be a title.
-            lines = decoding.lines(path, parts)
-            yield from self._from_rows(csv_rows(path, lines, self.columns, self.stats.note))
-        # By its opening too, so that a broken file is reported, not learnt from as prose.
-        elif kind == "json" or _OPENS_LIKE_JSON.match(opening):
-            yield from self._from_rows(json_rows(path, parts, self.columns, self.stats.note))
+        if "\t" in separators[:2]:  # The first may be a title.
+            yield from self._made(CSV.read(file))
+        elif _OPENS_LIKE_JSON.match(opening):  # So that a broken one is not learnt as prose.
+            yield from self._made(JSON.read(file))
         elif self.columns.named:
             raise GaudiError(
                 f"{path} is read as plain text, which has no columns. If it is a table, name it "
@@ -108,29 +115,25 @@ class Data:
             if any(separators[:1]) or "\t" in separators:
                 self.stats.note(f"{path} is read as plain text. If it is a table, name it .csv.")
             self.stats.columns["plain text"] = None
-            yield Text(str(path), parts)
+            yield Text(str(path), file.text)
 
-    def _from_rows(self, rows: Iterator[tuple[str, Any]]) -> Iterator[Record]:
+    def _made(self, located: Iterator[Located]) -> Iterator[Record]:
         names = None
-        layout: Layout = {}
-        extras: Layout = {}
-        other_tasks: Layout = {}
-        for where, row in rows:
-            if not isinstance(row, dict):
+        for where, values in located:
+            if not isinstance(values, dict):
                 raise GaudiError(
                     f'{where}: a record is an object such as {{"text": "..."}}, not '
-                    f"{repr(row)[:40]}."
+                    f"{repr(values)[:40]}."
                 )
-            if names != (names := tuple(row)):  # The records of JSON need not all have the same.
-                layout, extras = self._layout(where, names)
-                other_tasks = of_other_tasks([n for n in names if n not in layout.values()])
-            if not (record := make_record(where, row, layout, extras, other_tasks)):
+            if names != (names := tuple(values)):  # The records of JSON need not all have the same.
+                choice = self._choice(where, names)
+            if not (record := make_record(where, values, choice)):
                 self.stats.count("skipped, as empty, marked off or with no reply to learn", where)
                 continue
             if isinstance(record, Chat):
                 self._note_oddities(record)
             else:
-                for name in extras.values():
+                for name in choice.of_chat.values():
                     self.stats.leave_out(name)
             yield record
 
@@ -143,15 +146,20 @@ class Data:
             outcome = "with a field in a message that is only passed on to the chat template"
             self.stats.count(outcome, chat.where)
 
-    def _layout(self, where: str, names: tuple[str, ...]) -> tuple[Layout, Layout]:
+    def _choice(self, where: str, names: tuple[str, ...]) -> Choice:
+        """Notes which columns are used, and which are not."""
         check_columns(where, len(names))
-        layout = self.columns.choose(where, names)
-        extras = of_chat(names, layout)
-        shown = layout | ({} if layout.keys() & {"text", "prompt"} else extras)
+        choice = self.columns.choose(where, names)
+        of_chat = {} if choice.layout in (TEXT, PAIR) else choice.of_chat
+        shown = choice.needed | of_chat | choice.optional
         used = " and ".join(f"{name!r} ({role})" for role, name in shown.items())
         self.stats.columns[f"the column{'s' * (len(shown) > 1)} {used}"] = None
-        marks = [name for role, name in of_other_tasks(names).items() if role in weights.NAMES]
-        read = {*layout.values(), *extras.values(), *(() if "text" in layout else marks)}
+        marks = [name for role, name in choice.of_other_tasks.items() if role in weights.NAMES]
+        read = {
+            *shown.values(),
+            *choice.of_chat.values(),
+            *(() if choice.layout is TEXT else marks),
+        }
         for name in names:
             if name and name not in read:
                 self.stats.leave_out(name)
@@ -159,7 +167,23 @@ class Data:
             role, (name, *_) = unused.popitem()
             if role in ROLES:
                 self.stats.note(f"--{role}_column would choose the column {name!r} instead.")
-        return layout, extras
+        return choice
+
+
+@dataclass(frozen=True)
+class JobData:
+    training: Data
+    evaluation: Data | None
+
+
+def open_data(job: Job) -> JobData:
+    """Finds the files, and reads none of them."""
+    columns = Columns(**{role: getattr(job, f"{role}_column") for role in ROLES})
+    evaluation = Data(job.eval_data, columns, None, job.encoding) if job.eval_data else None
+    training = Data(job.data, columns, evaluation, job.encoding)
+    if job.encoding and not any(one and one.has_text_files for one in (training, evaluation)):
+        training.stats.note("--encoding has no effect on this data, which is in no file of text.")
+    return JobData(training, evaluation)
 
 
 def _opening(path: Path, parts: Iterator[str]) -> str:

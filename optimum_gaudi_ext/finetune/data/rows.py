@@ -86,6 +86,16 @@ class Rows(Dataset[Row]):
         vars(self).update(state, _file=os.fdopen(state["_file"].detach(), "rb"))
 
 
+@dataclass(frozen=True)
+class Corpus:
+    rows: Rows
+    held_out: Rows
+    length: int
+    endings: list[int]  # The tokens that replies end with.
+    template: Any  # The chat template to save.
+    summary: str
+
+
 def pack(sequences: Iterable[Tokens], length: int) -> Rows:
     return Rows(_first_fit(sequences, length))
 

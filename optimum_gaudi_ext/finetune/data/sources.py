@@ -5,28 +5,18 @@ import os
 import re
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
-from dataclasses import dataclass
 from pathlib import Path
 
 from optimum_gaudi_ext.finetune.data.files.archives import LIBRARIES, unpacked_name
+from optimum_gaudi_ext.finetune.data.files.arrow_file import HubDataSet
 from optimum_gaudi_ext.finetune.data.files.decoding import Note
-from optimum_gaudi_ext.finetune.output.folder import RUN_FILE
+from optimum_gaudi_ext.finetune.data.files.registry import format_of, formats_in_words, is_data
+from optimum_gaudi_ext.finetune.job import RUN_FILE
 from optimum_gaudi_ext.planning.messages import GaudiError
 
-FORMATS = {
-    **dict.fromkeys((".txt", ".text", ".md", ".rst"), "text"),
-    **dict.fromkeys((".jsonl", ".ndjson", ".json"), "json"),
-    **dict.fromkeys((".csv", ".tsv", ".tab"), "csv"),
-    **dict.fromkeys((".parquet", ".pq"), "parquet"),
-}
 _OTHER_FORMATS = (
     *(".arrow", ".doc", ".docx", ".ods", ".pdf", ".xls", ".xlsx"),
     *(".tar", ".tgz", ".zip"),
-)
-_TAKES = "plain text, JSON Lines, JSON, CSV, TSV or Parquet"
-WHAT_IS_READ = (
-    f"The data must be {_TAKES}. A file's name must end in .parquet if it is Parquet, and in "
-    f"{' or '.join(LIBRARIES)} if it is compressed."
 )
 _HUB_NAME = re.compile(r"(\w[\w.-]*)/[\w.-]+(:[^:]*){0,2}")
 _NOT_DATA = ("readme", "license", "licence")
@@ -37,21 +27,14 @@ _POINTER = re.compile(
 _FOR_TESTING = re.compile(r"(^|[/_.-])(test|val|valid|validation|dev|eval)([/_.-]|$)")
 
 
-@dataclass(frozen=True)
-class HubDataSet:
-    name: str
-    config: str = ""
-    split: str = ""
-
-    def __str__(self) -> str:
-        return self.name
-
-
 Source = Path | HubDataSet
 
 
-def format_of(path: Path) -> str | None:
-    return FORMATS.get(unpacked_name(path).suffix.lower())
+def what_is_read() -> str:
+    return (
+        f"The data must be {formats_in_words()}. A file's name must end in .parquet if it is "
+        f"Parquet, and in {' or '.join(LIBRARIES)} if it is compressed."
+    )
 
 
 def find_sources(names: Sequence[str], note: Note, without: Sequence[Source] = ()) -> list[Source]:
@@ -100,15 +83,15 @@ def _refuse_a_pointer(source: Source) -> None:
 
 
 def _supported(path: Path) -> Path:
-    inner = unpacked_name(path)
-    if inner != path and format_of(path) == "parquet":
+    inner, kind = unpacked_name(path), format_of(path)
+    if inner != path and kind and kind.is_binary:
         raise GaudiError(
-            f"{path}: Parquet is compressed within. If this file opens as it is, name it "
-            f"{inner.name}. If not, unpack it."
+            f"{path}: {kind.names[0]} is not read from an archive. If this file opens as it is, "
+            f"name it {inner.name}. If not, unpack it."
         )
-    if inner.suffix.lower() in _OTHER_FORMATS:
+    if not kind and inner.suffix.lower() in _OTHER_FORMATS:
         raise GaudiError(
-            f"{path}: the data must be {_TAKES}. Unpack it, or save it as one of those."
+            f"{path}: the data must be {formats_in_words()}. Unpack it, or save it as one of those."
         )
     return path
 
@@ -125,7 +108,7 @@ def _without_copies(files: list[Path], note: Note) -> list[Path]:
 def _on_the_hub(name: str, path: Path) -> HubDataSet:
     """A mistyped path is not sent to the Hub."""
     found = _HUB_NAME.fullmatch(name)
-    is_a_file = path.suffix.lower() in (*FORMATS, *_OTHER_FORMATS, *LIBRARIES)
+    is_a_file = is_data(path) or path.suffix.lower() in (*_OTHER_FORMATS, *LIBRARIES)
     if not found or os.path.exists(found[1]) or is_a_file:
         raise GaudiError(f"{name} can't be read: there is no such file or folder.")
     return HubDataSet(*name.split(":"))
@@ -134,13 +117,15 @@ def _on_the_hub(name: str, path: Path) -> HubDataSet:
 def _in_folder(folder: Path, taken: set[Source], note: Note) -> list[Path]:
     files, others = [], []
     for path in _walk(folder):
-        if not format_of(path) or unpacked_name(path).stem.lower() in _NOT_DATA:
+        if not is_data(path) or unpacked_name(path).stem.lower() in _NOT_DATA:
             others.append(path.name)
         else:
             files.append(path)
     files = _without_copies(files, note)
     if not files:
-        raise GaudiError(f"The folder {folder} holds no file of {_TAKES} to learn from.")
+        raise GaudiError(
+            f"The folder {folder} holds no file of {formats_in_words()} to learn from."
+        )
     if others:
         note(f"Left out of {folder}, as no data: {', '.join(others[:5])} ({len(others)} in all).")
     tests = [file for file in files if _FOR_TESTING.search(str(file.relative_to(folder)).lower())]

@@ -13,7 +13,7 @@ from typing import Any
 
 from safetensors.torch import load_file, save_file
 
-from optimum_gaudi_ext.finetune.checks import as_flag_errors
+from optimum_gaudi_ext.finetune.errors import as_flag_errors
 from optimum_gaudi_ext.finetune.model.loading import LanguageModel
 from optimum_gaudi_ext.finetune.model.lora_targets import listed
 from optimum_gaudi_ext.modeling.usage import decoder_name, name_of

@@ -1,4 +1,4 @@
-"""Loads what `gaudi-ext train --model` names."""
+"""Loads the model that a job names."""
 
 import copy
 import functools
@@ -16,7 +16,7 @@ from transformers.utils.hub import cached_file
 from transformers.utils.import_utils import is_peft_available
 from transformers.utils.peft_utils import find_adapter_config_file
 
-from optimum_gaudi_ext.finetune.checks import as_flag_errors
+from optimum_gaudi_ext.finetune.errors import as_flag_errors
 from optimum_gaudi_ext.finetune.model import companions
 from optimum_gaudi_ext.finetune.model.merging import merge_in_place
 from optimum_gaudi_ext.finetune.model.stored_weights import loads_from

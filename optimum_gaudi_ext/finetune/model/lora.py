@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from transformers.pytorch_utils import Conv1D
 
-from optimum_gaudi_ext.finetune.checks import as_flag_errors
+from optimum_gaudi_ext.finetune.errors import as_flag_errors
 from optimum_gaudi_ext.finetune.job import Job, Lora
 from optimum_gaudi_ext.finetune.model.lora_targets import default_targets, named_targets
 from optimum_gaudi_ext.modeling.usage import skeleton_of
@@ -57,7 +57,7 @@ def overruled_flags(job: Job, adapted: Any, checkpoint: Path) -> list[str]:
         own["lora_rank"] = str(config.r)
     if lora.alpha not in (None, config.lora_alpha):
         own["lora_alpha"] = f"{config.lora_alpha:g}"
-    if "lora_targets" in job.given:
+    if job.lora_targets:
         asked = with_lora(skeleton_of(adapted.get_base_model()), lora)
         if (layers := _adapted_layers(adapted)) != _adapted_layers(asked):
             own["lora_targets"] = " ".join(sorted({name.rpartition(".")[2] for name in layers}))

@@ -4,19 +4,21 @@ The Trainer calls `save_pretrained` of the model and of the tokenizer, so those 
 """
 
 import copy
+import shutil
 import tempfile
 from pathlib import Path
 from typing import Any
 
 import torch
 
-from optimum_gaudi_ext.finetune.checks import as_flag_errors, check_room
+from optimum_gaudi_ext.finetune.errors import as_flag_errors
 from optimum_gaudi_ext.finetune.job import Lora
 from optimum_gaudi_ext.finetune.model import companions
 from optimum_gaudi_ext.finetune.model.loading import LanguageModel
 from optimum_gaudi_ext.finetune.model.stored_weights import StoredWeights, main_dtype
 from optimum_gaudi_ext.modeling.generation_config import any_generation_config_saved
 from optimum_gaudi_ext.modeling.usage import is_tied
+from optimum_gaudi_ext.planning.messages import GaudiError
 
 _NO_LONGER_TRUE = ("_name_or_path", "transformers_weights")
 
@@ -82,7 +84,7 @@ class Saving:
                     tensor.nbytes for tensor in weights.with_values_of(model, state).values()
                 )
         if arguments.should_save:
-            check_room(Path(arguments.output_dir), size)
+            _check_room(Path(arguments.output_dir), size)
 
     def remove_other_companions(self, folder: Path) -> None:
         """Those of a model that was saved there before. A loader would take them for ours."""
@@ -135,3 +137,14 @@ class Saving:
         companions.edit(files, "config.json", of_model)
         companions.edit(files, "generation_config.json", of_generation)
         return files
+
+
+def _check_room(folder: Path, size: int) -> None:
+    """For the final save. What the folder holds now may be deleted or replaced by then."""
+    existing = next(path for path in (folder, *folder.absolute().parents) if path.exists())
+    held = sum(path.lstat().st_size for path in folder.glob("checkpoint-*/*"))
+    if (free := shutil.disk_usage(existing).free) + held < size:
+        raise GaudiError(
+            f"--output_dir {folder} has {free / 1e9:.3g} GB free, and the model takes "
+            f"{size / 1e9:.3g} GB. Make room, or name a folder on another disk."
+        )

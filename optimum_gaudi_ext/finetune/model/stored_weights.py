@@ -1,11 +1,13 @@
 """The tensors in a base model's files, so that a trained model is saved under the same names."""
 
+import contextlib
 import json
 from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
 import torch
+import xxhash
 from transformers import core_model_loading as conversions
 from transformers.conversion_mapping import get_model_conversion_mapping
 from transformers.modeling_utils import load_state_dict
@@ -107,3 +109,22 @@ def _read(folder: Path, named: str | None) -> dict[str, torch.Tensor]:
     if file.suffix == ".json":
         files = [folder / name for name in {*json.loads(file.read_bytes())["weight_map"].values()}]
     return {name: tensor for one in files for name, tensor in load_state_dict(str(one)).items()}
+
+
+def weights_digest(model: Any) -> str:
+    """Of the values alone, since the names and their order change with Transformers."""
+    digests = []
+    for weight in model.parameters():
+        with _whole(weight):
+            if not weight.is_meta:
+                content = weight.detach().cpu().flatten().view(torch.uint8)
+                digests.append(xxhash.xxh3_128_digest(content.numpy().data))
+    return xxhash.xxh3_128_hexdigest(b"".join(sorted(digests)))
+
+
+def _whole(weight: Any) -> Any:
+    if not hasattr(weight, "ds_id"):
+        return contextlib.nullcontext()
+    import deepspeed  # ZeRO-3 has left a part of the weight on each rank.
+
+    return deepspeed.zero.GatheredParameters(weight)

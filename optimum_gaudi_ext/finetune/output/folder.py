@@ -1,7 +1,4 @@
-"""An empty output folder starts a run, one with the same fingerprint resumes, any other refuses.
-
-What needs torch is imported late, for the sake of --preview.
-"""
+"""An empty output folder starts a run, one of the same fingerprint resumes, any other refuses."""
 
 import glob
 import hashlib
@@ -12,16 +9,18 @@ from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import replace
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
 
-from optimum_gaudi_ext.finetune.output import run_file
+from optimum_gaudi_ext.checkpoints import disk, earlier_runs
+from optimum_gaudi_ext.checkpoints.earlier_runs import Start
+from optimum_gaudi_ext.checkpoints.folder import Folder
+from optimum_gaudi_ext.finetune.job import RUN_FILE, Job
+from optimum_gaudi_ext.finetune.output import row_store, run_file
+from optimum_gaudi_ext.finetune.output.provenance import read_provenance
 from optimum_gaudi_ext.finetune.output.run_file import Run
+from optimum_gaudi_ext.parallel.cpu_group import CpuGroup
 from optimum_gaudi_ext.planning.messages import GaudiError, report
+from optimum_gaudi_ext.training.arguments import GaudiTrainingArguments
 
-if TYPE_CHECKING:
-    from optimum_gaudi_ext.checkpoints.earlier_runs import Start
-
-RUN_FILE = run_file.NAME
 _CHECKPOINT = re.compile(r"checkpoint-\d+")
 _LEFTOVER = re.compile(r"\..*|runs|hpu_profile|events\.out\.tfevents\..*")
 _TOO_LOW = (
@@ -38,9 +37,9 @@ _LOST_TOKENS = (
 )
 
 
-def default_folder(parent: str, model: str, given: dict[str, Any]) -> str:
+def default_folder(parent: str, job: Job) -> str:
     """The last one in which this very command was interrupted, or else the first that is free."""
-    name, now = Path(model).resolve().name, run_file.fingerprint(given)
+    name, now = Path(job.model).resolve().name, run_file.fingerprint(job)
     folders = Path(parent).glob(f"{glob.escape(name)}*")
     for folder in sorted(folders, key=lambda folder: (len(folder.name), folder), reverse=True):
         run = run_file.read(folder)
@@ -48,27 +47,27 @@ def default_folder(parent: str, model: str, given: dict[str, Any]) -> str:
         same = same and now["from"] in (None, run.get("from"))
         resumes = same and not (run["finished"] or run_file.is_rehearsal(run))
         is_ours = re.fullmatch(r"(-\d+)?", folder.name.removeprefix(name))
-        if resumes and is_ours and not given.get("overwrite_output_dir"):
+        if resumes and is_ours and not job.training.get("overwrite_output_dir"):
             return str(folder)
     numbered = (f"{parent}/{name}{f'-{n}' * (n > 1)}" for n in itertools.count(1))
     return next(folder for folder in numbered if not os.path.lexists(folder))
 
 
-def has_outlived_its_origin(flags: Any) -> bool:
+def has_outlived_its_origin(request: GaudiTrainingArguments) -> bool:
     """Whether the folder's unfinished run came from the named checkpoint, which is gone by now."""
-    named, run = flags.resume_from_checkpoint, run_file.read(Path(flags.output_dir))
-    if not (named and run) or flags.overwrite_output_dir or os.path.exists(named):
+    named, run = request.resume_from_checkpoint, run_file.read(Path(str(request.output_dir)))
+    if not (named and run) or request.overwrite_output_dir or os.path.exists(named):
         return False
     return not run["finished"] and run.get("from") == str(Path(named).resolve())
 
 
-def likely_checkpoints(flags: Any) -> list[Path]:
-    """Of the run that these flags go on with, as far as that is known before the devices are."""
-    if flags.resume_from_checkpoint:
-        return [Path(flags.resume_from_checkpoint)]
-    if flags.overwrite_output_dir:
+def likely_checkpoints(request: GaudiTrainingArguments) -> list[Path]:
+    """Of the run that this goes on with, as far as that is known before the devices are."""
+    if request.resume_from_checkpoint:
+        return [Path(request.resume_from_checkpoint)]
+    if request.overwrite_output_dir:
         return []
-    run = run_file.read(folder := Path(flags.output_dir))
+    run = run_file.read(folder := Path(str(request.output_dir)))
     origin = [Path(run["from"])] if run.get("from") else []
     return _own_checkpoints(folder, _last_start(folder, run)) or origin
 
@@ -76,12 +75,12 @@ def likely_checkpoints(flags: Any) -> list[Path]:
 class OutputFolder:
     """Refuses at once what it can. Nothing is removed before `begin`."""
 
-    def __init__(self, arguments: Any, given: dict[str, Any], is_rehearsal: bool) -> None:
-        self._arguments, self._given = arguments, given
+    def __init__(self, job: Job, arguments: GaudiTrainingArguments, is_rehearsal: bool) -> None:
+        self._job, self._arguments = job, arguments
         self._path = folder = Path(str(arguments.output_dir)).absolute()
         devices = f"{arguments.world_size} x {arguments.device.type}"
         devices += run_file.REHEARSAL * is_rehearsal
-        self._run = {**run_file.fingerprint(given), "devices": devices}
+        self._run = {**run_file.fingerprint(job), "devices": devices}
         places = (folder, *folder.parents)
         self._made = list(itertools.takewhile(lambda path: not os.path.lexists(path), places))
         existing = places[len(self._made)]
@@ -97,10 +96,6 @@ class OutputFolder:
     @contextmanager
     def claimed(self) -> Iterator[None]:
         """Makes this the folder's last run from now on, unless it is refused before `begin`."""
-        from optimum_gaudi_ext.checkpoints import disk
-        from optimum_gaudi_ext.checkpoints.folder import Folder
-        from optimum_gaudi_ext.parallel.cpu_group import CpuGroup
-
         group = CpuGroup(self._arguments.ddp_timeout_delta)
         with ExitStack() as stack:
             folder = Folder(self._path, group)
@@ -126,16 +121,12 @@ class OutputFolder:
                 folder.rmdir()
 
     def _decide(self) -> None:
-        given, before, checkpoints = (
-            self._given,
-            run_file.read(self._path),
-            _checkpoints(self._path),
-        )
+        job, before, checkpoints = self._job, run_file.read(self._path), checkpoints_in(self._path)
         self._start_or_resume(before, checkpoints)
-        self._refuse_a_mix(bool(given.get("lora_rank") and not given.get("merge")))
+        self._refuse_a_mix(job.saves == "LoRA adapter")
         if self.resume and not self._continued:
             self._before = _run_of(self.checkpoints_to_resume[0])
-        if self.resume and "save_total_limit" not in given:
+        if self.resume and "save_total_limit" not in job.training:
             # Our default must not delete what the run was asked to keep. If that is unknown, all.
             before = before if before or checkpoints else self._before
             if before or checkpoints:
@@ -212,31 +203,28 @@ class OutputFolder:
                 + "".join(f", and {flag} goes on regardless" for flag in named)
                 + "."
             )
-        why += _TOO_LOW * (other_rows and not self._given.get("eval_data"))
+        why += _TOO_LOW * (other_rows and not self._job.eval_data)
         report([f"{self.resume} was made with {changes}.{why}"], self._arguments.gaudi_strict)
 
     def _what_a_release_changed(self) -> str:
-        from optimum_gaudi_ext.finetune.output.provenance import Provenance
-
         if "save_total_limit" not in self._before:
             return _OLD_TOKENS
-        return _LOST_TOKENS * Provenance(self.checkpoints_to_resume).second_release
+        return _LOST_TOKENS * read_provenance(self.checkpoints_to_resume).second_release
 
     def begin(self) -> None:
         """Nothing can refuse the run any more, so what it was asked to overwrite may go."""
-        from optimum_gaudi_ext.checkpoints import disk, earlier_runs
-
         self._has_begun = True
         if self._run.pop("overwrites", False) and self._owns_disk and not self.resume:
-            for checkpoint in _checkpoints(self._path):
+            for checkpoint in checkpoints_in(self._path):
                 disk.delete(checkpoint)
             earlier_runs.write(self._path, earlier_runs.Start())
         if self._owns_disk:
             self._write({"finished": False})
 
-    def write_run_file(self, finished: bool) -> None:
+    def finish(self) -> None:
         if not self._arguments.local_process_index:
-            self._write({"finished": finished})
+            self._write({"finished": True})
+            row_store.delete(self._path)
 
     def _write(self, facts: Run) -> None:
         limit = self._arguments.save_total_limit
@@ -245,17 +233,13 @@ class OutputFolder:
 
 def _run_of(checkpoint: Path) -> Run:
     """A later run in its folder may have had other rows."""
-    from optimum_gaudi_ext.finetune.output.provenance import Provenance
-
     run = run_file.read(checkpoint.resolve().parent)
-    return run and {**run, "data": Provenance([checkpoint]).recipe.rows}
+    return run and {**run, "data": read_provenance([checkpoint]).rows}
 
 
-def _last_start(folder: Path, run: Run) -> "Start":
+def _last_start(folder: Path, run: Run) -> Start:
     """Earlier releases noted in the run file all checkpoints but the one that a run came from."""
-    from optimum_gaudi_ext.checkpoints import earlier_runs
-
-    checkpoints, noted = _checkpoints(folder), {*run.get("abandoned", ())}
+    checkpoints, noted = checkpoints_in(folder), {*run.get("abandoned", ())}
     start = earlier_runs.last_start(folder, checkpoints)
     abandoned = [one for one in checkpoints if noted and {one.name, _state_digest(one)} & noted]
     if checkpoints[-1:] != abandoned[-1:]:  # It has saved since, and its checkpoints tell the rest.
@@ -269,11 +253,12 @@ def _state_digest(checkpoint: Path) -> str:
     return ""
 
 
-def _own_checkpoints(folder: Path, start: "Start") -> list[Path]:
+def _own_checkpoints(folder: Path, start: Start) -> list[Path]:
     """The newest first."""
-    return [one for one in _checkpoints(folder)[::-1] if one.name not in start.earlier]
+    return [one for one in checkpoints_in(folder)[::-1] if one.name not in start.earlier]
 
 
-def _checkpoints(folder: Path) -> list[Path]:
+def checkpoints_in(folder: Path) -> list[Path]:
+    """The oldest first."""
     found = (path for path in folder.glob("checkpoint-*") if _CHECKPOINT.fullmatch(path.name))
     return sorted(filter(Path.is_dir, found), key=lambda path: int(path.name.partition("-")[2]))

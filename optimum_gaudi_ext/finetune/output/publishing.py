@@ -1,4 +1,4 @@
-"""Keeps the paths of this machine out of what `gaudi-ext train --push_to_hub` uploads."""
+"""Keeps the paths of this machine out of what a job uploads to the Hub."""
 
 import copy
 import json
@@ -10,6 +10,7 @@ from huggingface_hub import HfApi
 from transformers.integrations.integration_utils import TensorBoardCallback
 
 from optimum_gaudi_ext.runtime.files import write_atomically
+from optimum_gaudi_ext.training.arguments import GaudiTrainingArguments
 
 ADAPTER = "adapter"  # A folder: beside merged weights, `from_pretrained` would apply it again.
 
@@ -29,7 +30,7 @@ def point_to_base(adapter: str, base: str) -> None:
         write_atomically(file, json.dumps(config, indent=2).encode())
 
 
-def upload_merged(folder: Path, repository: str, arguments: Any) -> None:
+def upload_merged(folder: Path, repository: str, arguments: GaudiTrainingArguments) -> None:
     """The trainer would save its adapter there again, and upload that."""
     HfApi(token=arguments.hub_token).upload_folder(
         repo_id=repository,
@@ -39,13 +40,9 @@ def upload_merged(folder: Path, repository: str, arguments: Any) -> None:
     )
 
 
-def log_no_paths(trainer: Any) -> None:
+class PublicTensorBoard(TensorBoardCallback):
     """TensorBoard's files hold the flags, and are uploaded with the model."""
-    if trainer.pop_callback(TensorBoardCallback):
-        trainer.add_callback(_PublicTensorBoard)
 
-
-class _PublicTensorBoard(TensorBoardCallback):
     def on_train_begin(self, args: Any, *positional: Any, **keywords: Any) -> None:
         shown, text = copy.copy(args), json.dumps(_without_paths(args.to_dict()), indent=2)
         shown.to_json_string = lambda: text

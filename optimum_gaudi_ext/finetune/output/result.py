@@ -1,4 +1,4 @@
-"""What `gaudi-ext train` leaves: the saved model, merged if asked, and a sample of its answers."""
+"""What a job leaves: the saved model, merged if asked, and a sample of its answers."""
 
 import gc
 from collections.abc import Callable, Iterator
@@ -19,7 +19,6 @@ from optimum_gaudi_ext.finetune.model.lora import with_adapter
 from optimum_gaudi_ext.finetune.model.merging import merge_in_place
 from optimum_gaudi_ext.finetune.model.saving import Saving
 from optimum_gaudi_ext.finetune.output.publishing import ADAPTER, point_to_base
-from optimum_gaudi_ext.runtime.attributes import swapped
 
 _SAMPLE_SECONDS = 30
 _OPENING = 32  # Tokens of a plain text, to go on from.
@@ -28,12 +27,11 @@ _OPENING = 32  # Tokens of a plain text, to go on from.
 def save(trainer: Any, job: Job, saving: Saving) -> None:
     """All ranks call this."""
     arguments, folder = trainer.args, Path(trainer.args.output_dir)
-    merges = job.lora and job.lora.merge
-    target = folder / ADAPTER if merges else folder
+    target = folder / ADAPTER if job.merge else folder
     if arguments.should_save:
         saving.remove_other_companions(target)
-    with swapped(arguments, "push_to_hub", arguments.push_to_hub and not merges):
-        trainer.save_model(str(target) if merges else None)
+    # An internal call pushes nothing. Of a merged model, the adapter is not published.
+    trainer.save_model(str(target), _internal_call=job.merge)
     if job.lora and arguments.push_to_hub and arguments.should_save:
         point_to_base(str(target), job.model)
 
@@ -45,7 +43,8 @@ def merge(base: LanguageModel, dtype: torch.dtype, folder: Path, saving: Saving,
     merge_in_place(model)
     saving.bind(model)
     saving.remove_other_companions(folder)
-    with staged_model(folder, rank) as staged, swapped(model, "should_save_on_this_rank", bool):
+    model.should_save_on_this_rank = bool  # With --save_on_each_node, not only rank 0 saves.
+    with staged_model(folder, rank) as staged:
         model.save_pretrained(staged)
         saving.tokenizer(beside_config=True).save_pretrained(staged)
 

@@ -8,14 +8,14 @@ import json
 import os
 from collections.abc import Iterator
 from contextlib import suppress
-from dataclasses import dataclass
 from pathlib import Path
 from typing import IO, Any
 
 import numpy as np
 import xxhash
 
-from optimum_gaudi_ext.finetune.data.rows import Rows
+from optimum_gaudi_ext.finetune.data.reading import JobData
+from optimum_gaudi_ext.finetune.data.rows import Corpus, Rows
 from optimum_gaudi_ext.finetune.data.tokens.sequences import Tokens
 from optimum_gaudi_ext.finetune.job import Job
 from optimum_gaudi_ext.finetune.output import unsealed_rows
@@ -27,23 +27,12 @@ _DIGEST_BYTES = 16
 _OF_TOKENIZERS = (".json", ".jinja", ".model", ".txt")
 
 
-@dataclass(frozen=True)
-class Corpus:
-    rows: Rows
-    held_out: Rows
-    length: int
-    endings: list[int]  # The tokens that replies end with.
-    template: Any  # The chat template to save.
-    summary: str
-
-
-def inputs_digest(job: Job) -> str | None:
+def inputs_digest(job: Job, opened: JobData) -> str | None:
     """Of the flags and the files that decide the rows. A pipe has none."""
-    data = [one for one in (job.data, job.eval_data) if one]
+    data = [one for one in (opened.training, opened.evaluation) if one]
     if any(one.is_a_pipe for one in data):
         return None
-    length = job.length if "max_length" in job.given else None
-    flags: list[Any] = [job.model, job.chat_template, length, bool(job.lora)]
+    flags: list[Any] = [job.model, job.chat_template, job.max_length, bool(job.lora)]
     flags += [[one.columns.named, one.encoding, list(map(str, one.sources or ()))] for one in data]
     files = [source for one in data for source in one.sources or () if isinstance(source, Path)]
     for name in filter(None, (job.model, job.chat_template)):

@@ -1,4 +1,4 @@
-"""`.gaudi-run.json`: the description of the `gaudi-ext train` run that started last in a folder."""
+"""`.gaudi-run.json`: the description of the run that started last in a folder."""
 
 import json
 import re
@@ -6,16 +6,16 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
+from optimum_gaudi_ext.finetune.job import RUN_FILE, Job, without_defaults
 from optimum_gaudi_ext.planning.secrets import without_secrets
 from optimum_gaudi_ext.runtime import sealed
 from optimum_gaudi_ext.runtime.files import write_atomically
 
-NAME = ".gaudi-run.json"
 REHEARSAL = " in a rehearsal"
 # These change no weight. The data counts by its tokens, not by its name.
 _FREE_FLAGS = re.compile(
     r"(logging|log|save|eval|hub|push_to_hub|profiling|ddp|per_device_eval|trackio)_.*|.*_column"
-    r"|dataloader_(?!drop_last).*|data|preview|output_dir|overwrite_output_dir|push_to_hub"
+    r"|dataloader_(?!drop_last).*|data|output_dir|overwrite_output_dir|push_to_hub"
     r"|resume_from_checkpoint|report_to|run_name|project|disable_tqdm|gaudi_strict|local_rank"
     r"|throughput_warmup_steps|adjust_throughput|include_num_input_tokens_seen|encoding"
     r"|merge|sample_length"
@@ -24,8 +24,9 @@ _FREE_FLAGS = re.compile(
 Run = dict[str, Any]
 
 
-def fingerprint(given: dict[str, Any]) -> Run:
+def fingerprint(job: Job) -> Run:
     """As far as the flags tell it. The devices and the data's digest follow."""
+    given = job.flags
     flags = {name: value for name, value in given.items() if not _FREE_FLAGS.fullmatch(name)}
     checkpoint = given.get("resume_from_checkpoint")
     origin = str(Path(checkpoint).resolve()) if checkpoint else None
@@ -63,10 +64,10 @@ def is_rehearsal(run: Run) -> bool:
 def read(folder: Path) -> Run:
     """Empty if it is missing or damaged. Release 0.1.0's is brought to today's form."""
     with suppress(OSError, ValueError, LookupError, TypeError, AttributeError):
-        run = sealed.loads((folder / NAME).read_bytes(), may_be_plain=True)
+        run = sealed.loads((folder / RUN_FILE).read_bytes(), may_be_plain=True)
         return {
             **run,
-            "flags": _storable({**run["flags"]}),
+            "flags": _storable(without_defaults(run["flags"])),
             "names": _storable(run.get("names")),
             "devices": run["devices"] + REHEARSAL * bool(run.get("purpose")),
             "abandoned": [entry.partition(" ")[0] for entry in run.get("abandoned", ())],
@@ -76,4 +77,4 @@ def read(folder: Path) -> Run:
 
 
 def write(folder: Path, run: Run) -> None:
-    write_atomically(folder / NAME, sealed.dumps(run))
+    write_atomically(folder / RUN_FILE, sealed.dumps(run))

@@ -3,6 +3,7 @@
 import importlib
 import itertools
 from collections.abc import Iterator
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -15,16 +16,17 @@ from optimum_gaudi_ext.finetune.data.files.bounds import (
     out_of_memory,
 )
 from optimum_gaudi_ext.finetune.data.files.decoding import MAX_RECORD, too_large
-from optimum_gaudi_ext.finetune.data.sources import HubDataSet
+from optimum_gaudi_ext.finetune.data.files.file_format import DataFile, FileFormat, Located
 from optimum_gaudi_ext.planning.messages import GaudiError
 
-_MAX_BYTES = 4 * (MAX_RECORD + MAX_VALUES)  # Of one row, in UTF-8 and with offsets.
+_MAX_BYTES = 4 * (MAX_RECORD + MAX_VALUES)  # Of one record, in UTF-8 and with offsets.
 _VALUE_BYTES = 100  # About what any value takes in Python.
 _SMALL_FILE = 2_000_000
 
 
-def parquet_rows(path: Path, columns: Columns) -> Iterator[tuple[str, Any]]:
+def _parquet_records(data: DataFile) -> Iterator[Located]:
     """Through Arrow itself: `datasets` would copy the file, or hold a whole row group."""
+    path, columns = data.path, data.columns
     parquet = _library("pyarrow.parquet", f"{path} is Parquet, which")
     from pyarrow import ArrowException, types
 
@@ -35,22 +37,22 @@ def parquet_rows(path: Path, columns: Columns) -> Iterator[tuple[str, Any]]:
             check_columns(str(path), len(schema))
             names, unread = columns.needed(str(path), schema.names), dict.fromkeys(schema.names)
             _check_expansion(path, file, names)
-            # No row's size is known before it is unpacked. But a batch copies all categories.
+            # No record's size is known before it is unpacked. But a batch copies all categories.
             count = 64 if any(types.is_dictionary(schema.field(n).type) for n in names) else 1
             for batch in file.iter_batches(count, columns=names, use_threads=False):
-                allowance.spend(_checked_size(f"{path}, row {number + 1}", batch))
-                for row in batch.to_pylist():
+                allowance.spend(_checked_size(f"{path}, record {number + 1}", batch))
+                for record in batch.to_pylist():
                     number += 1
-                    yield f"{path}, row {number}", unread | _unfilled(row)
+                    yield f"{path}, record {number}", unread | _unfilled(record)
     except MemoryError as error:
-        raise out_of_memory(f"{path}, row {number + 1}") from error
+        raise out_of_memory(f"{path}, record {number + 1}") from error
     except (ArrowException, OSError, UnicodeError, RecursionError) as error:
-        after = f" after row {number}" if number else ""
+        after = f" after record {number}" if number else ""
         raise GaudiError(f"{path} can't be read as Parquet{after}: {error}") from error
 
 
 def _check_expansion(path: Path, file: Any, names: list[str]) -> None:
-    """Arrow unpacks a row whole, and a few bytes can stand for any number of equal values."""
+    """Arrow unpacks a record whole, and a few bytes can stand for any number of equal values."""
     from pyarrow import DictionaryArray, compute, parquet
 
     allowance, about = Allowance(path), file.metadata
@@ -95,7 +97,17 @@ def _with_parts(array: Any) -> Iterator[Any]:
             yield from _with_parts(part)
 
 
-def hub_rows(source: HubDataSet, columns: Columns) -> Iterator[tuple[str, Any]]:
+@dataclass(frozen=True)
+class HubDataSet:
+    name: str
+    config: str = ""
+    split: str = ""
+
+    def __str__(self) -> str:
+        return self.name
+
+
+def hub_records(source: HubDataSet, columns: Columns) -> Iterator[Located]:
     about = f"{source.name} is no file or folder here"
     datasets = _library("datasets", f"{about}, and a data set of the Hub")
     try:
@@ -109,8 +121,8 @@ def hub_rows(source: HubDataSet, columns: Columns) -> Iterator[tuple[str, Any]]:
         ) from error
     unread = dict.fromkeys(data.column_names)
     data = data.select_columns(columns.needed(source.name, data.column_names))
-    for number, row in enumerate(data, start=1):
-        yield f"{source.name}, row {number}", unread | _unfilled(row)
+    for number, record in enumerate(data, start=1):
+        yield f"{source.name}, record {number}", unread | _unfilled(record)
 
 
 def _unfilled(value: Any, depth: int = 0) -> Any:
@@ -119,7 +131,7 @@ def _unfilled(value: Any, depth: int = 0) -> Any:
         return [_unfilled(item, depth) for item in value]
     if not isinstance(value, dict):
         return value
-    kept = (key for key in value if value[key] is not None or depth < 2)  # Rows and messages.
+    kept = (key for key in value if value[key] is not None or depth < 2)  # Records and messages.
     return {key: _unfilled(value[key], depth + 1) for key in kept}
 
 
@@ -130,3 +142,6 @@ def _library(name: str, about: str) -> Any:
         raise GaudiError(
             f"{about} needs the data extra: pip install datasets ({error})."
         ) from error
+
+
+PARQUET = FileFormat(("Parquet",), (".parquet", ".pq"), _parquet_records, is_binary=True)

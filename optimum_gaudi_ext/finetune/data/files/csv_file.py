@@ -5,7 +5,6 @@ import itertools
 from collections.abc import Iterator
 from pathlib import Path
 
-from optimum_gaudi_ext.finetune.data.columns import Columns
 from optimum_gaudi_ext.finetune.data.files.csv_header import (
     HEADER_WITHIN,
     SEPARATORS,
@@ -13,15 +12,15 @@ from optimum_gaudi_ext.finetune.data.files.csv_header import (
     find_header,
 )
 from optimum_gaudi_ext.finetune.data.files.decoding import MAX_RECORD, Note, too_large
+from optimum_gaudi_ext.finetune.data.files.file_format import DataFile, FileFormat, Located
 from optimum_gaudi_ext.planning.messages import GaudiError
 
 _MOST_AT_THE_TOP = 1_000_000  # Characters. Each of those lines is parsed many times.
 _QUOTING = 'Put a cell that holds a separator, a line break or a " in quotes, and double its own ".'
 
 
-def csv_rows(
-    path: Path, lines: Iterator[str], columns: Columns, note: Note
-) -> Iterator[tuple[str, dict[str, str]]]:
+def _records(file: DataFile) -> Iterator[Located]:
+    path, lines, note = file.path, file.lines(), file.note
     csv.field_size_limit(MAX_RECORD)
     top, size = [], 0
     for line in itertools.islice(lines, HEADER_WITHIN):
@@ -30,7 +29,7 @@ def csv_rows(
             break
     if not any(map(str.strip, itertools.chain(top, lines))):
         return
-    header = find_header(path, top, columns)
+    header = find_header(path, top, file.columns)
     if title := "".join(top[: header.line - 1]).strip(SEPARATORS + ' \n"'):
         note(f"{path} has its header in line {header.line}. Left out above it: {title[:60]!r}.")
     width = len(header.names)
@@ -39,7 +38,7 @@ def csv_rows(
             continue
         if len(cells) < width or "".join(cells[width:]).strip():
             raise GaudiError(
-                f"{where}: the header has {width} columns, but this row has {len(cells)}. "
+                f"{where}: the header has {width} columns, but this record has {len(cells)}. "
                 + _QUOTING
             )
         if width > 1 and tuple(cell.strip() for cell in cells[:width]) == header.names:
@@ -51,7 +50,7 @@ def csv_rows(
 def _cells(
     path: Path, lines: Iterator[str], header: Header, note: Note
 ) -> Iterator[tuple[str, list[str]]]:
-    held: list[str] = []  # The lines of one row.
+    held: list[str] = []  # The lines of one record.
     where, blank = "", f"{header.separator} \n"
 
     def holding() -> Iterator[str]:
@@ -86,10 +85,17 @@ def _cells(
                 ) from error
             # Many TSV files know no quoting, and a text may well open with a quotation.
             cells = held[0].removesuffix("\n").split("\t")
-        if len(held) > 1 and header.separator == "\t" and _are_rows(held, len(header.names)):
-            note(f"{where}: quotes make one record of {len(held)} rows. Is a quote stray?")
+        if (
+            len(held) > 1
+            and header.separator == "\t"
+            and _could_be_records(held, len(header.names))
+        ):
+            note(f"{where}: quotes make one record of {len(held)} lines. Is a quote stray?")
         yield where, cells
 
 
-def _are_rows(lines: list[str], width: int) -> bool:
+def _could_be_records(lines: list[str], width: int) -> bool:
     return width > 1 and all(line.count("\t") == width - 1 and line[0] != "\t" for line in lines)
+
+
+CSV = FileFormat(("CSV", "TSV"), (".csv", ".tsv", ".tab"), _records)

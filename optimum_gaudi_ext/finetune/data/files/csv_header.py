@@ -47,7 +47,7 @@ def find_header(path: Path, top: list[str], columns: Columns) -> Header:
             spaced = separator != "\t" and line.count(f"{separator} ") >= max(len(names) - 1, 1)
             return Header(number, names, separator, spaced)
     found = ((number, _names(line, s)) for number, line in enumerate(top, 1) for s in SEPARATORS)
-    number, names = max(found, key=lambda row: min(len(row[1]), 2))
+    number, names = max(found, key=lambda one: min(len(one[1]), 2))
     check_columns(f"{path}, line {number}", len(names))
     raise GaudiError(f"{columns.missing(f'{path}, line {number}', names)}{hint}")
 
@@ -61,8 +61,8 @@ def header_separators(top: list[str], columns: Columns) -> list[str | None]:
 def _separator(line: str, below: str, columns: Columns) -> str | None:
     for mark in SEPARATORS:
         if mark in line and columns.fit(names := _names(line, mark)):
-            is_row = below.count(mark) >= line.count(mark) and not below.startswith(mark)
-            if is_row or sum(map(bool, names)) > 1:  # Or else it is an indented heading.
+            is_record = below.count(mark) >= line.count(mark) and not below.startswith(mark)
+            if is_record or sum(map(bool, names)) > 1:  # Or else it is an indented heading.
                 return mark
     return None
 
@@ -88,9 +88,9 @@ def _is_data(
 ) -> bool:
     """A cell can say "text" too. Then more of its column do, or a line above may be the header."""
     names = _names(line, separator)
-    rows = [row for other in below if len(row := _names(other, separator)) == len(names)]
+    records = [cells for other in below if len(cells := _names(other, separator)) == len(names)]
     places = [names.index(candidates[0]) for candidates in kind.values()]
-    if any(row != names and all(row[at] == names[at] for at in places) for row in rows):
+    if any(cells != names and all(cells[at] == names[at] for at in places) for cells in records):
         return True
     if len(kind) > 1 or len(names) < 2 or _heads_numbers(names, below, separator):
         return False
@@ -98,20 +98,20 @@ def _is_data(
         above = [other for other in above if not _is_spaced(other, separator)]  # "Notes, May".
     widths = range(len(names), line.count(separator) + 2)  # Its last cells may be empty.
     return any(
-        len(row) in widths and all(name and not _DATE.match(name) for name in row[1:])
-        for row in (_names(other, separator) for other in above)
+        len(cells) in widths and all(name and not _DATE.match(name) for name in cells[1:])
+        for cells in (_names(other, separator) for other in above)
     )
 
 
 def _heads_numbers(names: tuple[str, ...], below: list[str], separator: str) -> bool:
     """A name over a column of numbers marks a header."""
-    rows = [row for line in below if len(row := _names(line, separator)) == len(names)]
-    has_numbers = any(all(map(_NUMBER.fullmatch, cells)) for cells in zip(*rows, strict=True))
+    records = [cells for line in below if len(cells := _names(line, separator)) == len(names)]
+    has_numbers = any(all(map(_NUMBER.fullmatch, column)) for column in zip(*records, strict=True))
     return has_numbers and not any(map(_NUMBER.fullmatch, names))
 
 
 def _is_title(names: tuple[str, ...], below: list[str], columns: Columns) -> bool:
-    """A title can say "Text" too. Then a wider header follows it, and a row of that width."""
+    """A title can say "Text" too. Then a wider header follows it, and a record of that width."""
     if len(names) > 1 or len(below) < 2 or not (mark := _separator(below[0], below[1], columns)):
         return False
     wider = _names(below[0], mark)

@@ -16,14 +16,13 @@ from optimum_gaudi_ext.finetune.data.columns import Columns
 from optimum_gaudi_ext.finetune.data.files.archives import unpacked_name
 from optimum_gaudi_ext.finetune.data.files.bounds import check_columns, check_values, out_of_memory
 from optimum_gaudi_ext.finetune.data.files.decoding import MAX_RECORD, Note, too_large
+from optimum_gaudi_ext.finetune.data.files.file_format import DataFile, FileFormat, Located
 from optimum_gaudi_ext.planning.messages import GaudiError
 
 _READ_AHEAD = 65_536
 _LONGEST_WORD = 16  # A value or an error this near to the end of what was read may be cut in two.
 _NO_SPACE = re.compile(r"[^\s\ufeff]")
 _FORMS = 'Write one record a line, such as {"text": "..."}, or one array of such records.'
-
-Located = tuple[str, Any]  # A value, after its file and line.
 
 
 class _FloatAsWritten(float):
@@ -52,11 +51,11 @@ def _decode(text: str, start: int) -> tuple[Any, int]:
             gc.enable()
 
 
-def json_rows(path: Path, parts: Iterator[str], columns: Columns, note: Note) -> Iterator[Located]:
+def _records(file: DataFile) -> Iterator[Located]:
     """Values one after another, arrays of them, or in a .json file one array under "data"."""
-    stream = _Stream(path, parts)
-    if stream.peek() == "{" and unpacked_name(path).suffix.lower() == ".json":
-        yield from _first_object(path, stream, columns, note)
+    stream = _Stream(file.path, file.text)
+    if stream.peek() == "{" and unpacked_name(file.path).suffix.lower() == ".json":
+        yield from _first_object(file.path, stream, file.columns, file.note)
     while opening := stream.peek():
         yield from stream.array() if opening == "[" else [stream.value()]
 
@@ -188,3 +187,6 @@ class _Stream:
 
     def _broken(self, cause: str) -> GaudiError:
         return GaudiError(f"{self.where}: not valid JSON ({cause}). {_FORMS}")
+
+
+JSON = FileFormat(("JSON Lines", "JSON"), (".jsonl", ".ndjson", ".json"), _records)

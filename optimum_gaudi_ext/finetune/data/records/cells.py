@@ -1,4 +1,4 @@
-"""The value in one cell of a row, as text or as a list."""
+"""The value in one cell of a record, as text or as a list."""
 
 import json
 import math

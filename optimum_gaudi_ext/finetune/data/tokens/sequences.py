@@ -65,9 +65,8 @@ class Sequences:
         self._data, self._tokenizer, self._length = data, tokenizer, length
         self.recipe = recipe = recipe or TokenizationOptions()
         self.stats = data.stats
-        self.watchers: list[
-            Callable[[Record, Tokens], object]
-        ] = []  # They see all that is yielded.
+        # They see all that is yielded.
+        self.watchers: list[Callable[[Record, Tokens], object]] = []
         self._overlap = int(not recipe.first_release)
         self._most = max(_PIECE_CHARACTERS, 32 * length)  # Enough to fill a row, as a rule.
         self.template = ChatTemplate(tokenizer, recipe.date, data.stats.note)
@@ -108,8 +107,10 @@ class Sequences:
                     )
                 continue
             self.endings.update(self._closing if kind is Pair else ())
-            for record, jobs in itertools.groupby(self._tokenised(records), key=lambda job: job[0]):
-                tokens = (part for _, parts in jobs for part in parts)
+            for record, pieces in itertools.groupby(
+                self._tokenised(records), key=lambda piece: piece[0]
+            ):
+                tokens = (part for _, parts in pieces for part in parts)
                 if isinstance(record, Text):
                     yield record, self._split(record, tokens)
                 elif isinstance(record, Pair):
@@ -173,11 +174,11 @@ class Sequences:
         self, records: Iterable[Text | Pair]
     ) -> Iterator[tuple[Record, list[list[int]]]]:
         """In batches, which a tokenizer shares out among the cores."""
-        jobs = itertools.chain.from_iterable(map(self._jobs, records))
-        while batch := _take(jobs):
-            tokens = iter(self._encoded([text for job in batch for text in job.texts]))
-            for job in batch:
-                yield job.record, [next(tokens) for _ in job.texts]
+        pieces = itertools.chain.from_iterable(map(self._pieces_of, records))
+        while batch := _take(pieces):
+            tokens = iter(self._encoded([text for piece in batch for text in piece.texts]))
+            for piece in batch:
+                yield piece.record, [next(tokens) for _ in piece.texts]
 
     def _encoded(self, texts: list[str]) -> list[list[int]]:
         options = {"add_special_tokens": False, "return_attention_mask": False}
@@ -190,7 +191,7 @@ class Sequences:
             self._trimmed(pair.prompt, last=False),
         ]
 
-    def _jobs(self, record: Text | Pair) -> Iterator[_Piece]:
+    def _pieces_of(self, record: Text | Pair) -> Iterator[_Piece]:
         if isinstance(record, Pair):
             yield _Piece(record, [text[: self._most] for text in self._texts_of(record)])
             return
@@ -224,11 +225,11 @@ def _marked(tokens: list[int], learnt: Iterable[tuple[int, int]]) -> Tokens:
     return sequence
 
 
-def _take(jobs: Iterator[_Piece]) -> list[_Piece]:
+def _take(pieces: Iterator[_Piece]) -> list[_Piece]:
     batch, size = [], 0
-    for job in jobs:
-        batch.append(job)
-        size += sum(map(len, job.texts)) + 50  # Each has a cost, however short.
+    for piece in pieces:
+        batch.append(piece)
+        size += sum(map(len, piece.texts)) + 50  # Each has a cost, however short.
         if size > _BATCH_CHARACTERS:
             break
     return batch
