@@ -11,7 +11,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NoReturn
 
-from optimum_gaudi_ext.finetune import flags_file
+from optimum_gaudi_ext.finetune import FLAGS_FILE_SUFFIXES, flags_file
 from optimum_gaudi_ext.finetune.data.columns import ROLES
 from optimum_gaudi_ext.finetune.data.files.registry import formats_in_words
 from optimum_gaudi_ext.finetune.job import DEFAULTS, Job
@@ -90,7 +90,7 @@ def parsed(argv: list[str]) -> Iterator[TrainFlags]:
 
 def parse(argv: list[str]) -> TrainFlags:
     """Neither the SDK nor a model is loaded."""
-    has_file = argv and argv[0].lower().endswith(flags_file.SUFFIXES) and argv[0][0] != "-"
+    has_file = argv and argv[0].lower().endswith(FLAGS_FILE_SUFFIXES) and argv[0][0] != "-"
     file, words = (argv[0], argv[1:]) if has_file else (None, argv)
     given = _read(file, words)
     ours: dict[str, Any] = {

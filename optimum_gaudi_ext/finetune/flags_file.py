@@ -12,7 +12,6 @@ from ruamel.yaml.error import YAMLError
 from optimum_gaudi_ext.finetune.data.files.decoding import fragments
 from optimum_gaudi_ext.planning.messages import GaudiError
 
-SUFFIXES = (".yaml", ".yml", ".json")
 _MOST = 100_000  # Characters, with each alias written out.
 _USE = "It holds flags, such as `max_steps: 100`. To train on a file, pass --data FILE."
 

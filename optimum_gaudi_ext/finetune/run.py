@@ -36,6 +36,11 @@ from optimum_gaudi_ext.finetune.preparation import Preparation, Say
 from optimum_gaudi_ext.planning.messages import GaudiError, report
 from optimum_gaudi_ext.training.arguments import GaudiTrainingArguments
 
+_ALWAYS_EVALUATES = "--eval_on_start False has no effect: a job measures the loss it starts from."
+_OTHER_CLASS = (
+    "It names its layers as {0} does, which servers load. In Python too, put it on a {0}: on "
+    "AutoModelForCausalLM's class it has no effect."
+)
 _OLD_SPLIT = (
     "This run was begun by release 0.1.0, so it goes on with the split of 0.1.0: the end of "
     "--data is held out, and never trained on. To hold out a sample of all the data, start anew."
@@ -51,6 +56,8 @@ def fine_tune(job: Job, say: Say = lambda _: None, rehearsal_dir: str | None = N
     data = open_data(job)
     arguments, dtype = _arguments(job, rehearsal_dir or "outputs")
     check_flags(arguments)
+    if job.training.get("eval_on_start") is False:
+        report([_ALWAYS_EVALUATES], arguments.gaudi_strict)
     if job.lora:
         check_lora(arguments, job.lora)
     folder = OutputFolder(job, arguments, is_rehearsal=bool(rehearsal_dir))
@@ -105,6 +112,11 @@ class _Run:
         if self._arguments.should_save or not self._job.merge:
             self._folder.finish()
         self._say(f"Saved the {trained.saved} and its tokenizer in {self._arguments.output_dir}")
+        if (
+            trained.saved == "LoRA adapter"
+            and (whole := self._prepared.base.published()) is not None
+        ):
+            self._say(_OTHER_CLASS.format(type(whole).__name__))
         return replace(trained, samples=self._samples())
 
     def _train(self, trainer: GaudiTrainer) -> tuple[Result, str]:

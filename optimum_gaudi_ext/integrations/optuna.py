@@ -139,8 +139,8 @@ def _combination(space: Space, position: int, total: int) -> dict[str, Any]:
     if len(lists) < len(space) or not position < math.prod(map(len, lists)) <= total:
         return {}
     # Along diagonals, or one bad choice would fail all the first trials and stop the sweep.
-    row = list(itertools.product(*(range(len(choices)) for choices in lists)))[position]
-    return {name: lists[i][sum(row[i:]) % len(lists[i])] for i, name in enumerate(space)}
+    point = list(itertools.product(*(range(len(choices)) for choices in lists)))[position]
+    return {name: lists[i][sum(point[i:]) % len(lists[i])] for i, name in enumerate(space)}
 
 
 def _curve(values: dict[int, float]) -> list[float]:

@@ -40,7 +40,6 @@ def _saved():
 
 @pytest.mark.simulated
 @pytest.mark.usefixtures("_saved")
-@pytest.mark.sampled(every=8)
 @pytest.mark.parametrize(
     "flags",
     [

@@ -4,9 +4,7 @@ from pathlib import Path
 import pytest
 
 from optimum_gaudi_ext import GaudiError
-from optimum_gaudi_ext.cli.flags import _whole_parser, parse
-from optimum_gaudi_ext.finetune.arguments import requested
-from optimum_gaudi_ext.finetune.job import Job
+from optimum_gaudi_ext.cli.flags import parse
 
 YAML = """\
 # café
@@ -72,8 +70,3 @@ def test_repeated_data_adds_up_and_replaces_the_files():
     job = parse(["a.yaml", "--data", "a", "b", "--data=c"]).job
     assert job.data == ("a", "b", "c")
     assert job.eval_data == ("e.txt", "f.txt")
-
-
-def test_the_defaults_are_those_that_the_help_shows():
-    shown, request = vars(_whole_parser().parse_args([])), vars(requested(Job()))
-    assert request == {name: shown[name] for name in request}

@@ -286,6 +286,7 @@ def test_a_16_bit_checkpoint_is_trained_in_fp32(job):
         ("--chat_template tiny", "has no chat template"),
         ("--model other", "tokenizer"),
         ("--report_to wandb", "wandb"),
+        ("--gaudi_strict --eval_on_start False", "--eval_on_start False has no effect"),
         ("--gaudi_strict --flash_attention_fp8", "--flash_attention_fp8"),
     ],
 )

@@ -44,7 +44,6 @@ def precision(trainer):
 
 
 @pytest.mark.hpu
-@pytest.mark.sampled(every=3)
 @pytest.mark.parametrize(
     ("flags", "expected"),
     [
@@ -108,7 +107,6 @@ def test_a_plain_text_is_continued_with_the_same_draws_before_and_after(job, cap
 
 
 @pytest.mark.compat
-@pytest.mark.sampled(every=2)
 @pytest.mark.parametrize("flags", [["--merge"], ["--lora_rank", "0"]], ids=str)
 def test_the_stock_pipeline_alone_opens_the_folder(chat_job, flags):
     assert main([*chat_job, *flags]) == 0
@@ -146,7 +144,6 @@ def test_a_merge_in_bf16_keeps_updates_that_are_smaller_than_its_rounding(chat_j
     assert share(found) == pytest.approx(1, abs=0.2)
 
 
-@pytest.mark.sampled(every=2)
 @pytest.mark.parametrize("kind", ["qwen3_moe", "gpt_oss"])
 def test_a_mixtures_experts_can_be_named_and_merged(chat_job, kind):
     architectures.build(kind, vocab_size=257).save_pretrained("base")
@@ -181,7 +178,6 @@ def test_a_completion_ends_with_a_token_at_which_the_saved_model_stops(job):
 
 @pytest.mark.compat
 @pytest.mark.hpu(ranks=2)
-@pytest.mark.sampled(every=2)
 @pytest.mark.parametrize("flags", ["--fsdp full_shard --torch_compile False", "--use_lazy_mode"])
 def test_two_cards_merge(chat_job, flags):
     merge_on_two_ranks([*chat_job, *flags.split()])

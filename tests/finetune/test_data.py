@@ -21,6 +21,7 @@ from optimum_gaudi_ext.cli.main import main
 from optimum_gaudi_ext.finetune.data.columns import Columns
 from optimum_gaudi_ext.finetune.data.files import json_file
 from optimum_gaudi_ext.finetune.data.files.decoding import MAX_RECORD
+from optimum_gaudi_ext.finetune.data.files.file_format import DataFile
 from optimum_gaudi_ext.finetune.data.reading import Data, python_manual
 from optimum_gaudi_ext.finetune.data.records.cells import parsed
 from optimum_gaudi_ext.finetune.data.records.kinds import Pair, Text
@@ -34,8 +35,8 @@ UNLEARNT = [CHAT[0], {**CHAT[1], "weight": 0}]
 POINTER = b"version https://git-lfs.github.com/spec/v1\noid sha256:4d7a\nsize 12345\n"
 
 
-def table(rows, **dialect):
-    csv.writer(text := io.StringIO(), lineterminator="\n", **dialect).writerows(rows)
+def table(records, **dialect):
+    csv.writer(text := io.StringIO(), lineterminator="\n", **dialect).writerows(records)
     return text.getvalue()
 
 
@@ -156,30 +157,34 @@ def test_the_preview_shows_a_replys_reasoning_and_calls(capsys):
 
 def test_parquet_gives_no_call_the_arguments_of_another():
     calls = [{"name": "go", "arguments": {name: 1}} for name in ("up", "down")]
-    rows = [{"messages": [CHAT[0], {"role": "assistant", "tool_calls": [call]}]} for call in calls]
-    pyarrow.parquet.write_table(pyarrow.Table.from_pylist(rows), "a.parquet")
+    records = [
+        {"messages": [CHAT[0], {"role": "assistant", "tool_calls": [call]}]} for call in calls
+    ]
+    pyarrow.parquet.write_table(pyarrow.Table.from_pylist(records), "a.parquet")
     assert [chat[1]["tool_calls"][0]["function"] for chat, _ in read("a.parquet")] == calls
 
 
 def test_an_instruction_is_not_learnt_without_its_input():
-    row = {"instruction": "Translate", "input": "", "output": "cat"}
+    record = {"instruction": "Translate", "input": "", "output": "cat"}
     columns = {"prompt": "instruction", "completion": "output"}
-    assert read(write("a.jsonl", json.dumps(row)), **columns) == [("Translate", "cat")]
-    pyarrow.parquet.write_table(pyarrow.Table.from_pylist([row | {"input": "chat"}]), "a.parquet")
-    with pytest.raises(GaudiError, match=r"row 1: .* without the text in 'input'"):
+    assert read(write("a.jsonl", json.dumps(record)), **columns) == [("Translate", "cat")]
+    pyarrow.parquet.write_table(
+        pyarrow.Table.from_pylist([record | {"input": "chat"}]), "a.parquet"
+    )
+    with pytest.raises(GaudiError, match=r"record 1: .* without the text in 'input'"):
         read("a.parquet", **columns)
 
 
 @settings(max_examples=60, deadline=None, database=None)
 @given(st.lists(st.text(',;\t"\n\\ a{]é\u2028\x0c', min_size=1).filter(str.strip), min_size=1))
 def test_what_the_standard_library_writes_is_read_back(texts):
-    rows = [{"n": -1.5e-7, "text": text, "ok": True} for text in texts]
+    records = [{"n": -1.5e-7, "text": text, "ok": True} for text in texts]
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(json_file, "_READ_AHEAD", 1)
         # A character at a time, so it is cut at every place.
-        parts = iter(json.dumps({"version": 12.5, "data": rows}))
-        found = json_file.json_file(Path("a.json"), parts, Columns(), print)
-        assert [row for _, row in found] == rows
+        parts = iter(json.dumps({"version": 12.5, "data": records}))
+        found = json_file.JSON.read(DataFile(Path("a.json"), parts, Columns(), lambda _: None))
+        assert [record for _, record in found] == records
     for separator in ",;\t":
         content = table([("text", "id"), *((text, 1) for text in texts)], delimiter=separator)
         assert read(write("a.csv", content)) == texts
@@ -193,7 +198,7 @@ def test_numbers_are_learnt_as_they_were_written():
 
 
 @pytest.mark.parametrize(
-    ("row", "columns", "expected"),
+    ("record", "columns", "expected"),
     [
         ({"Prompt": "p", "completion": "c"}, {}, ("p", "c")),
         ({"My question": "p", "completion": "c"}, {"prompt": "my_question"}, ("p", "c")),
@@ -221,9 +226,9 @@ def test_numbers_are_learnt_as_they_were_written():
         ),
     ],
 )
-def test_each_kind_of_record_in_json_and_parquet(row, columns, expected):
-    pyarrow.parquet.write_table(pyarrow.Table.from_pylist([row] * 70), "a.parquet")
-    assert read(write("a.jsonl", json.dumps(row)), "a.parquet", **columns) == [expected] * 71
+def test_each_kind_of_record_in_json_and_parquet(record, columns, expected):
+    pyarrow.parquet.write_table(pyarrow.Table.from_pylist([record] * 70), "a.parquet")
+    assert read(write("a.jsonl", json.dumps(record)), "a.parquet", **columns) == [expected] * 71
 
 
 @pytest.mark.parametrize(
@@ -273,8 +278,8 @@ def test_each_kind_of_record_in_json_and_parquet(row, columns, expected):
             "too",
         ),
         ("a.csv", b"Text,TEXT\none,two", "line 1: .*could each be the text"),
-        ("a.csv", b'id,text\n1,"a\nb"\n2,one, two', "line 4: .*2 columns, but this row has 3"),
-        ("a.csv", b"text,id\none\ntwo,2", "line 2: .*2 columns, but this row has 1"),
+        ("a.csv", b'id,text\n1,"a\nb"\n2,one, two', "line 4: .*2 columns, but this record has 3"),
+        ("a.csv", b"text,id\none\ntwo,2", "line 2: .*2 columns, but this record has 1"),
         ("a.csv", b'id,text\n1,one\n2,"two\n3,three\n', "line 3: a quote is not closed"),
         ("a.tsv", b'id\ttext\n1\t"one', "line 2: a quote is not closed"),
     ],
@@ -336,16 +341,16 @@ def test_a_folder_is_read_in_order_without_its_clutter_and_its_evaluation_data()
         ("--data a.json", 1, "Left out of a.json: 'version', 'test'."),
         ("--data b.txt", 1, "If it is a table, name it .csv"),
         ("--data c.txt", 1, "If it is a table, name it .csv"),
-        ("--data a.tsv", 2, "a.tsv, line 2: quotes make one record of 2 rows"),
+        ("--data a.tsv", 2, "a.tsv, line 2: quotes make one record of 2 lines"),
         ("--data joined.csv", 2, "repeats its header"),
         ("--data folder", 1, "folder/__2020__/a.txt"),
     ],
 )
 def test_nothing_is_doubled_or_left_out_in_silence(flags, records, remark, capsys):
-    row = {"prompt": "p", "input": "i", "completion": "c"}
-    write("a.jsonl", json.dumps(row))
-    write("a.json", json.dumps({"version": 1, "data": [row], "test": [row]}))
-    pyarrow.parquet.write_table(pyarrow.Table.from_pylist([row]), "a.parquet")
+    record = {"prompt": "p", "input": "i", "completion": "c"}
+    write("a.jsonl", json.dumps(record))
+    write("a.json", json.dumps({"version": 1, "data": [record], "test": [record]}))
+    pyarrow.parquet.write_table(pyarrow.Table.from_pylist([record]), "a.parquet")
     write("b.txt", "id,text\n1,one")
     write("c.txt", "Some\nprose\nid\ttext\n1\tone")
     write("a.tsv", 'id\ttext\n1\t"Oh\n2\tsize 3"\n3\t"a\n\tb"')

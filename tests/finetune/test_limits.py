@@ -89,7 +89,7 @@ CASES = WORST | {
         TOO_PACKED,
     ),
     "a run of numbers": (lambda: parquet({"messages": one_list(pa.nulls(10**7))}), TOO_PACKED),
-    "a run of rows": (lambda: parquet({"text": pa.nulls(10**7, pa.string())}), TOO_PACKED),
+    "a run of records": (lambda: parquet({"text": pa.nulls(10**7, pa.string())}), TOO_PACKED),
     "a long list": (
         lambda: parquet({"messages": one_list(pa.array(np.arange(1_100_000)))}),
         TOO_MANY,
@@ -177,8 +177,8 @@ def test_a_blank_line_costs_no_call_of_python(name, opening, line, closing):
 
 def test_parquet_that_repeats_a_long_prompt_is_still_read():
     system = "Be brief. " * 300
-    rows = [[{"role": "system", "content": system}, *CHAT]] * 3000
-    columns = {"messages": rows, "system": equal("", 3000)}
+    chats = [[{"role": "system", "content": system}, *CHAT]] * 3000
+    columns = {"messages": chats, "system": equal("", 3000)}
     for categories in (False, True):
         assert len(read(parquet(columns, store_schema=categories, row_group_size=700))) == 3000
 

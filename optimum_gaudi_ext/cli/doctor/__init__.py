@@ -70,8 +70,8 @@ def _report(machine: Machine, check: ImportCheck) -> dict[str, Any]:
 def _as_text(report: dict[str, Any], plan: dict[str, Any] | None) -> str:
     host, problems = report["host"], report["problems"]
     kernels = {
-        name: f"{'yes' if row['usable'] else 'no':3}  {row['reason']}"
-        for name, row in report["kernels"].items()
+        name: f"{'yes' if kernel['usable'] else 'no':3}  {kernel['reason']}"
+        for name, kernel in report["kernels"].items()
     }
     parts = [
         _table("Host", _host_rows(host)),
@@ -97,7 +97,7 @@ def _host_rows(host: dict[str, Any]) -> dict[str, str]:
         "listed by hl-smi": None if host["cards"] is None else len(host["cards"]),
         "seen by the SDK": host["sdk_cards"],
     }
-    rows = {
+    entries = {
         "system": host["system"] + (", in a container" if host["in_container"] else ""),
         "python": f"{host['python']} ({host['executable']})",
         "SDK": sdk,
@@ -106,12 +106,12 @@ def _host_rows(host: dict[str, Any]) -> dict[str, str]:
         "cards": ", ".join(f"{n} {where}" for where, n in counts.items() if n is not None),
     }
     for card in host["cards"] or ():
-        rows[f"card {card['index']}"] = "{name}, module {module_id}, {memory_used} in use".format(
-            **card
+        entries[f"card {card['index']}"] = (
+            "{name}, module {module_id}, {memory_used} in use".format(**card)
         )
-    return rows
+    return entries
 
 
-def _table(title: str, rows: dict[str, str]) -> str:
-    width = max(map(len, rows))
-    return "\n".join([title, *(f"  {k:{width}}  {value}".rstrip() for k, value in rows.items())])
+def _table(title: str, entries: dict[str, str]) -> str:
+    width = max(map(len, entries))
+    return "\n".join([title, *(f"  {k:{width}}  {value}".rstrip() for k, value in entries.items())])

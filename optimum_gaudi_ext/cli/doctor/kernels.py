@@ -25,8 +25,8 @@ def check_kernels(plan: Plan) -> list[tuple[str, bool, str]]:
         transformers.AutoModelForCausalLM.from_config(mixture),
         transformers.AutoModelForCTC.from_config(speech),
     ]
-    rows = prepare_model(torch.nn.ModuleList(models), plan)[0].replacements
+    decisions = prepare_model(torch.nn.ModuleList(models), plan)[0].replacements
     kernels = {
         replacement.name for replacement in REPLACEMENTS if replacement.name.startswith("fused_")
     }
-    return [row for row in rows if row[0] in kernels]
+    return [one for one in decisions if one[0] in kernels]

@@ -9,7 +9,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import BinaryIO
 
-from optimum_gaudi_ext.finetune import flags_file
+from optimum_gaudi_ext.finetune import FLAGS_FILE_SUFFIXES
 from optimum_gaudi_ext.planning.messages import GaudiError
 from optimum_gaudi_ext.planning.secrets import HIDDEN, hide_values, secret_values
 from optimum_gaudi_ext.runtime.files import write_atomically
@@ -25,9 +25,13 @@ def secrets_of(command: Sequence[str]) -> list[str]:
     """Those in a file of flags too."""
     words = list(command)
     for name in (word.rpartition("=")[2] for word in command):
-        if name.lower().endswith(flags_file.SUFFIXES) and os.path.isfile(name):
+        if name.lower().endswith(FLAGS_FILE_SUFFIXES) and os.path.isfile(name):
+            from optimum_gaudi_ext.finetune.flags_file import (
+                read_flags,
+            )  # Most trials need not wait for this.
+
             with suppress(GaudiError, OSError):  # It may be any other file.
-                words += (w for entry in flags_file.read_flags(Path(name)).values() for w in entry)
+                words += (w for entry in read_flags(Path(name)).values() for w in entry)
     return secret_values(words)
 
 

@@ -15,7 +15,7 @@ from optimum_gaudi_ext.integrations.optuna import SweepStudy
 from optimum_gaudi_ext.runtime.files import write_atomically
 
 BEST_FORMAT = 1
-TABLE_ROWS = 5
+TABLE_LINES = 5
 
 
 def number_text(value: Any) -> str:
@@ -48,15 +48,15 @@ def print_summary(study: SweepStudy, job: Job, folder: SweepFolder, prunes: bool
 
     best = save_best(study, job, folder)
     finished = study.finished()
-    rows = [
+    lines = [
         [trial.number, trial.value, *(trial.params[name] for name in study.space)]
-        for trial in study.ranked()[:TABLE_ROWS]
+        for trial in study.ranked()[:TABLE_LINES]
     ]
-    cells = [["trial", study.metric, *study.space], *([*map(number_text, row)] for row in rows)]
+    cells = [["trial", study.metric, *study.space], *([*map(number_text, line)] for line in lines)]
     widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
     print()
-    for row in cells:
-        print("  ".join(map(str.rjust, row, widths)))
+    for line in cells:
+        print("  ".join(map(str.rjust, line, widths)))
     counts = Counter(trial.state.name for trial in finished)
     states = f"{counts['COMPLETE']} complete, {counts['PRUNED']} pruned, {counts['FAIL']} failed"
     print(f"\nTrials: {states}.{_about_pruning(finished) if prunes else ''}")
