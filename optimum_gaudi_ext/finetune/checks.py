@@ -65,7 +65,8 @@ def check_lora(arguments: GaudiTrainingArguments, lora: Lora) -> None:
             "--merge publishes the merged model alone, at the end. Drop --hub_strategy."
         )
     gathers = (value for key, value in zero.items() if key.endswith("weights_on_model_save"))
-    state = (arguments.fsdp_config or {}).get("state_dict_type", "FULL_STATE_DICT")
+    fsdp: Any = arguments.fsdp_config or {}  # A dict by now.
+    state = fsdp.get("state_dict_type", "FULL_STATE_DICT")
     if lora.merge and ((zero.get("stage") == 3 and not all(gathers)) or state != "FULL_STATE_DICT"):
         raise GaudiError(
             "--merge needs a whole adapter, and the engine's config has it saved in shards. Take "
@@ -106,9 +107,8 @@ def check_skeleton(
             [torch.zeros(1)], arguments.learning_rate, betas, arguments.adam_epsilon
         )
     with as_flag_errors("--lr_scheduler_type and --lr_scheduler_kwargs: "):
-        get_scheduler(
-            arguments.lr_scheduler_type, optimizer, 1, 10**9, arguments.lr_scheduler_kwargs
-        )
+        settings: Any = arguments.lr_scheduler_kwargs
+        get_scheduler(arguments.lr_scheduler_type, optimizer, 1, 10**9, settings)
     with as_flag_errors("--report_to: "):
         for callback in get_reporting_integration_callbacks(arguments.report_to):
             callback()

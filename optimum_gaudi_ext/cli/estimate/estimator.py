@@ -213,7 +213,7 @@ def _for_the_trace(job: Job, engine: Engine, speed: SpeedFlags, folder: str) -> 
 
 def _read_engine(flags: GaudiTrainingArguments, in_4bit: bool, cards: int) -> Engine:
     with as_flag_errors("--deepspeed: "):
-        zero = flags.deepspeed and HfDeepSpeedConfig(flags.deepspeed).config
+        zero: Any = flags.deepspeed and HfDeepSpeedConfig(flags.deepspeed).config
     with as_flag_errors("--fsdp_config: "):
         fsdp = {k.removeprefix("fsdp_"): v for k, v in _settings(flags.fsdp_config).items()}
     with as_flag_errors("--accelerator_config: "):
