@@ -1,41 +1,49 @@
-"""One pass over the training data, which can be brought back to any batch.
-
-It notes the generators' states where the pass began and where the newest batch was fetched. The
-first fixes the order and the workers' seeds. The second is needed because Accelerate's loaders
-fetch one batch ahead.
-"""
+"""One pass over the training data, which can be brought back to any batch."""
 
 import contextlib
-from collections.abc import Iterator
+import itertools
+from collections.abc import Callable, Iterator
 from typing import Any
 
 from accelerate import skip_first_batches
 from torch.utils.data import IterableDataset
 
 from optimum_gaudi_ext.checkpoints.generators import Generators, Stream, to_plain
+from optimum_gaudi_ext.checkpoints.record import Feed
 from optimum_gaudi_ext.checkpoints.workers import Workers, start_workers
 
 
 class EpochIterator:
+    """The loop takes its batches from this, so it counts them however they are taken."""
+
+    source: Iterator[Any] | None = None
+    each: Callable[[Any], Any]  # What the trainer makes of a batch on its way out.
+
     def __init__(self, loader: Any, number: int, generators: Generators, workers: Workers) -> None:
         self._loader, self.number = loader, number
         self._generators, self._workers = generators, workers
         self._streams = isinstance(getattr(loader, "dataset", None), IterableDataset)
         self._stream: Stream | None = None
-        self.batches = 0
-        self.source: Iterator[Any] | None = None
 
-    def begin(self) -> None:
-        self._starts_workers = self._workers.ready(self._loader, used_before=self.number > 0)
-        self._first = self._newest = self._generators.read()
+    def begin(self, skipped: int) -> None:
+        """The Trainer skips batches itself, for a checkpoint that has no position."""
+        starts_workers = self._workers.ready(self._loader, used_before=self.number > 0)
+        states = self._generators.read()
+        self.begin_at(Feed(skipped, starts_workers, states, states))
+
+    def begin_at(self, feed: Feed) -> None:
+        self._begun, self.batches, self._newest = feed, feed.batches, feed.newest
 
     def __iter__(self) -> "EpochIterator":
         return self
 
     def __next__(self) -> Any:
+        return self.each(self._fetch())
+
+    def _fetch(self) -> Any:
         assert self.source is not None
         self._newest = self._generators.read()
-        # A stream's next row can depend on all its earlier draws, so dropout's must not mix in.
+        # A stream's next record can depend on all its earlier draws, so dropout's must not mix in.
         with self._stream.drawn_from() if self._stream else contextlib.nullcontext():
             batch = next(self.source)
         self.batches += 1
@@ -50,35 +58,36 @@ class EpochIterator:
         except TypeError:
             return False
 
-    def position(self) -> dict[str, Any]:
-        return {
-            "batches": self.batches,
-            "starts_workers": self._starts_workers,
-            "first": to_plain(self._first),
-            "newest": to_plain(self._newest),
-            "stream_drew": bool(self._stream and self._stream.used_rng),
-        }
+    def feed(self) -> Feed:
+        begun = self._begun
+        drew = self._stream.used_rng if self._stream else begun.stream_drew
+        first, newest = to_plain(begun.first), to_plain(self._newest)
+        return Feed(self.batches, begun.starts_workers, first, newest, drew)
 
-    def go_to(self, position: dict[str, Any], fetches_on: bool) -> None:
-        """Fetch again what leads up to `position`. The generators are left for the caller."""
-        self._starts_workers, self._first = position["starts_workers"], position["first"]
-        self.batches, self._newest = position["batches"], position["newest"]
-        self.source = iter(())
-        if not fetches_on or self.is_used_up:
-            return
+    def rewind(self) -> None:
+        """Put the generators where the epoch began, so that a loader repeats its order."""
+        self._generators.write(self._begun.first)
+
+    def fetch_again(self) -> None:
+        """What leads up to where it began. The generators are left for the caller."""
+        begun = self._begun
         _set_epoch(self._loader, self.number)
-        self.batches = self._skippable(position["batches"])
+        self.batches = self._skippable(begun.batches)
         loader = skip_first_batches(self._loader, self.batches) if self.batches else self._loader
-        if not self._starts_workers:
+        if not begun.starts_workers:
             start_workers(loader)
         _set_epoch(loader, self.number)
-        self._generators.write(self._first)
+        self.rewind()
         self.source = iter(loader)
         with contextlib.suppress(StopIteration):
-            while self.batches < position["batches"]:
-                if self.batches == position["batches"] - 1 > 0 and position["newest"]:
-                    self._generators.write(position["newest"])
-                next(self)
+            while self.batches < begun.batches:
+                if self.batches == begun.batches - 1 > 0 and begun.newest:
+                    self._generators.write(begun.newest)
+                self._fetch()
+
+    def go_on_with(self, resumed: Iterator[Any]) -> None:
+        """A subclass's own, made after `rewind`. Its order is fixed only at its first batch."""
+        self.source = itertools.chain(list(itertools.islice(resumed, 1)), resumed)
 
     def _skippable(self, batches: int) -> int:
         """How many need not be loaded: none, if loading them moves a stream or a worker on."""

@@ -12,8 +12,7 @@ from typing import Any
 import numpy as np
 import torch
 
-# A generator's name -> its kind and its state. The global ones are named after their library.
-States = dict[str, tuple[str, Any]]
+from optimum_gaudi_ext.checkpoints.record import States
 
 _KINDS: dict[str, Any] = {
     "python": random.Random,
@@ -22,6 +21,7 @@ _KINDS: dict[str, Any] = {
     "torch": torch.Generator,
 }
 _CLASSES = tuple(_KINDS.values())
+# In `States`, these are named after their library.
 _GLOBAL = {"python": random, "numpy": np.random, "torch": torch.default_generator}
 _SCALARS: tuple[type, ...] = (str, bytes, int, float, type(None), *_CLASSES)
 _DEPTH, _MOST_ITEMS, _MOST_OBJECTS = 6, 100, 5000
@@ -90,7 +90,7 @@ class Stream:
 
 
 def sampler_of(loader: Any) -> Any:
-    """The one that orders the rows, below all that batch and shard them."""
+    """The one that orders the records, below all that batch and shard them."""
     while (inner := getattr(loader, "batch_sampler", None)) is not None:
         loader = inner
     return getattr(loader, "sampler", loader)

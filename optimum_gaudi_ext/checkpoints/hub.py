@@ -14,15 +14,22 @@ from optimum_gaudi_ext.runtime.attributes import swapped
 PRIVATE_FILES = (".gaudi-*", ".partial-*", ".switch/*")
 
 
-def private_files_left_out() -> AbstractContextManager[None]:
-    """The trainer has no hook for what it uploads, so the function that it calls is wrapped."""
+def private_files_left_out(unpublished: tuple[str, ...]) -> AbstractContextManager[None]:
+    """The trainer has no hook for what it uploads, so the function that it calls is wrapped.
+
+    The `unpublished` files are left out of the model, but not of a checkpoint, which needs them.
+    """
     names: Any = trainer
     if hasattr(names, "upload_folder"):  # Transformers 5.3.
-        return swapped(names, "upload_folder", functools.partial(_upload, names.upload_folder))
+        upload = functools.partial(_upload, names.upload_folder, unpublished)
+        return swapped(names, "upload_folder", upload)
     api = copy.copy(names.hf_api())
-    api.upload_folder = functools.partial(_upload, names.hf_api().upload_folder)
+    api.upload_folder = functools.partial(_upload, names.hf_api().upload_folder, unpublished)
     return swapped(names, "hf_api", lambda: api)
 
 
-def _upload(upload: Callable[..., Any], *, ignore_patterns: Any = (), **keywords: Any) -> Any:
-    return upload(ignore_patterns=[*ignore_patterns, *PRIVATE_FILES], **keywords)
+def _upload(
+    upload: Callable[..., Any], unpublished: Any, *, ignore_patterns: Any = (), **keywords: Any
+) -> Any:
+    left_out = (*PRIVATE_FILES, *(() if keywords.get("path_in_repo") else unpublished))
+    return upload(ignore_patterns=[*ignore_patterns, *left_out], **keywords)

@@ -18,8 +18,10 @@ def holders(source: str | Path, places: Iterable[Path]) -> list[Path]:
 
 def sources_of(*loaded: Any) -> set[str]:
     """Where these models, the models within them, and these tokenizers were loaded from."""
-    parts = [part for one in loaded for part in (one if isinstance(one, list | tuple) else [one])]
-    parts += [inner for one in parts if hasattr(one, "modules") for inner in one.modules()]
+    parts = [
+        *loaded,
+        *(inner for one in loaded if hasattr(one, "modules") for inner in one.modules()),
+    ]
     parts += [one.tokenizer for one in parts if hasattr(one, "tokenizer")]  # A processor's.
     names = (getattr(part, "name_or_path", None) for part in parts)
     return {os.fspath(name) for name in names if name and isinstance(name, str | os.PathLike)}

@@ -1,8 +1,8 @@
 """A trainer's checkpoints: each counts only once it is whole, with what the job adds to it."""
 
-import json
 from collections.abc import Callable, Collection, Iterator
 from contextlib import ExitStack, contextmanager, suppress
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -17,8 +17,9 @@ from optimum_gaudi_ext.checkpoints import (
 from optimum_gaudi_ext.checkpoints.earlier_runs import Start
 from optimum_gaudi_ext.checkpoints.folder import Fault, Folder, find_fault
 from optimum_gaudi_ext.checkpoints.model_files import staged_model
-from optimum_gaudi_ext.checkpoints.place import DataPosition
-from optimum_gaudi_ext.checkpoints.progress import Progress, Stateful
+from optimum_gaudi_ext.checkpoints.place import Place
+from optimum_gaudi_ext.checkpoints.progress import Progress, Restorable
+from optimum_gaudi_ext.checkpoints.record import Logs, ResumeRecord, Setup
 from optimum_gaudi_ext.checkpoints.resume import Resume
 from optimum_gaudi_ext.checkpoints.workers import Workers, catch_up
 from optimum_gaudi_ext.parallel.cpu_group import CpuGroup
@@ -32,14 +33,24 @@ _EARLIER_RUN = (
 _NOT_WEIGHTS = ("optimizer", "scheduler", "scaler", "rng_state", "gaudi_resume_", "train")
 
 
+@dataclass
+class Save:
+    """A save that is due or under way. It lasts until its last `on_save` has returned."""
+
+    end: ExitStack
+    step: int | None = None  # Once it has begun.
+    place: Path | None = None  # While the Trainer writes its own part there.
+    error: BaseException | None = None  # Of writing the model.
+
+
 class CheckpointManager:
     """Every rank calls each method, but for `saving_model`. `state` is the `TrainerState`."""
 
     def __init__(self, args: Any, report_once: Callable[[list[str]], None]) -> None:
         self._args, self._report_once = args, report_once
         self._workers = Workers()
-        self.progress = Progress(self._workers)
         self.resume = Resume(args)
+        self.progress: Progress | None = None  # Once a run has begun.
         self.saved_step: int | None = None  # The newest that this run wrote or came from.
         self._kept_step: int | None = None  # The last one before a NaN.
         self._damaged_steps: frozenset[int] = frozenset()
@@ -48,16 +59,8 @@ class CheckpointManager:
         self._inputs: set[Path] = set()  # Those that the job was loaded from.
         self._claimed: Folder | None = None  # While we hold its lock.
         self._last_used: Folder | None = None  # That of the newest checkpoint, even after a run.
-        self._save_end: ExitStack | None = None  # What ends a save, after its callbacks.
-        self._saving_step: int | None = None
-        self._writing_to: Path | None = None
-        self._write_error: BaseException | None = None
-        self._is_running = self._saves_in_place = self._overrides_saving = self._watches = False
-        self._has_begun = False
-
-    def register(self, *parts: Stateful) -> None:
-        """For the next run, each one's `state_dict` joins the record in a checkpoint."""
-        self.progress.parts = parts
+        self._save: Save | None = None
+        self.is_running = self._saves_in_place = self._overrides_saving = self._watches = False
 
     # The output folder
 
@@ -85,10 +88,9 @@ class CheckpointManager:
     def run(self, asked: Any, handler: Any, *models: Any) -> Iterator[str | None]:
         """Yields the checked checkpoint to go on from. `models` are any but the trained one."""
         args, folder = self._args, self.folder
-        self.saved_step, self._last_used, self._has_begun = None, None, False
+        self.saved_step = self._last_used = self._kept_step = None
         self.resume = resume = Resume(args)
-        self._damaged_steps = resume.open(folder, asked) if asked else frozenset()
-        self._kept_step = resume.kept_step
+        self._damaged_steps = resume.choose(folder, asked) if asked else frozenset()
         start = resume.start or folder.new_start(resume.checkpoint)
         sources = {
             *inputs.sources_of(handler.model, handler.processing_class, *models),
@@ -97,19 +99,18 @@ class CheckpointManager:
         sources |= {one for one in (args.deepspeed, args.gaudi_config_name) if isinstance(one, str)}
         present = folder.checkpoints()
         self._inputs = {path for one in sources for path in inputs.holders(one, present)}
-        handler.add_callback(self.progress)  # Now, so that it comes after the user's.
         self._workers.set_needed(True)
         try:
             with (
-                folder.restored_if_refused(lambda: self._has_begun),
-                swapped(self, "_is_running", True),
+                folder.restored_if_refused(lambda: self.progress is not None),
+                swapped(self, "is_running", True),
             ):
                 self._note_start(start)
                 yield str(resume.checkpoint) if resume.checkpoint else None
         finally:
             self._workers.set_needed(False)
-            handler.remove_callback(self.progress)
-            self.resume, self.progress = Resume(args), Progress(self._workers)
+            handler.pop_callback(Progress)
+            self.resume, self.progress = Resume(args), None
 
     def _note_start(self, start: Start) -> None:
         folder, before = self.folder, Start()
@@ -120,33 +121,27 @@ class CheckpointManager:
         self._start = start
         folder.note_start(start)
 
-    def start(
-        self,
-        state: Any,
-        by_step: tuple[int, int],
-        callbacks: list[Any],
-        sources: tuple[Any, ...],
-        load_rng_state: Callable[[str], None],
-    ) -> tuple[int, int]:
-        """Returns the epoch to run first, and the batches that it has had."""
+    def begin(self, state: Any, by_step: Place, handler: Any, parts: Restorable) -> Place:
+        """Once the Trainer has made or loaded its state. Returns where the loop is to start."""
         resume = self.resume
+        self._kept_step = resume.record.kept_step if resume.record else None
         if resume.checkpoint:
             self.saved_step, self._last_used = state.global_step, self.folder
             if cause := self._why_the_best_cannot_load(state):
                 self._report([f"{cause} Unless a better one follows, that is an error."])
         if interval := resume.save_interval(state):
             self._check_saves(state.global_step, interval, state.max_steps)
-        self._has_begun = True
-        self.progress.prepare(callbacks, sources, lambda: load_rng_state(str(resume.checkpoint)))
-        place = resume.place or DataPosition(*by_step)
-        return self.progress.start(state, place, resume.record, bool(resume.checkpoint))
+        self.progress = Progress(resume, state, by_step, parts, self._workers)
+        handler.pop_callback(Progress)  # --auto_find_batch_size begins again.
+        handler.add_callback(self.progress)
+        return self.progress.first_place
 
     def before_evaluation(self, loader: Any, prefix: str, state: Any) -> None:
         logs = state.log_history if self.resume.checkpoint else ()
         earlier = sum(f"{prefix}_runtime" in log for log in logs)
         catch_up(loader, earlier)
         self._workers.watch(loader)
-        if self._is_running:
+        if self.is_running:
             self._workers.ready(loader, used_before=earlier > 0)
 
     def keep_last_good(self) -> tuple[bool, Path | None]:
@@ -159,9 +154,8 @@ class CheckpointManager:
         good = self.folder.checkpoint(self._kept_step)
         return is_first, good if good.exists() else self.resume.checkpoint or good
 
-    @contextmanager
-    def finishing(self, state: Any) -> Iterator[None]:
-        """The Trainer loads the best checkpoint unchecked, and deletes the others in place."""
+    def finish(self, state: Any) -> None:
+        """The Trainer would load the best checkpoint unchecked, and delete the others in place."""
         if cause := self._why_the_best_cannot_load(state):
             raise GaudiError(
                 f"{cause} Restore it, or resume without --load_best_model_at_end. "
@@ -171,35 +165,37 @@ class CheckpointManager:
         number = self.folder.number_of(Path(best)) if best else None
         if number is not None and limit == 1 and not self._fault_of_the_best(state):
             self._rotate(state, number)
-        with swapped(self._args, "save_total_limit", None if limit == 1 and best else limit):
-            yield
 
     # A save
 
     @contextmanager
-    def one_save(self) -> Iterator[ExitStack]:
+    def one_save(self) -> Iterator[Save]:
         """A save that begins in here ends with the outermost such block, so after `on_save`."""
-        if self._save_end is not None:
-            yield self._save_end
+        if self._save:
+            yield self._save
             return
-        with ExitStack() as stack, swapped(self, "_save_end", stack):
-            yield stack
+        try:
+            with ExitStack() as end:
+                self._save = Save(end)
+                yield self._save
+        finally:
+            self._save = None
 
     @contextmanager
-    def save(self, state: Any, callbacks: list[Any], push: Callable[[str], None]) -> Iterator[None]:
+    def saving(
+        self, save: Save, state: Any, callbacks: list[Any], push: Callable[[str], None]
+    ) -> Iterator[None]:
         """Around all that belongs to a checkpoint: a subclass's part, ours and the callbacks'."""
         step, folder = state.global_step, self.folder
-        if self._saving_step == step:
+        if save.step == step:
             yield
             return
+        save.step = step
         target = folder.checkpoint(step)
         self._refuse_to_replace(lambda number: number == step)
         if self._start is None:  # No run was started, so this save is one.
             self._note_start(folder.new_start(None))
-        with (
-            swapped(self, "_saving_step", step),
-            self.own_writes(state, callbacks, "on_save", self._overrides_saving, target),
-        ):
+        with self.own_writes(state, callbacks, "on_save", self._overrides_saving, target):
             yield
         # A subclass may skip a save, and a callback may move it away.
         is_gone = folder.owns_disk and not target.is_dir()
@@ -210,8 +206,10 @@ class CheckpointManager:
                 push(str(target))
 
     @contextmanager
-    def writing(self, state: Any, control: Any, settings: dict[str, Any]) -> Iterator[None]:
-        """Around the Trainer's own part of a save."""
+    def writing(self, state: Any, control: Any, setup: Setup, logs: Logs | None) -> Iterator[None]:
+        """Within `saving`, around the Trainer's own part."""
+        save = self._save
+        assert save is not None
         folder, step = self.folder, state.global_step
         target = folder.checkpoint(step)
         best = state.best_global_step and folder.checkpoint(state.best_global_step)
@@ -220,46 +218,38 @@ class CheckpointManager:
         # A subclass may work the path out by itself, so for one it must be the real one.
         write = folder.in_place if self._saves_in_place else folder.staged
         with write(target, stock_layout.files_of_an_earlier_save) as place:
-            self._write_error = None
-            # The Trainer would name the staged folder as the best checkpoint.
-            with (
-                swapped(self, "_writing_to", place),
-                swapped(state, "best_model_checkpoint", state.best_model_checkpoint),
-            ):
+            with swapped(save, "place", place):
                 yield
-            if self._write_error:
-                raise self._write_error
-            if self._args.should_save and best == target:
-                state.save_to_json(str(place / "trainer_state.json"))
-            record = {
-                "kept_step": self._kept_step,
-                earlier_runs.KEY: self._earlier_runs,
-                "setup": settings,
-                **self.resume.state_dict(),
-                **self.progress.record(control),
-            }
-            manifest.record_file(place, self._args.process_index).write_text(json.dumps(record))
+            if error := save.error:
+                save.error = None
+                raise error
+            batching = self.resume.batching
+            ResumeRecord(
+                setup,
+                self._kept_step,
+                self._earlier_runs,
+                batching.batch_rows if batching else None,
+                batching.one_reader if batching else None,
+                self.progress.position(control) if self.progress else None,
+                logs,
+            ).write(place, self._args.process_index)
         self.saved_step, self._last_used = step, folder
         self._damaged_steps -= {step}
 
     @property
-    def is_writing(self) -> bool:
-        return self._writing_to is not None
-
-    @property
-    def staging_folder(self) -> str | None:
-        staged = None if self._saves_in_place else self._writing_to
-        return str(staged.parent) if staged else None
+    def writing_to(self) -> Path | None:
+        """Where the Trainer's own part of a checkpoint goes, while it is being written."""
+        return self._save.place if self._save else None
 
     @contextmanager
     def saving_model(self, target: Path, in_place: bool) -> Iterator[Path]:
         """Yields where to write, so that `target` holds the old model or the new at any moment."""
-        if self.is_writing:
+        if self._save and self._save.place:
             try:
                 with disk.write_errors_explained(target):
                     yield target
             except disk.WriteError as error:  # Raised later: the other ranks may wait at a barrier.
-                self._write_error = error.__cause__
+                self._save.error = error.__cause__
             return
         notices, rank = [], self._args.process_index
         with ExitStack() as stack:

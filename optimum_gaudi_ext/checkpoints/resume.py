@@ -1,35 +1,40 @@
-"""Picks the checkpoint to go on from, and finds its place in this run's data."""
+"""From `resume_from_checkpoint` to a place in this run's data.
 
-import json
+`choose` picks the checkpoint. Once the loader is there, `plan_steps` reads the checkpoint's
+`ResumeRecord` and has `place.py` find the place. `progress.py` then brings the loader there.
+"""
+
 import math
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 from accelerate.data_loader import DataLoaderDispatcher
 from torch.utils.data import IterableDataset
+from transformers.trainer_callback import TrainerState
 from transformers.trainer_utils import SaveStrategy, has_length
 
-from optimum_gaudi_ext.checkpoints import manifest, place, settings, stock_layout
+from optimum_gaudi_ext.checkpoints import manifest, place, record, settings, stock_layout
 from optimum_gaudi_ext.checkpoints.earlier_runs import Start
 from optimum_gaudi_ext.checkpoints.folder import Folder, require_whole
 from optimum_gaudi_ext.checkpoints.generators import sampler_of
-from optimum_gaudi_ext.checkpoints.place import Batching, DataPosition
+from optimum_gaudi_ext.checkpoints.place import Batching, Place
+from optimum_gaudi_ext.checkpoints.record import ResumeRecord, Setup
 from optimum_gaudi_ext.planning.messages import report
 
 
 class Resume:
-    """For one call of `train()`. Unless it is opened, the run starts from zero."""
+    """For one call of `train()`. Unless a checkpoint is chosen, the run starts from zero."""
 
     def __init__(self, args: Any) -> None:
         self._args = args
         self.checkpoint: Path | None = None
-        self.record: dict[str, Any] | None = None  # What we added to it, if that fits this run.
-        self.place: DataPosition | None = None  # Where to go on, unless the Trainer knows it.
-        self.kept_step: int | None = None
         self.start: Start | None = None  # If it goes on with the run that started last.
-        self._batching: Batching | None = None
+        self.batching: Batching | None = None
+        self.record: ResumeRecord | None = None  # The checkpoint's, fitted to this run.
+        self.place: Place | None = None  # Where to go on, unless the Trainer knows it.
 
-    def open(self, folder: Folder, asked: Any) -> frozenset[int]:
+    def choose(self, folder: Folder, asked: Any) -> frozenset[int]:
         """Returns the steps of the damaged checkpoints that it passed over."""
         self._group, inspect = folder.group, stock_layout.inspect_trainers
         passed_over: frozenset[int] = frozenset()
@@ -42,29 +47,15 @@ class Resume:
             checks = self._args.local_process_index == 0 or folder.owns_disk
             notices = require_whole(self.checkpoint, inspect, folder.group, checks)
         report(notices, self._args.gaudi_strict)
-        if self.checkpoint:
-            self._read_records(folder, self.checkpoint)
+        with folder.group.together():
+            if self.checkpoint and not manifest.is_ours(self.checkpoint):
+                stock_layout.require_safe_pickles(self.checkpoint)
         return passed_over
 
-    def _read_records(self, folder: Folder, checkpoint: Path) -> None:
-        first_rank: Any = None
-        with folder.group.together():
-            if not manifest.is_ours(checkpoint):
-                stock_layout.require_safe_pickles(checkpoint)
-            file = manifest.record_file(checkpoint, self._args.process_index)
-            self.record = json.loads(file.read_bytes()) if file.exists() else None
-            if self._args.process_index == 0:
-                state = json.loads((checkpoint / "trainer_state.json").read_bytes())
-                state.pop("log_history", None)
-                record = self.record or {}
-                first_rank = record, record.get("setup") or settings.guess(checkpoint, state), state
-        self._first_record, self._settings, self._state = folder.group.gather(first_rank)[0]
-        self.kept_step = self._first_record.get("kept_step")
-
-    def plan_steps(self, values: Any, loader: Any, batch_rows: int, now: dict[str, Any]) -> Any:
-        """With other batches than before, the rows that are left make another number of steps."""
+    def plan_steps(self, values: Any, loader: Any, batch_rows: int, now: Setup) -> Any:
+        """With other batches than before, the records left make another number of steps."""
         args, is_stream = self._args, isinstance(getattr(loader, "dataset", None), IterableDataset)
-        self._batching = batching = Batching(
+        self.batching = batching = Batching(
             now,
             batch_rows,
             len(loader) if has_length(loader) else None,
@@ -73,9 +64,11 @@ class Resume:
         )
         if not self.checkpoint:
             return values
+        saved, state = self._read(self.checkpoint, now)
         with self._group.together():
-            self.place = self._find_place(self.checkpoint, batching)
-        report(settings.compare(self.checkpoint, self._settings, now), args.gaudi_strict)
+            self.place = place.find(self.checkpoint, saved, state, batching)
+        self.record = _fitted(saved, self.place, now)
+        report(settings.compare(self.checkpoint, saved.setup, now), args.gaudi_strict)
         if not (self.place and (shift := self.place.step_shift)):
             return values
         epochs, epoch_steps, examples, samples, step_rows, epoch_batches, steps = values
@@ -88,27 +81,24 @@ class Resume:
             steps += shift
         return epochs, epoch_steps, examples, samples, step_rows, epoch_batches, steps
 
-    def _find_place(self, checkpoint: Path, now: Batching) -> DataPosition | None:
-        """It also fits the record to that place."""
-        saved, layout = self._settings, ("world size", "context_parallel_size")
-        same_ranks = all(saved.get(name) == now.settings[name] for name in layout)
-        record = self.record if same_ranks and self.record else self._first_record
-        if "feed" not in record:
-            self.record = None
-            return place.of_state(checkpoint, saved, self._state, now)
-        found = place.of_record(checkpoint, record, self._state, now)
-        moved = found.batches != record["feed"]["batches"]
-        if found.batches and (moved or settings.batches_differ(saved, now.settings)):
-            position = {**record["feed"], "batches": found.batches, "newest": None}
-            record = {**record, "feed": position}
-        if not same_ranks:
-            record = {**record, "unlogged_loss": _mean_unlogged_loss(checkpoint, record)}
-        self.record = record
-        return found
+    def _read(self, checkpoint: Path, now: Setup) -> tuple[ResumeRecord, TrainerState]:
+        """This rank's record. On other ranks than before, each gets the first rank's."""
+        rank = self._args.process_index
+        shared: Any = None
+        with self._group.together():
+            own = record.read(checkpoint, rank, now)
+            if rank == 0:
+                state = TrainerState.load_from_json(str(checkpoint / "trainer_state.json"))
+                state.log_history = []
+                first = own or ResumeRecord(settings.guess(checkpoint, state.train_batch_size, now))
+                is_same = _same_ranks(first.setup, now)
+                shared = first if is_same else _for_other_ranks(first, checkpoint), state
+        first, state = self._group.gather(shared)[0]
+        return own if own and _same_ranks(first.setup, now) else first, state
 
     def save_interval(self, state: Any) -> int | None:
         """The flags call for a save at no step but its multiples, and the last."""
-        strategy, batching = self._args.save_strategy, self._batching
+        strategy, batching = self._args.save_strategy, self.batching
         if strategy == SaveStrategy.NO:
             return None
         if strategy == SaveStrategy.STEPS:
@@ -117,10 +107,6 @@ class Resume:
         return (
             batching.steps(batching.batches) if is_regular and batching and batching.batches else 1
         )
-
-    def state_dict(self) -> dict[str, Any]:
-        now = self._batching
-        return {"batch_rows": now.batch_rows, "one_reader": now.one_reader} if now else {}
 
     def parameter_groups(self) -> int | None:
         """How many the checkpoint's optimizer had."""
@@ -135,7 +121,25 @@ def _is_left_by_a_kill(folder: Folder, named: Path) -> bool:
     return folder.group.gather(is_last and stock_layout.is_left_by_a_kill(named))[0]
 
 
-def _mean_unlogged_loss(checkpoint: Path, first_record: dict[str, Any]) -> float:
-    files = checkpoint.glob(manifest.record_file(checkpoint, "*").name)
-    records = [json.loads(file.read_bytes()) for file in files] or [first_record]
-    return float(sum(record["unlogged_loss"] for record in records) / len(records))
+def _same_ranks(saved: Setup, now: Setup) -> bool:
+    same_groups = saved.context_parallel_size == now.context_parallel_size
+    return same_groups and saved.world_size == now.world_size
+
+
+def _for_other_ranks(first: ResumeRecord, checkpoint: Path) -> ResumeRecord:
+    """The next log is the mean of the ranks' sums."""
+    if not first.logs:
+        return first
+    each = (record.read(checkpoint, rank, first.setup) for rank in range(first.setup.world_size))
+    sums = [one.logs.unlogged_loss for one in each if one and one.logs]
+    return replace(first, logs=replace(first.logs, unlogged_loss=sum(sums) / len(sums)))
+
+
+def _fitted(saved: ResumeRecord, found: Place | None, now: Setup) -> ResumeRecord:
+    """With other batches, the feed counts those, and its newest fetch was another."""
+    if not (found and found.batches and (at := saved.position)):
+        return saved
+    if found.batches == at.feed.batches and not settings.batch_changes(saved.setup, now):
+        return saved
+    feed = replace(at.feed, batches=found.batches, newest=None)
+    return replace(saved, position=replace(at, feed=feed))

@@ -1,83 +1,81 @@
-"""What must be the same for a resume to be exact."""
+"""Compares a checkpoint's setup with that of the run that goes on from it."""
 
+from collections.abc import Collection
+from dataclasses import fields, replace
 from pathlib import Path
 from typing import Any
 
 from transformers.trainer_utils import has_length
 
 from optimum_gaudi_ext.checkpoints import stock_layout
+from optimum_gaudi_ext.checkpoints.record import Setup
 
-_BATCH_FLAGS = (
-    *("per_device_train_batch_size", "gradient_accumulation_steps", "context_parallel_size"),
-    *("dataloader_drop_last", "train_sampling_strategy"),
-)
-_OTHER_FLAGS = ("seed", "data_seed", "max_grad_norm", "shape_buckets", "dataloader_num_workers")
+_FACTS = {
+    "world_size": "the world size",
+    "records": "the number of records",
+    "device": "the device",
+    "precision": "the precision",
+}
+_OF_BATCHES = {
+    *("world_size", "records", "per_device_train_batch_size", "gradient_accumulation_steps"),
+    *("context_parallel_size", "dataloader_drop_last", "train_sampling_strategy"),
+}
 # The optimizer's and the scheduler's saved state overrules these.
-_OVERRULED_FLAGS = ("learning_rate", "weight_decay", "adam_beta1", "adam_beta2")
-_FACTS = ("world size", "number of rows", "device", "precision")
-_BATCHES = {"world size", "number of rows", *_BATCH_FLAGS}
+_OVERRULED = ("learning_rate", "weight_decay", "adam_beta1", "adam_beta2")
+_WHERE_THE_FLAG_IS_MISSING = {"sync_ref_model": False, "dataloader_in_order": True}
 
 
-def describe(args: Any, rows: Any, precision: str) -> dict[str, Any]:
-    return {
-        "world size": args.world_size,
-        "number of rows": len(rows) if has_length(rows) else None,
-        "device": args.device.type,
-        "precision": str(precision),
-        "sync_ref_model": getattr(args, "sync_ref_model", False),
-        "ignore_data_skip": args.ignore_data_skip,
-        "dataloader_in_order": getattr(args, "dataloader_in_order", True),
-        **{name: getattr(args, name) for name in (*_BATCH_FLAGS, *_OTHER_FLAGS, *_OVERRULED_FLAGS)},
-    }
+def describe(args: Any, records: Any, precision: str) -> Setup:
+    given = _WHERE_THE_FLAG_IS_MISSING | vars(args)
+    flags = {one.name: given[one.name] for one in fields(Setup) if one.name not in _FACTS}
+    count = len(records) if has_length(records) else None
+    return Setup(args.world_size, count, args.device.type, str(precision), **flags)
 
 
-def guess(checkpoint: Path, state: dict[str, Any]) -> dict[str, Any]:
-    """What a checkpoint without our record tells of its run."""
-    known = {
-        "world size": len(list(checkpoint.glob("rng_state*.pth"))),
-        "per_device_train_batch_size": state.get("train_batch_size"),
-    }
-    return {name: value for name, value in known.items() if value}
+def guess(checkpoint: Path, batch_size: int | None, now: Setup) -> Setup:
+    """Of a checkpoint of the stock Trainer. What it doesn't tell is taken to be as it is now."""
+    return replace(
+        now,
+        world_size=len(list(checkpoint.glob("rng_state*.pth"))) or now.world_size,
+        per_device_train_batch_size=batch_size or now.per_device_train_batch_size,
+        context_parallel_size=1,
+    )
 
 
-def batches_differ(saved: dict[str, Any], now: dict[str, Any]) -> bool:
-    return bool(batch_changes(saved, now))
+def batch_changes(saved: Setup, now: Setup) -> list[str]:
+    return _differences(_changed(saved, now) & _OF_BATCHES, saved, now)
 
 
-def batch_changes(saved: dict[str, Any], now: dict[str, Any]) -> list[str]:
-    return _differences(_changed(saved, now) & _BATCHES, saved, now)
+def _changed(saved: Setup, now: Setup) -> set[str]:
+    return {name for name, was in vars(saved).items() if was != getattr(now, name)}
 
 
-def _changed(saved: dict[str, Any], now: dict[str, Any]) -> set[str]:
-    return {name for name in saved.keys() & now.keys() if saved[name] != now[name]}
-
-
-def _differences(names: set[str], saved: dict[str, Any], now: dict[str, Any]) -> list[str]:
+def _differences(names: Collection[str], saved: Setup, now: Setup) -> list[str]:
     return [
-        f"{'the ' if name in _FACTS else '--'}{name} was {saved[name]} and is {now[name]}"
+        f"{_FACTS.get(name, f'--{name}')} was {getattr(saved, name)} and is {getattr(now, name)}"
         for name in sorted(names)
     ]
 
 
-def compare(checkpoint: Path, saved: dict[str, Any], now: dict[str, Any]) -> list[str]:
+def compare(checkpoint: Path, saved: Setup, now: Setup) -> list[str]:
     """Returns what to tell the user."""
     changed = _changed(saved, now)
-    overruled = [name for name in _OVERRULED_FLAGS if name in changed]
+    overruled = [name for name in _OVERRULED if name in changed]
     causes = _differences(
         changed - {*overruled, "ignore_data_skip", "dataloader_in_order"}, saved, now
     )
     if not stock_layout.has_training_state(checkpoint):
         causes.append("it holds no optimizer, as with --save_only_model")
         overruled = []
-    if now["sync_ref_model"]:
+    if now.sync_ref_model:
         causes.append("--sync_ref_model moves a reference model that no checkpoint holds")
-    if now["ignore_data_skip"]:
+    if now.ignore_data_skip:
         causes.append("--ignore_data_skip starts the epoch anew")
-    if now["dataloader_num_workers"] and not now["dataloader_in_order"]:
+    if now.dataloader_num_workers and not now.dataloader_in_order:
         causes.append("--dataloader_in_order False leaves the order of batches to chance")
     notices = [
-        f"--{name} {now[name]} has no effect: {checkpoint} goes on with its {saved[name]}. To "
-        "change it, load the checkpoint as a model and start a new run."
+        f"--{name} {getattr(now, name)} has no effect: {checkpoint} goes on with its "
+        f"{getattr(saved, name)}. To change it, load the checkpoint as a model and start a new run."
         for name in overruled
     ]
     if causes:

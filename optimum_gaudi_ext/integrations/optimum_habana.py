@@ -13,9 +13,8 @@ from optimum_gaudi_ext.planning.speed import FLASH_FLAGS, FUSED_ATTENTION, GRAPH
 
 def is_available() -> bool:
     """Imports nothing of it: on another Transformers, a leftover install fails to import."""
-    if not version("transformers").startswith("4.55."):
-        return False
-    return "optimum.habana" in sys.modules or all(map(find_spec, ("optimum", "optimum.habana")))
+    is_there = "optimum.habana" in sys.modules or all(map(find_spec, ("optimum", "optimum.habana")))
+    return is_there and version("transformers").startswith("4.55.")
 
 
 def import_failure() -> str | None:

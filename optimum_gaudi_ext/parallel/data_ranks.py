@@ -1,8 +1,8 @@
-"""Shares the rows of each global batch out between data-parallel ranks, each row once."""
+"""Shares the records of each global batch out between data-parallel ranks, each once."""
 
 import itertools
-from collections.abc import Iterator
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator
+from dataclasses import astuple, dataclass
 from typing import Any
 
 
@@ -18,14 +18,14 @@ class DataRank:
 
 
 class SharedBatches:
-    """This rank's batches. Accelerate would fill the last ones with rows from the epoch's start.
+    """This rank's batches. Accelerate would fill the last ones from the epoch's start.
 
-    A rank that gets no row of the last batch must still take the step. It repeats one row, to
-    which the trainer gives no weight.
+    A rank that gets no record of the last batch must still take the step. It repeats one, to which
+    the trainer gives no weight. If the trainer turns out to have no say in that, `fills` is true.
     """
 
-    def __init__(self, batches: Any, share: DataRank) -> None:
-        self._batches, self._share = batches, share
+    def __init__(self, batches: Any, share: DataRank, fills: Callable[[], bool]) -> None:
+        self._batches, self._share, self._fills = batches, share, fills
         self.batch_size, self.drop_last = batches.batch_size, batches.drop_last
 
     @property
@@ -37,7 +37,11 @@ class SharedBatches:
         return whole + (rest > 0 and not self.drop_last)
 
     def __iter__(self) -> Iterator[list[int]]:
-        batches = iter(self._batches)
+        batches, (rank, ranks), size = iter(self._batches), astuple(self._share), self.batch_size
+        first: list[int] = []
         for _ in range(len(self)):
-            step = list(itertools.islice(batches, self._share.size))
-            yield step[self._share.rank] if self._share.rank < len(step) else step[0][:1]
+            step = [index for batch in itertools.islice(batches, ranks) for index in batch]
+            first = first or list(step)
+            if self._fills():
+                step += itertools.islice(itertools.cycle(first), ranks * size - len(step))
+            yield step[rank * size : (rank + 1) * size] or step[:1]

@@ -28,6 +28,7 @@ from optimum_gaudi_ext.planning.config import GaudiConfig
 from optimum_gaudi_ext.planning.messages import GaudiError, report
 from optimum_gaudi_ext.planning.plan import Plan
 from optimum_gaudi_ext.runtime import card, launcher, moves
+from optimum_gaudi_ext.training import upstream
 from optimum_gaudi_ext.training.batches.buckets import NO_EFFECT, ShapeBuckets
 from optimum_gaudi_ext.training.distributed import engines
 from optimum_gaudi_ext.training.flags.accelerator_options import plan_accelerator
@@ -66,6 +67,7 @@ class GaudiAccelerator(SafeStates, Accelerator):  # type: ignore[misc]
         )
         launcher.meet_on_this_machine()
         super().__init__(**{**given, **planned})
+        upstream.require_set(upstream.OF_ACCELERATORS, upstream.By.BUILT, {"accelerator": self})
         if (self.gaudi_plan.device == "hpu") != (self.device.type == "hpu"):
             raise GaudiError(
                 f"This accelerator is planned for {self.gaudi_plan.device}, but Accelerate's state "
@@ -94,6 +96,7 @@ class GaudiAccelerator(SafeStates, Accelerator):  # type: ignore[misc]
         # Under DeepSpeed and FSDP 2 the parent does not call `prepare_model`.
         networks = [model for model in objects if isinstance(model, torch.nn.Module)]
         for model in networks:
+            report(upstream.for_a_model(model, self._on_hpu))
             self._ready_model(model)
             if self.distributed_type in _SHARDING:
                 engines.cast_weights(model, self.gaudi_plan, self)
@@ -220,17 +223,13 @@ class GaudiAccelerator(SafeStates, Accelerator):  # type: ignore[misc]
             raise GaudiError(
                 "Shape buckets need a loader that has a batch size. Pad in your collator."
             )
-        fitter = ShapeBuckets(autocast=hasattr(model, "_original_forward"))
-        collator = fitter.collator(plain.collate_fn, model, buckets)
-        if fitter.fit(
-            collator,
+        if ShapeBuckets(autocast=hasattr(model, "_original_forward")).pad(
             plain,
-            source=plain.dataset,
-            batch_size=size,
+            model,
+            buckets,
             shuffled=not isinstance(sampler_of(plain), SequentialSampler),
-            checked_model=None if self.distributed_type in _SHARDING else model,
+            checks=self.distributed_type not in _SHARDING,
         ):
-            plain.collate_fn = collator
             if compiling.is_on(self.gaudi_plan):
                 compiling.keep_shapes_static(buckets)
         else:

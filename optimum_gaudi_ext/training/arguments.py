@@ -23,6 +23,7 @@ from optimum_gaudi_ext.planning.plan import Plan, plan_from_data, plan_to_data
 from optimum_gaudi_ext.planning.secrets import without_secrets
 from optimum_gaudi_ext.planning.speed import FUSED_ATTENTION
 from optimum_gaudi_ext.runtime import environment, launcher, switches
+from optimum_gaudi_ext.training import upstream
 from optimum_gaudi_ext.training.flags.defaults import Defaults
 from optimum_gaudi_ext.training.flags.fields import GaudiFields, check_values
 from optimum_gaudi_ext.training.flags.isolation import isolated, keeping_configured_state_flag
@@ -41,6 +42,19 @@ def _is_not_about_gpus(record: logging.LogRecord) -> bool:
     return not str(record.msg).startswith("The speedups for torchdynamo")
 
 
+def _keep_other_bases_defaults(cls: type) -> None:
+    """`@dataclass` takes each field from the first base that has it, if only by inheritance."""
+    stock, seen = TrainingArguments.__dataclass_fields__, dict[str, list[Any]]()
+    for base in cls.__bases__:
+        for name, field in getattr(base, "__dataclass_fields__", {}).items():
+            seen.setdefault(name, []).append(field)
+    for name, (first, *others) in seen.items():
+        changed = [field for field in others if field is not stock.get(name)]
+        if changed and first is stock.get(name) and name not in vars(cls):
+            cls.__annotations__ = {name: changed[0].type, **cls.__annotations__}
+            setattr(cls, name, copy.copy(changed[0]))
+
+
 @dataclass
 class GaudiArgumentsMixin(GaudiFields, RemovedFields, _StockArguments):  # type: ignore[misc]
     """List this first, before a Transformers arguments class."""
@@ -49,8 +63,10 @@ class GaudiArgumentsMixin(GaudiFields, RemovedFields, _StockArguments):  # type:
         """`@dataclass` gives a class with no repr of its own one that prints the secrets."""
         super().__init_subclass__(**keywords)
         cls.__repr__ = cls.__repr__  # type: ignore[method-assign]
+        _keep_other_bases_defaults(cls)
 
     def __post_init__(self) -> None:
+        upstream.require(upstream.OF_ARGUMENTS)
         environment.hold({})  # Takes back what earlier arguments set.
         defaults = Defaults(self)
         notices = translate_removed_flags(self, defaults)

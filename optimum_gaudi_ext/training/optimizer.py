@@ -50,6 +50,10 @@ class FusedOptimizer:
         keywords = {"lr": args.learning_rate, "betas": betas, "eps": args.adam_epsilon}
         return card.fused_adamw_class(), keywords
 
+    @staticmethod
+    def is_fused(optimizer: Any) -> bool:
+        return isinstance(getattr(optimizer, "optimizer", optimizer), card.fused_adamw_class())
+
     def regroup(
         self, optimizer: torch.optim.Optimizer, model: Any, saved_groups: int | None
     ) -> None:

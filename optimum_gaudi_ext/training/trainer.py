@@ -1,15 +1,18 @@
 """`GaudiTrainerMixin`: every override of a Trainer method, each defined once.
 
-It alone touches the Trainer's private names, and hands the work to parts that know no trainer.
-Its own members start with two underscores, so that no subclass's can collide with them.
+It alone touches the Trainer's private names, which `upstream.py` lists, and hands the work to parts
+that know no trainer. `overriding.py` explains `@outermost` and `@innermost`. Its own members start
+with two underscores, so that no subclass's can collide with them.
 """
 
 import copy
 import functools
 import inspect
 import math
+import os
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, nullcontext
+from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, ClassVar
 
@@ -23,7 +26,9 @@ from transformers.trainer_utils import HPSearchBackend, PredictionOutput, TrainO
 from optimum_gaudi_ext.checkpoints import loading, settings
 from optimum_gaudi_ext.checkpoints.hub import private_files_left_out
 from optimum_gaudi_ext.checkpoints.manager import CheckpointManager
-from optimum_gaudi_ext.checkpoints.progress import LossSums, SavedLossSums
+from optimum_gaudi_ext.checkpoints.place import Place
+from optimum_gaudi_ext.checkpoints.progress import Restorable
+from optimum_gaudi_ext.checkpoints.record import Logs, Setup
 from optimum_gaudi_ext.integrations.trial_reports import in_a_sweep, require_a_real_trial
 from optimum_gaudi_ext.modeling import (
     chunked_loss,
@@ -52,7 +57,7 @@ from optimum_gaudi_ext.planning.messages import report
 from optimum_gaudi_ext.planning.speed import SpeedFlags
 from optimum_gaudi_ext.runtime import moves
 from optimum_gaudi_ext.runtime.attributes import swapped
-from optimum_gaudi_ext.training import optimizer, search
+from optimum_gaudi_ext.training import optimizer, overriding, search, upstream
 from optimum_gaudi_ext.training.arguments import (
     GaudiSeq2SeqTrainingArguments,
     GaudiTrainingArguments,
@@ -61,11 +66,11 @@ from optimum_gaudi_ext.training.batches.buckets import NO_EFFECT, ShapeBuckets
 from optimum_gaudi_ext.training.batches.packed import PackedBatches
 from optimum_gaudi_ext.training.constructor import bind_arguments, load_models_on_the_cpu
 from optimum_gaudi_ext.training.distributed import engines
-from optimum_gaudi_ext.training.distributed.balance import Loss, RankBalance, Scaling
+from optimum_gaudi_ext.training.distributed.balance import Loss, RankBalance
 from optimum_gaudi_ext.training.distributed.epoch_ends import EpochEnds
 from optimum_gaudi_ext.training.flags.isolation import engine_variables_held
 from optimum_gaudi_ext.training.flags.planner import TrainerPlanner, accelerator_args
-from optimum_gaudi_ext.training.guard.guard import Guard, NotFiniteError
+from optimum_gaudi_ext.training.guard.guard import Guard, LossSums, NotFiniteError
 from optimum_gaudi_ext.training.loss.host_labels import originals_kept
 from optimum_gaudi_ext.training.loss.labels import (
     EvaluationLosses,
@@ -75,15 +80,19 @@ from optimum_gaudi_ext.training.loss.labels import (
 from optimum_gaudi_ext.training.loss.share import LossShare
 from optimum_gaudi_ext.training.loss.smoothing import Smoother
 from optimum_gaudi_ext.training.metrics.collector import Metrics
+from optimum_gaudi_ext.training.overriding import Innermost, innermost, outermost, viewed
 from optimum_gaudi_ext.training.step.evaluation_results import joined_at_the_end
 from optimum_gaudi_ext.training.step.neftune import Neftune
 from optimum_gaudi_ext.training.step.runner import StepRunner
-from optimum_gaudi_ext.training.traits import TrainerTraits, has_declared_loss, overridden_names
+from optimum_gaudi_ext.training.traits import TrainerTraits, has_declared_loss
 
 if TYPE_CHECKING:
     _Trainer = Trainer
 else:
     _Trainer = object
+
+_Call = Callable[..., Any]
+_Stock: Any = Trainer  # An innermost override calls its functions, with a view of the trainer.
 
 
 class GaudiTrainerMixin(_Trainer):
@@ -94,6 +103,10 @@ class GaudiTrainerMixin(_Trainer):
     model: Any
 
     # Setting up
+
+    def __init_subclass__(cls, **keywords: Any) -> None:
+        super().__init_subclass__(**keywords)
+        overriding.arrange(cls, upstream.CALLED)
 
     def __init__(
         self, *positional: Any, gaudi_config: GaudiConfig | None = None, **keywords: Any
@@ -118,6 +131,8 @@ class GaudiTrainerMixin(_Trainer):
             or type(self).get_optimizer_cls_and_kwargs is not Trainer.get_optimizer_cls_and_kwargs
         )
         self.__planner = TrainerPlanner(self.args, config, own_optimizer)
+        theirs = getattr(self, "_gaudi_upstream", ())  # Of our class for another library's trainer.
+        self.__planner.report(upstream.require((*upstream.OF_TRAINERS, *theirs)))
         self.gaudi_config = self.__planner.config
         self.gaudi_plan = self.__planner.plan(self.args, self.gaudi_config)
         if compiling.is_on(self.gaudi_plan):
@@ -132,14 +147,16 @@ class GaudiTrainerMixin(_Trainer):
         self.__form, self.__evaluation_losses = LossForm(), EvaluationLosses()
         is_sharded = bool(self.args.deepspeed or self.args.fsdp)
         self.__packed = PackedBatches(self.__planner.report, is_sharded)
-        self.__loading: str | None = None  # The checkpoint whose weights were loaded last.
-        self.__ddp_is_new = self.__summary_is_next = False
+        self.__ddp_is_new = self.__summary_is_next = self.__took_stock_step = False
+        self.__own_count: Any = None  # Of the step's labels, where the Trainer counts none.
+        self.__fitted_for: set[bool] = set()  # Whether a loader was, for training or evaluation.
+        self.__skipped: tuple[Any, ...] = ()  # The call of the stock skip, and its result.
         for name in self.gaudi_traits.extra_models:  # A subclass may have set them already.
             self.__prepare_extra(getattr(self, name, None))
 
         with engine_variables_held(self.args):
             super().__init__(*call.positional, **call.keywords)
-        self.__restore_ties()
+        upstream.RunCheck(self.__facts, self.__planner.report).at(upstream.By.BUILT, theirs)
         if type(self.label_smoother) is LabelSmoother:
             stock, shifts = self.label_smoother, self.__form.shifts
             self.label_smoother = Smoother(stock, self.__share, self.model, shifts)
@@ -154,13 +171,25 @@ class GaudiTrainerMixin(_Trainer):
         self.__guard.termination.replace_jit_checkpoints(self.callback_handler)
         self.__revise_chunked_loss()
 
+    def __facts(self) -> upstream.Facts:
+        plain = None if self.__is_sharded or self.model_wrapped is not self.model else self.model
+        objects = {"trainer": self, "plain model": plain}
+        objects["autocast model"] = plain if self.accelerator.native_amp else None
+        return upstream.Facts(
+            overriding.called_names(self), set.union(*self.__overridden()), objects
+        )
+
+    def __overridden(self) -> tuple[set[str], set[str]]:
+        return overriding.overridden_names(self, GaudiTrainerMixin, self.gaudi_traits.stock_saving)
+
     def __revise_chunked_loss(self) -> None:
         if self.model is None or self.gaudi_plan.device != "hpu":
             return
         why = chunked_loss.obstacle(self.model)
         if self.__flags.use_hpu_graphs_for_training:
             why = "an HPU graph returns the logits"
-        if self.args.label_smoothing_factor or not self.__loss(self.model).reads_no_logits:
+        is_own = self.__ranks.has_own_step or not self.__loss(self.model).reads_no_logits
+        if self.args.label_smoothing_factor or is_own:
             why = "the trainer makes its loss of the logits, or has a way of its own"
         self.gaudi_plan = standing.with_obstacle(self.gaudi_plan, chunked_loss.NAME, why)
 
@@ -227,14 +256,12 @@ class GaudiTrainerMixin(_Trainer):
         return model
 
     def __prepare_trained(self, model: torch.nn.Module) -> None:
+        self.__planner.report(upstream.for_a_model(model, self.gaudi_plan.device == "hpu"))
         args, self.__form = self.args, loss_form(model)
         self.gaudi_plan = self.__planner.prepare(model, args, self.gaudi_plan)
         self.__flags = self.__speed_flags(SpeedFlags.of(args), model)
         if self.gaudi_plan.uses_fp8:
             fp8.convert_linear_layers(model)
-        self.__ties = weights.TiedWeights(model)
-        if self.gaudi_plan.mode == "lazy":
-            moves.note_places(model)
         self.__optimizing.read_marks(model, args.deepspeed_plugin)
         self.__planner.report(engines.prepare(model, self.accelerator, self.__flags))
         self.__ranks.sequences.prepare(model, self.__flags)
@@ -260,11 +287,15 @@ class GaudiTrainerMixin(_Trainer):
     def __metrics(self) -> Metrics:
         return Metrics(self.args, self.__flags, self.gaudi_traits.fills_batches)
 
-    def __restore_ties(self) -> None:
-        if self.gaudi_plan.mode == "lazy":
-            self.__ties.restore()
-            if self.optimizer is not None:  # The user's own is older than the move.
-                moves.follow_moves(self.optimizer)
+    @outermost("_move_model_to_device")
+    def __move(self, move: _Call, model: Any, *rest: Any, **named: Any) -> Any:
+        if self.gaudi_plan.mode != "lazy":
+            return move(model, *rest, **named)
+        ties = weights.TiedWeights(model)
+        moves.note_places(model)
+        moved = move(model, *rest, **named)
+        ties.restore()
+        return moved
 
     @property
     def __generates(self) -> bool:
@@ -281,9 +312,7 @@ class GaudiTrainerMixin(_Trainer):
     ) -> TrainOutput:
         require_a_real_trial(self.args)
         self.__start_run(resumes=bool(resume_from_checkpoint))
-        handler, sums = self.callback_handler, self.__loss_sums
-        others = twins.models_in(vars(self).values())
-        self.__checkpoints.register(SavedLossSums(sums, self.__set_loss_sums), self.__guard)
+        handler, others = self.callback_handler, twins.models_in(vars(self).values())
         try:
             with (
                 self.__guard.termination.held_back(),
@@ -291,10 +320,10 @@ class GaudiTrainerMixin(_Trainer):
                 self.__metrics.training(),
                 self.__compile_failures_caught(),
                 self.__checkpoints.run(resume_from_checkpoint, handler, *others) as checkpoint,
-                self.__guard.running(handler, sums, bool(self.accelerator.scaler)),
+                self.__upstream_watched(resumes=bool(checkpoint)),
+                self.__guard.running(handler, self.__loss_sums, bool(self.accelerator.scaler)),
                 self.__epoch_ends_agreed(),
-                self.__neftune.running(self.neftune_noise_alpha, handler),
-                swapped(self, "neftune_noise_alpha", None),
+                self.__neftune.running(),
             ):
                 output = super().train(checkpoint, trial, *positional, **keywords)
         except (NotFiniteError, search.PrunedOnFirstRank) as ending:
@@ -306,7 +335,18 @@ class GaudiTrainerMixin(_Trainer):
                 self.objective = math.nan  # Which Optuna records as a failure.
             self.callback_handler.on_train_end(self.args, self.state, self.control)
             return TrainOutput(self.state.global_step, math.nan, {})
-        return output._replace(training_loss=output.metrics["train_loss"]) if checkpoint else output
+        if checkpoint and isinstance(output, TrainOutput):
+            return output._replace(training_loss=output.metrics["train_loss"])
+        return output
+
+    @contextmanager
+    def __upstream_watched(self, resumes: bool) -> Iterator[None]:
+        self.add_callback(check := upstream.RunCheck(self.__facts, self.__planner.report, resumes))
+        try:
+            yield
+        finally:
+            self.pop_callback(check)
+        check.at(upstream.By.END)
 
     def __start_run(self, resumes: bool) -> None:
         """Scripts edit the arguments, the config and the model after making the trainer."""
@@ -316,6 +356,7 @@ class GaudiTrainerMixin(_Trainer):
         engines.check_before_training(self.accelerator, model, loads, only_evaluated)
         self.gaudi_plan = self.__planner.plan(args, self.gaudi_config, self.gaudi_plan)
         self.__planner.report_unused_flags(args)
+        args.logging_nan_inf_filter = False
         self.__ranks.adapt_to(self.__loss(model))
         self.__will_train = True
         if model is not None:  # A search drops it after each trial.
@@ -336,40 +377,51 @@ class GaudiTrainerMixin(_Trainer):
     def __is_sharded(self) -> bool:
         return bool(self.is_deepspeed_enabled or self.is_fsdp_enabled)
 
-    def set_initial_training_values(self, args: Any, dataloader: Any) -> Any:
-        values = super().set_initial_training_values(args, dataloader)
-        if not self.__guard.is_on:
-            return values
+    @outermost("set_initial_training_values")
+    def __plan_steps(self, count_steps: _Call, args: Any, dataloader: Any) -> Any:
+        if not self.__checkpoints.is_running:
+            return count_steps(args, dataloader)
+        self.__fit_own_loader(dataloader, training=True)
+        values = count_steps(args, dataloader)
         self.__epoch_ends.start(self.__checkpoints.folder.group, dataloader)
         rows = self.get_total_train_batch_size(args) // args.gradient_accumulation_steps
         rows = self._train_batch_size if self.accelerator.split_batches else rows
-        return self.__checkpoints.resume.plan_steps(values, dataloader, rows, self.__run_settings())
+        return self.__checkpoints.resume.plan_steps(values, dataloader, rows, self.__setup())
 
-    def __run_settings(self) -> dict[str, Any]:
+    def __setup(self) -> Setup:
         return settings.describe(self.args, self.train_dataset, self.accelerator.mixed_precision)
 
     def get_total_train_batch_size(self, args: Any) -> int:
         return super().get_total_train_batch_size(args) // self.args.context_parallel_size
 
-    def _init_training_state(self, *positional: Any, **keywords: Any) -> tuple[int, int]:
-        """The parent works the place out from the step, which is wrong for streams and edges."""
-        by_step = super()._init_training_state(*positional, **keywords)
-        if not self.__guard.is_on:
+    @outermost("_init_training_state")
+    def __begin(self, make_state: _Call, *positional: Any, **keywords: Any) -> tuple[int, int]:
+        """The Trainer works the place out from the step, which is wrong for streams and edges."""
+        by_step: tuple[int, int] = make_state(*positional, **keywords)
+        checkpoints, handler = self.__checkpoints, self.callback_handler
+        if not checkpoints.is_running:
             return by_step
         self.state.train_batch_size = self._train_batch_size
         self.__guard.start(self.state)
-        sources = (self.data_collator, self.train_dataset, self.eval_dataset)
-        callbacks, load_rng_state = self.callback_handler.callbacks, super()._load_rng_state
-        return self.__checkpoints.start(self.state, by_step, callbacks, sources, load_rng_state)
+        if self.neftune_noise_alpha is not None:
+            self.__neftune.take_over(self.neftune_noise_alpha, self.neftune_hook_handle, handler)
+        parts = Restorable(
+            handler.callbacks,
+            (self.data_collator, self.train_dataset, self.eval_dataset),
+            lambda: self._load_rng_state(str(checkpoints.resume.checkpoint)),
+            self.__load_logs,
+        )
+        place = checkpoints.begin(self.state, Place(*by_step), handler, parts)
+        return place.epoch, place.batches
 
     def _run_epoch(self, *positional: Any, **keywords: Any) -> None:
         """A callback that saves in `on_step_end` does so before that step's log and evaluation."""
-        if due := self.__guard.due:
+        if (due := self.__guard.due) and (progress := self.__checkpoints.progress):
             self.__guard.due = None
             vars(self.control).update(due)
             names = ("model", "trial", "epoch", "ignore_keys_for_eval", "start_time")
-            with self.__checkpoints.progress.generators_restored(self.control):
-                self._maybe_log_save_evaluate(self._tr_loss, None, *map(keywords.get, names))
+            with progress.generators_restored(self.control):
+                self._maybe_log_save_evaluate(self._tr_loss, None, *(keywords[n] for n in names))
         super()._run_epoch(*positional, **keywords)  # type: ignore[no-untyped-call]
 
     @contextmanager
@@ -387,81 +439,131 @@ class GaudiTrainerMixin(_Trainer):
         with swapped(self.callback_handler, "on_epoch_end", on_epoch_end):
             yield
 
-    def _finalize_training(self, *positional: Any, **keywords: Any) -> Any:
+    @outermost("_finalize_training")
+    def __finish(self, finalize: _Call, *positional: Any, **keywords: Any) -> Any:
+        if not self.__guard.is_on:
+            return finalize(*positional, **keywords)
         self.__guard.before_end(self.model)
         self.__summary_is_next = True
-        with self.__checkpoints.finishing(self.state), self.__own_writes("on_train_end"):
-            return super()._finalize_training(*positional, **keywords)  # type: ignore[no-untyped-call]
+        self.__checkpoints.finish(self.state)
+        with self.__own_writes("on_train_end"):
+            return finalize(*positional, **keywords)
+
+    @innermost("_finalize_training")
+    def __stock_finish(self, *positional: Any, **keywords: Any) -> Any:
+        """It is shown no folder, since we have deleted what had to go."""
+        seen = {"_get_output_dir": lambda _: os.devnull} if self.__guard.is_on else {}
+        return _Stock._finalize_training(viewed(self, **seen), *positional, **keywords)
 
     # Batches
 
     def get_train_dataloader(self) -> DataLoader[Any]:
-        make = super().get_train_dataloader
-        return self.__loader(
-            lambda: self.__ranks.rows.for_training(make()), self.train_dataset, True
-        )
+        return self.__fitted(super().get_train_dataloader(), self.train_dataset, training=True)
 
     def get_eval_dataloader(self, eval_dataset: Any = None) -> DataLoader[Any]:
-        source: Any = self.eval_dataset
-        if eval_dataset is not None:
-            source = source[eval_dataset] if isinstance(eval_dataset, str) else eval_dataset
-        make = functools.partial(super().get_eval_dataloader, eval_dataset)
-        return self.__loader(lambda: self.__ranks.rows.for_evaluation(make()), source, False)
+        loader, source = super().get_eval_dataloader(eval_dataset), eval_dataset
+        if source is None or isinstance(source, str):
+            source = self.eval_dataset if source is None else self.eval_dataset[source]  # type: ignore[index]
+        return self.__fitted(loader, source, training=False)
 
     def get_test_dataloader(self, test_dataset: Any) -> DataLoader[Any]:
-        make = functools.partial(super().get_test_dataloader, test_dataset)
-        return self.__loader(lambda: self.__ranks.rows.for_evaluation(make()), test_dataset, False)
-
-    def __loader(
-        self, make: Callable[[], DataLoader[Any]], source: Any, training: bool
-    ) -> DataLoader[Any]:
-        args, generates = self.args, self.__generates and not training
-        self.__ranks.adapt_to(loss := self.__loss(self.model))
-        # generate() continues a decoder's input, so there it must stay as it is.
-        pads = args.shape_buckets and source is not None and not self.gaudi_traits.applies_buckets
-        if not pads or (generates and not is_encoder_decoder(self.model)):
-            return make()
-        size = self._train_batch_size if training else args.eval_batch_size
-        stock_loss = loss.is_stock and not loss.has_function and self.label_names == ["labels"]
-        # Accelerate cuts the last batch's results to the rows that the data has left.
-        cut = not (generates or args.batch_eval_metrics or args.eval_use_gather_object)
-        cut = cut and args.world_size == 1 and not isinstance(source, IterableDataset)
-        rows = size if stock_loss and (training or cut) else None
-        collator = self.__buckets.collator(
-            self.data_collator, self.model, args.shape_buckets, self.processing_class, rows
+        return self.__fitted(
+            super().get_test_dataloader(test_dataset), test_dataset, training=False
         )
-        # Only for this call: saving and TRL look at the user's own collator.
-        with swapped(self, "data_collator", collator):
-            loader = make()
-        strategy = args.train_sampling_strategy
-        if not self.__buckets.fit(
-            collator,
+
+    def __fit_own_loader(self, loader: Any, training: bool) -> None:
+        """A subclass in front may have made it. What is no `DataLoader` may hold one of ours."""
+        if isinstance(loader, DataLoader) or training not in self.__fitted_for:
+            self.__fitted(loader, getattr(loader, "dataset", loader), training)
+
+    def __fitted(self, loader: Any, source: Any, training: bool) -> DataLoader[Any]:
+        """Shares its records out among the ranks, and pads its batches to the shape buckets."""
+        self.__ranks.adapt_to(self.__loss(self.model))
+        marks = getattr(loader, "__dict__", {})
+        if not marks.get("_is_fitted_for_gaudi"):
+            marks["_is_fitted_for_gaudi"] = True
+            self.__fitted_for.add(training)
+            rows = self.__ranks.rows
+            rows.for_training(loader) if training else rows.for_evaluation(loader)
+            if self.args.shape_buckets and not self.gaudi_traits.applies_buckets:
+                self.__pad(loader, source, training)
+        return loader  # type: ignore[no-any-return]
+
+    def __pad(self, loader: Any, source: Any, training: bool) -> None:
+        args, generates = self.args, self.__generates and not training
+        # generate() continues a decoder's input, so there it must stay as it is.
+        if source is None or (generates and not is_encoder_decoder(self.model)):
+            return
+        loss, strategy = self.__loss(self.model), args.train_sampling_strategy
+        # Accelerate cuts the last batch's results to the records that the data has left.
+        cut = not (generates or args.batch_eval_metrics or args.eval_use_gather_object)
+        cut = cut and args.world_size == 1 and hasattr(loader, "end_of_dataloader")
+        cut = cut and not isinstance(source, IterableDataset)
+        if not self.__buckets.pad(
             loader,
+            self.model,
+            args.shape_buckets,
             source=source,
-            batch_size=1 if strategy == "group_by_length" else size,  # Its rows are alike.
+            tokenizer=self.processing_class,
+            fills=loss.reads_no_logits and self.label_names == ["labels"] and (training or cut),
+            grouped=strategy == "group_by_length",
             shuffled=training and strategy == "random",
-            checked_model=self.model if loss.is_stock and not self.__is_sharded else None,
+            checks=loss.is_stock and not self.__is_sharded,
         ):
             self.__planner.report(
                 [f"--shape_buckets has no effect: it {NO_EFFECT}. Drop the flag."]
             )
-        return loader
 
-    def get_batch_samples(
-        self, epoch_iterator: Iterator[Any], num_batches: int, device: Any
+    @outermost("get_resumed_dataloader")
+    def __resumed_loader(self, skip: _Call, dataloader: Any, num_batches: int) -> Any:
+        """If a subclass leaves the stock one as it is, we find the place ourselves, exactly."""
+        resumed = skip(dataloader, num_batches)
+        is_stock, self.__skipped = self.__skipped == (dataloader, num_batches, resumed), ()
+        if not is_stock and self.__checkpoints.progress:
+            self.__checkpoints.progress.use_own_loader()
+        return resumed
+
+    @innermost("get_resumed_dataloader")
+    def __stock_resumed_loader(self, dataloader: Any, num_batches: int) -> Any:
+        resumed = _Stock.get_resumed_dataloader(self, dataloader, num_batches)
+        self.__skipped = (dataloader, num_batches, resumed)
+        return resumed
+
+    @outermost("get_batch_samples")
+    def __take_batches(
+        self, take: _Call, epoch_iterator: Any, num_batches: int, device: Any
     ) -> Any:
-        batches = self.__epoch_ends.watched(self.__checkpoints.progress.batches(epoch_iterator))
-        batches = self.__ranks.rows.real_batches(batches, num_batches, self._train_batch_size)
+        rows, progress, each = self.__ranks.rows, self.__checkpoints.progress, self.__fetched
+        for part in (rows, self.__epoch_ends, self.__steps.masks):
+            part.begin_step()
         with originals_kept() if self.gaudi_plan.device == "hpu" else nullcontext():
-            taken = list(batches)
-        self.__ranks.step_is_even = self.__epoch_ends.is_even(len(taken))
-        with self.__count_taken():
-            samples, count = super().get_batch_samples(iter(taken), num_batches, device)
-        self.__steps.masks.loaded(samples)
+            batches = (
+                progress.batches(epoch_iterator, each) if progress else map(each, epoch_iterator)
+            )
+            samples, count = take(batches, num_batches, device)
+        if progress:
+            progress.note_taken(len(samples))
+        rows.note_taken(samples)
+        self.__ranks.step_is_even = self.__epoch_ends.is_even(len(samples))
+        self.__own_count = None
+        if self.__needs_own_count:
+            counting = viewed(self, model_accepts_loss_kwargs=True)
+            stock = functools.partial(_Stock._get_num_items_in_batch, counting, device=device)
+            self.__own_count = self.__count_labels(samples, stock)
         return samples, count
+
+    def __fetched(self, batch: Any) -> Any:
+        self.__epoch_ends.vote(ends_epoch=False)
+        batch = self.__ranks.rows.real_batch(batch, self._train_batch_size)
+        self.__steps.masks.loaded(batch)
+        return batch
 
     def _get_num_items_in_batch(self, batch_samples: list[Any], device: torch.device) -> Any:
         stock = functools.partial(super()._get_num_items_in_batch, device=device)
+        return self.__count_labels(batch_samples, stock)
+
+    def __count_labels(self, samples: list[Any], stock: _Call) -> Any:
+        is_even = self.__epoch_ends.is_even(len(samples))
         if self.__loss(self.model).ignores_count:
             return None
         is_known, shifts = self.__form != LossForm(), self.__form.shifts
@@ -470,53 +572,94 @@ class GaudiTrainerMixin(_Trainer):
             return stock([for_counting(one, shifts) for one in batches] if is_known else batches)
 
         count = functools.partial(self.__ranks.count_labels, count=of_predicted)
-        if not self.__ranks.step_is_even:
-            return count(batch_samples)
-        return self.__steps.count_labels(batch_samples, count)
+        return self.__steps.count_labels(samples, count) if is_even else count(samples)
 
     # A training step
 
-    def training_step(self, model: Any, inputs: Any, num_items_in_batch: Any = None) -> Any:
-        step, updates = super().training_step, self.accelerator.sync_gradients
-        accumulation = getattr(self, "current_gradient_accumulation_steps", 1)
-        ranks, fast_ddp = self.__ranks, self.__flags.distribution_strategy == "fast_ddp"
+    @outermost("training_step")
+    def __micro_batch(self, step: _Call, model: Any, inputs: Any, *rest: Any, **named: Any) -> Any:
+        """What any step needs on the card."""
+        updates, flags = self.accelerator.sync_gradients, self.__flags
         if not self.__is_sharded:  # A callback may have unfrozen some.
             weights.widen_trainable(self.model, self.gaudi_plan, [self.optimizer])
         if self.__has_router_loss:
             routers.keep_gradient(self.model, self.gaudi_plan.uses_fp8)
-        if self.__flags.use_regional_compilation:
+        if flags.use_regional_compilation:
             walks.start_training(self.model)  # The step tells only the compiled copy.
-        masks, looks = self.__steps.masks, compiling.is_on(self.gaudi_plan)
-        takes_count, place = self.model_accepts_loss_kwargs, self.__steps.micro_batch
+        self.__took_stock_step, whole = False, copy.copy(inputs)  # A step may pop the labels.
         with (
-            swapped(masks, "looks", self.__padding_is_unseen) if looks else nullcontext(),
-            self.__records_kept_apart(model, inputs) as inputs,
-            self.__count_taken(),
-            self.__steps.training(
-                self.model, model, inputs, self.state.global_step, updates
-            ) as batch,
+            self.__steps.training(self.model, self.state.global_step, updates),
+            self.__ranks.one_all_reduce(model, flags.distribution_strategy == "fast_ddp", updates),
+            self.__neftune.measuring(model),
         ):
-            kind, whole = self.__loss(model), copy.copy(batch)  # A step may pop the labels.
-            share = ranks.rows.batch_share(accumulation, updates)
+            loss = step(model, inputs, *rest, **named)
+            if not self.__took_stock_step:
+                self.__note_own_step()
+                loss = self.__after_micro_batch(loss, whole, updates)
+        if updates:
+            self.__own_count = None
+        return loss
+
+    def __note_own_step(self) -> None:
+        """It may do anything with its loss, so it gets the stock Trainer's batches from now on."""
+        if not self.__ranks.has_own_step:
+            self.__ranks.note_own_step()
+            self.__revise_chunked_loss()
+            self.__planner.report(self.__steps.masks.unused_by_own_step())
+
+    @innermost("training_step")
+    def __stock_step(self, model: Any, inputs: Any, num_items_in_batch: Any = None) -> Any:
+        """Makes the stock step's loss this micro-batch's share of the whole step's."""
+        self.__took_stock_step = True
+        ranks, steps, updates = self.__ranks, self.__steps, self.accelerator.sync_gradients
+        accumulation = getattr(self, "current_gradient_accumulation_steps", 1)
+        kind, count, seen = self.__loss(model), num_items_in_batch, {}
+        takes_count = kind.takes_count
+        if self.__needs_own_count:
+            kind, seen = replace(kind, takes_count=True), {"model_accepts_loss_kwargs": True}
+            count = count if self.__own_count is None else self.__own_count
+        looks = compiling.is_on(self.gaudi_plan) and self.__padding_is_unseen
+        with (
+            self.__records_kept_apart(model, inputs) as inputs,
+            steps.masked(self.model, model, inputs, looks=looks) as batch,
+        ):
+            whole, share = copy.copy(batch), ranks.rows.batch_share(accumulation, updates)
             with (
-                ranks.one_all_reduce(model, fast_ddp, updates),
                 ranks.scaling(
-                    kind, batch, num_items_in_batch, accumulation, updates, place
+                    kind, batch, count, accumulation, updates, steps.micro_batch
                 ) as scaling,
                 self.__loss_shared(kind, batch, takes_count, share),
-                self.__mean_loss_divided(scaling),
-                self.__steps.loss_alone(kind.reads_no_logits),
-                self.__neftune.measuring(model),
+                steps.loss_alone(model, kind.reads_no_logits),
                 walks.QuickTrain(model),
                 ranks.sequences.sliced(model, batch) as local,
             ):
+                if scaling.divisor is not None:  # The stock step divides a mean loss by this.
+                    seen |= {"current_gradient_accumulation_steps": scaling.divisor}
+                    seen |= {"loss_is_scaled_for_ga": False}
+                step = functools.partial(_Stock.training_step, viewed(self, **seen), model)
                 if self.__ddp_is_new:
                     self.__ddp_is_new = False
-                    loading.warm_up_ddp(model, lambda: step(model, copy.copy(local), scaling.count))
-                loss = scaling.result(step(model, local, scaling.count))
-            loss = zero_if_unlabelled(loss, whole, self.__form.shifts)
-            self.__metrics.count(inputs, self.model, self.processing_class, self.state)
-        return loss
+                    loading.warm_up_ddp(model, lambda: step(copy.copy(local), scaling.count))
+                loss = scaling.result(step(local, scaling.count))
+            return self.__after_micro_batch(loss, whole, updates, inputs)
+
+    def __after_micro_batch(self, loss: Any, batch: Any, updates: bool, given: Any = None) -> Any:
+        is_repeat = updates and self.__ranks.rows.is_idle
+        counted = batch if given is None else given
+        self.__metrics.count(counted, self.model, self.processing_class, self.state, is_repeat)
+        return zero_if_unlabelled(loss, batch, self.__form.shifts)
+
+    @innermost("compute_loss")
+    def __stock_loss(
+        self, model: Any, inputs: Any, return_outputs: bool = False, num_items_in_batch: Any = None
+    ) -> Any:
+        seen: dict[str, Any] = {}
+        if self.__share.brings_count:
+            seen["model_accepts_loss_kwargs"] = True
+        if self.__ranks.skips_factor:
+            seen["args"] = viewed(self.args, average_tokens_across_devices=False)
+        view = viewed(self, **seen)
+        return _Stock.compute_loss(view, model, inputs, return_outputs, num_items_in_batch)
 
     def __records_kept_apart(self, wrapped: Any, batch: Any) -> Any:
         # Each way to split rows has its own way to part records.
@@ -547,14 +690,14 @@ class GaudiTrainerMixin(_Trainer):
     def __step_is_cut(self) -> bool:
         return bool(self.args.gradient_accumulation_steps * self.args.world_size > 1)
 
-    def __count_taken(self) -> Any:
-        """The stock loss then counts labels for any model. `LossShare` applies the count."""
-        if not self.model_accepts_loss_kwargs and self.__step_is_cut:
-            loss = self.__loss(self.model)
-            uses_count = loss.is_stock or (loss.scales_for_ranks and has_declared_loss(self))
-            if uses_count and loss.is_rescaled:
-                return swapped(self, "model_accepts_loss_kwargs", True)
-        return nullcontext()
+    @property
+    def __needs_own_count(self) -> bool:
+        """Whether we count the labels for a model that takes no count. `LossShare` applies it."""
+        if self.model_accepts_loss_kwargs or not self.__step_is_cut or self.__ranks.has_own_step:
+            return False
+        loss = self.__loss(self.model)
+        uses_count = loss.is_stock or (loss.scales_for_ranks and has_declared_loss(self))
+        return uses_count and loss.is_rescaled
 
     def __loss_shared(self, loss: Loss, batch: Any, takes_count: bool, share: float) -> Any:
         is_needed = self.__step_is_cut or isinstance(self.label_smoother, Smoother)
@@ -568,7 +711,10 @@ class GaudiTrainerMixin(_Trainer):
         own = getattr(self, "router_aux_loss_coef", None)
         coefficients = routers.coefficients(self.model) if own is None else {"aux_loss": own}
         with ExitStack() as stack:
-            stack.enter_context(self.__share.micro_batch(batch, coefficients, share / ranks))
+            brings_count = loss.takes_count and not takes_count
+            stack.enter_context(
+                self.__share.micro_batch(batch, coefficients, share / ranks, brings_count)
+            )
             if self.__step_is_cut and not loss.is_split and loss.declared_sum is not False:
                 stack.enter_context(
                     self.__share.taken_by(
@@ -594,7 +740,7 @@ class GaudiTrainerMixin(_Trainer):
             self.model,
             wrapped,
             compute,
-            is_stock=getattr(self.compute_loss, "__func__", None) is Trainer.compute_loss,
+            is_stock=getattr(self.compute_loss, "__func__", None) is Innermost.compute_loss,
             scales_for_ranks=self.gaudi_traits.scales_loss_for_ranks,
             takes_count=bool(self.model_accepts_loss_kwargs),
             has_function=self.compute_loss_func is not None,
@@ -603,25 +749,26 @@ class GaudiTrainerMixin(_Trainer):
             is_split=self.__ranks.splits_rows,
         )
 
-    def __mean_loss_divided(self, scaling: Scaling) -> ExitStack:
-        """The stock step divides a mean loss by the accumulation steps, whoever computed it."""
-        stack = ExitStack()
-        if scaling.divisor is not None:
-            name = "current_gradient_accumulation_steps"
-            stack.enter_context(swapped(self, name, scaling.divisor))
-            stack.enter_context(swapped(self, "loss_is_scaled_for_ga", False))
-        return stack
+    @outermost("create_optimizer")
+    def __any_optimizer(self, create: _Call, *positional: Any, **keywords: Any) -> Any:
+        if self.gaudi_plan.mode == "lazy" and self.optimizer is not None:
+            moves.follow_moves(self.optimizer)  # The user's own may be older than the move.
+        made = create(*positional, **keywords)
+        is_first = self.gaudi_plan.fused_adam and not self.__steps.has_stepped
+        if is_first and not self.__optimizing.is_fused(self.optimizer):
+            self.__planner.own_optimizer = True
+            self.gaudi_plan = self.__planner.plan(self.args, self.gaudi_config, self.gaudi_plan)
+        return made
 
-    def create_optimizer(self, *positional: Any, **keywords: Any) -> torch.optim.Optimizer:
-        self.__restore_ties()
+    @innermost("create_optimizer")
+    def __stock_optimizer(self, *positional: Any, **keywords: Any) -> Any:
         if self.optimizer is not None:
-            return super().create_optimizer(*positional, **keywords)
+            return _Stock.create_optimizer(self, *positional, **keywords)
         given = self.optimizer_cls_and_kwargs
         fused = given is None and self.gaudi_plan.fused_adam
         chosen = self.__optimizing.class_and_keywords(self.args) if fused else given
-        # Only for this call: a later trial of a search has other values.
-        with swapped(self, "optimizer_cls_and_kwargs", chosen):
-            made = super().create_optimizer(*positional, **keywords)
+        view = viewed(self, optimizer_cls_and_kwargs=chosen)
+        made = _Stock.create_optimizer(view, *positional, **keywords)
         resume = self.__checkpoints.resume
         self.__optimizing.regroup(made, self.model, resume.parameter_groups())
         if fused:
@@ -639,15 +786,20 @@ class GaudiTrainerMixin(_Trainer):
     def _get_grad_norm(self, model: Any, grad_norm: Any = None) -> Any:
         return self.__guard.note_norm(super()._get_grad_norm(model, grad_norm))  # type: ignore[no-untyped-call]
 
-    def _get_learning_rate(self) -> float:
-        return self.__guard.note_rate(super()._get_learning_rate())
-
     # After a step
 
-    def _maybe_log_save_evaluate(
-        self, tr_loss: Any, grad_norm: Any, model: Any, trial: Any, *rest: Any, **keywords: Any
-    ) -> None:
-        guard, stock = self.__guard, super()._maybe_log_save_evaluate
+    @outermost("_maybe_log_save_evaluate")
+    def __after_step(
+        self,
+        stock: _Call,
+        tr_loss: Any,
+        grad_norm: Any,
+        model: Any,
+        trial: Any,
+        *rest: Any,
+        **keywords: Any,
+    ) -> Any:
+        guard = self.__guard
         if not guard.is_on:
             return stock(tr_loss, grad_norm, model, trial, *rest, **keywords)
         if guard.ends_step():
@@ -675,16 +827,23 @@ class GaudiTrainerMixin(_Trainer):
         scales = self.accelerator.mixed_precision == "fp16"
         return bool(scales and getattr(self.optimizer, "step_was_skipped", False))
 
-    def log(self, logs: dict[str, float], start_time: float | None = None) -> None:
+    @outermost("log")
+    def __log(self, log: _Call, logs: dict[str, float], *rest: Any, **named: Any) -> Any:
         """Keys added here, unlike in a callback, reach the history and the returned metrics."""
-        if start_time:
+        if any(rest[:1]) or named.get("start_time"):
             self.__guard.note_log(logs)
         is_summary, self.__summary_is_next = self.__summary_is_next, False
-        if is_summary and "train_loss" in logs and self.__checkpoints.resume.checkpoint:
-            steps = self.state.global_step - self.__checkpoints.progress.first_step
+        progress = self.__checkpoints.progress
+        if (
+            is_summary
+            and "train_loss" in logs
+            and progress
+            and self.__checkpoints.resume.checkpoint
+        ):
+            steps = self.state.global_step - progress.first_step
             logs["train_loss"] = self._total_loss_scalar / max(steps, 1)  # Over the whole run.
         self.__metrics.add_to(logs, self.state, is_summary)
-        super().log(logs, start_time)
+        return log(logs, *rest, **named)
 
     def floating_point_ops(self, inputs: Any) -> int:
         stock = super().floating_point_ops
@@ -697,15 +856,17 @@ class GaudiTrainerMixin(_Trainer):
     def __loss_sums(self) -> LossSums:
         return LossSums(self._tr_loss, self._total_loss_scalar, self._globalstep_last_logged)
 
-    def __set_loss_sums(self, sums: LossSums) -> None:
-        self._tr_loss, self._total_loss_scalar, self._globalstep_last_logged = sums
+    def __load_logs(self, logs: Logs) -> None:
+        self._tr_loss = self._tr_loss + logs.unlogged_loss
+        self._total_loss_scalar, self._globalstep_last_logged = logs.logged_loss, logs.logged_step
+        self.__guard.load_logs(logs)
 
     # Evaluation
 
     def _evaluate(self, *positional: Any, **keywords: Any) -> dict[str, float]:
         """Every rank comes here, whatever a subclass makes of `evaluate`."""
         self.__guard.check_log()
-        overridden = "evaluate" in set.union(*overridden_names(self, GaudiTrainerMixin))
+        overridden = "evaluate" in set.union(*self.__overridden())
         with self.__own_writes("on_evaluate", overridden):
             return super()._evaluate(*positional, **keywords)
 
@@ -731,8 +892,9 @@ class GaudiTrainerMixin(_Trainer):
             self.add_callback(search.ReportToSweep)
         if not self.is_in_train:
             self.__match_twins()
-        self.__checkpoints.before_evaluation(dataloader, prefix, self.state)
         self.__ranks.adapt_to(self.__loss(self.model))
+        self.__fit_own_loader(dataloader, training=False)
+        self.__checkpoints.before_evaluation(dataloader, prefix, self.state)
         gather = self.__ranks.gather_function(self.gather_function, self.__generates)
         with ExitStack() as stack:
             if self.gaudi_plan.device == "hpu":
@@ -751,6 +913,16 @@ class GaudiTrainerMixin(_Trainer):
             losses.mend(output.metrics, f"{prefix}_loss")
         return output
 
+    @outermost("prediction_step")
+    def __evaluated_batch(self, step: _Call, model: Any, *rest: Any, **named: Any) -> Any:
+        """What any evaluation needs on the card."""
+        generates = self.__generates
+        with self.__steps.evaluating(self.model, generates), ExitStack() as stack:
+            if generates and self.gaudi_plan.trained_weights == "fp32":
+                # generate() calls the encoder itself, whose frozen weights may have 16 bits.
+                stack.enter_context(self.accelerator.autocast())
+            return step(model, *rest, **named)
+
     def prediction_step(
         self, model: Any, inputs: Any, prediction_loss_only: bool, *positional: Any, **keywords: Any
     ) -> Any:
@@ -763,25 +935,27 @@ class GaudiTrainerMixin(_Trainer):
         loss = self.__loss(model)
 
         def step(batch: Any, loss_only: bool) -> Any:
-            with (
-                self.__loss_shared(loss, batch, loss.takes_count, 1.0),
-                self.__steps.loss_alone(loss_only and loss.reads_no_logits),
-            ):
+            with self.__loss_shared(loss, batch, loss.takes_count, 1.0):
                 return stock(model, batch, loss_only, *positional, **keywords)
 
-        with ExitStack() as stack:
-            if not generates:
-                inputs = stack.enter_context(self.__records_kept_apart(model, inputs))
-            if generates and self.gaudi_plan.trained_weights == "fp32":
-                # generate() calls the encoder itself, whose frozen weights may have 16 bits.
-                stack.enter_context(self.accelerator.autocast())
-            batch = stack.enter_context(
-                self.__steps.evaluating(self.model, model, inputs, generates)
-            )
+        with (
+            nullcontext(inputs)
+            if generates
+            else self.__records_kept_apart(model, inputs) as inputs,
+            self.__steps.masked(self.model, model, inputs, adds_mask=not generates) as batch,
+        ):
             whole = copy.copy(batch)  # A step may pop the labels.
-            results = self.__ranks.evaluate(step, loss, batch, prediction_loss_only, generates)
+            results = self.__ranks.evaluate(step, loss, batch, prediction_loss_only)
             self.__evaluation_losses.note(results[0], whole, self.__form.shifts)
             return results
+
+    @innermost("prediction_step")
+    def __stock_prediction(
+        self, model: Any, inputs: Any, prediction_loss_only: bool, *rest: Any, **named: Any
+    ) -> Any:
+        is_alone = prediction_loss_only and self.__loss(model).reads_no_logits
+        with self.__steps.loss_alone(model, is_alone):
+            return _Stock.prediction_step(self, model, inputs, prediction_loss_only, *rest, **named)
 
     # Saving
 
@@ -792,59 +966,44 @@ class GaudiTrainerMixin(_Trainer):
             return
         if trial is not None and self.hp_name and self.hp_search_backend == HPSearchBackend.OPTUNA:
             self.hp_space(trial)  # The folder may be named after its values.
-        folder, outermost = Path(self._get_output_dir(trial)), self._save_checkpoint
-
-        def save(model: Any, trial: Any, *positional: Any, **keywords: Any) -> None:
-            with self.__open_save(trial):  # Before a subclass's part of it.
-                outermost(model, trial, *positional, **keywords)
-
-        with (
-            self.__checkpoints.claimed(folder, *overridden_names(self, GaudiTrainerMixin)),
-            swapped(self, "_save_checkpoint", save),
-        ):
-            yield
-
-    @contextmanager
-    def __open_save(self, trial: Any) -> Iterator[None]:
-        with self.__checkpoints.one_save() as until_its_end:
-            until_its_end.enter_context(self.__output_folder_claimed(trial))
-            callbacks, push = self.callback_handler.callbacks, self._push_from_checkpoint
-            until_its_end.enter_context(self.__checkpoints.save(self.state, callbacks, push))
+        with self.__checkpoints.claimed(Path(self._get_output_dir(trial)), *self.__overridden()):
             yield
 
     def __own_writes(self, event: str, overridden: bool = False) -> Any:
         callbacks = self.callback_handler.callbacks
         return self.__checkpoints.own_writes(self.state, callbacks, event, overridden)
 
-    def _save_checkpoint(self, model: torch.nn.Module, trial: Any) -> None:
-        self.__guard.before_save(model, self.control, self.__overflowed())
-        outermost = self.save_model
+    @outermost("_save_checkpoint")
+    def __whole_save(self, save: _Call, model: Any, trial: Any, *rest: Any, **named: Any) -> Any:
+        """What a subclass writes before or after the Trainer's part belongs to the checkpoint."""
+        checkpoints, callbacks = self.__checkpoints, self.callback_handler.callbacks
+        with checkpoints.one_save() as one:
+            one.end.enter_context(self.__output_folder_claimed(trial))
+            push = self._push_from_checkpoint
+            one.end.enter_context(checkpoints.saving(one, self.state, callbacks, push))
+            return save(model, trial, *rest, **named)
 
-        def save_model(*positional: Any, **keywords: Any) -> None:
-            """The parent rotates before a save is whole, and stores the limit with the model."""
-            outermost(*positional, **keywords)
-            self.args.save_total_limit = None
+    def _save_checkpoint(self, model: Any, trial: Any, *rest: Any, **named: Any) -> None:
+        logs = self.__guard.before_save(model, self.control, self.__overflowed())
+        with self.__checkpoints.writing(self.state, self.control, self.__setup(), logs):
+            super()._save_checkpoint(model, trial, *rest, **named)
 
-        with (
-            self.__open_save(trial),
-            self.__checkpoints.writing(self.state, self.control, self.__run_settings()),
-            swapped(self.args, "save_total_limit", self.args.save_total_limit),
-            swapped(self, "save_model", save_model),
-        ):
-            super()._save_checkpoint(model, trial)
-
-    def _get_output_dir(self, trial: Any) -> str:
-        return self.__checkpoints.staging_folder or super()._get_output_dir(trial)
+    @innermost("_save_checkpoint")
+    def __stock_save(self, *positional: Any, **keywords: Any) -> None:
+        """It would rotate before the save is whole, and name a staged folder as the best."""
+        seen = {}
+        if place := self.__checkpoints.writing_to:
+            seen["_get_output_dir"] = lambda trial: str(place.parent)
+            seen["args"] = viewed(self.args, save_total_limit=None)
+            seen["state"] = viewed(self.state, best_global_step=None)
+        _Stock._save_checkpoint(viewed(self, **seen), *positional, **keywords)
 
     def save_model(self, output_dir: str | None = None, _internal_call: bool = False) -> None:
         args, target = self.args, Path(str(output_dir or self.args.output_dir))
+        engines.forget_secrets(self.deepspeed)
         in_place = not args.should_save or engines.saves_zero_shards(self.deepspeed)
         with ExitStack() as stack:
             folder = stack.enter_context(self.__checkpoints.saving_model(target, in_place))
-            # FSDP 1 lies within the compiled wrapper, where the other engines lie around it.
-            is_fsdp1 = self.is_fsdp_enabled and not self.accelerator.is_fsdp2
-            is_within = is_fsdp1 and "_orig_mod" in dict(self.model.named_children())
-            stack.enter_context(self.__uncompiled(even_if_sharded=is_within))
             stack.enter_context(any_generation_config_saved(stock_model(self.model)))
             if args.should_save and not self.__planner.config_left_on_hub:
                 self.gaudi_config.save_pretrained(str(folder))
@@ -852,69 +1011,89 @@ class GaudiTrainerMixin(_Trainer):
             if self.__checkpoints.saves_for_its_node and (inner := stock_model(self.model)):
                 stack.enter_context(swapped(inner, "should_save_on_this_rank", bool))
             super().save_model(str(folder), _internal_call=True)
-        if args.push_to_hub and not (_internal_call or self.__checkpoints.is_writing):
+        if args.push_to_hub and not (_internal_call or self.__checkpoints.writing_to):
             self.push_to_hub(commit_message="Model save", revision=args.hub_revision)
 
-    def __uncompiled(self, even_if_sharded: bool = False) -> Any:
-        """The parent saves a compiled model's weights under names that `from_pretrained` drops."""
-        stays = self.__is_sharded and not even_if_sharded
-        plain = self.model if stays else getattr(self.model, "_orig_mod", self.model)
-        return swapped(self, "model", plain)
+    @innermost("save_model")
+    def __stock_save_model(self, *positional: Any, **keywords: Any) -> None:
+        _Stock.save_model(self.__uncompiled(saves=True), *positional, **keywords)
+
+    @innermost("_save")
+    def __stock_save_files(self, *positional: Any, **keywords: Any) -> None:
+        _Stock._save(self.__uncompiled(saves=True), *positional, **keywords)
+
+    def __uncompiled(self, saves: bool = False) -> Any:
+        """The Trainer gives a compiled model's weights names that `from_pretrained` drops."""
+        model = self.model
+        # FSDP 1 lies within the compiled wrapper, where the other engines lie around it.
+        is_fsdp1 = self.is_fsdp_enabled and not self.accelerator.is_fsdp2
+        is_within = saves and is_fsdp1 and "_orig_mod" in dict(model.named_children())
+        if self.__is_sharded and not is_within:
+            return self
+        return viewed(self, model=getattr(model, "_orig_mod", model))
 
     def push_to_hub(self, *positional: Any, **keywords: Any) -> Any:
-        with private_files_left_out():
+        with private_files_left_out(self.gaudi_traits.unpublished_files):
             return super().push_to_hub(*positional, **keywords)
 
     def _push_from_checkpoint(self, checkpoint_folder: str) -> None:
-        if not self.__checkpoints.is_writing:  # We push it once it is whole.
-            with private_files_left_out():
+        if not self.__checkpoints.writing_to:  # We push it once it is whole.
+            with private_files_left_out(self.gaudi_traits.unpublished_files):
                 super()._push_from_checkpoint(checkpoint_folder)
 
     # Loading
 
-    @contextmanager
-    def __loading_from(self, checkpoint: str | None) -> Iterator[None]:
-        self.__loading = checkpoint
-        with self.__uncompiled(), loading.compiled_names_accepted(self.model):
-            yield
-
-    def _load_from_checkpoint(self, resume_from_checkpoint: str, *model: Any, **named: Any) -> None:
-        with self.__loading_from(resume_from_checkpoint):
-            super()._load_from_checkpoint(resume_from_checkpoint, *model, **named)
+    def _load_from_checkpoint(self, *positional: Any, **keywords: Any) -> None:
+        super()._load_from_checkpoint(*positional, **keywords)
         self.__ddp_is_new = self.args.world_size > 2 and self.__flags.distribution_strategy == "ddp"
 
-    def _load_best_model(self) -> None:
-        with self.__loading_from(self.state.best_model_checkpoint):
-            super()._load_best_model()
+    @innermost("_load_from_checkpoint")
+    def __stock_load(self, resume_from_checkpoint: str, *model: Any, **named: Any) -> None:
+        with self.__loading(resume_from_checkpoint) as view:
+            _Stock._load_from_checkpoint(view, resume_from_checkpoint, *model, **named)
 
-    def _issue_warnings_after_load(self, load_result: Any) -> None:
-        missing, unexpected = load_result
-        renamed = missing and unexpected and self.__loading
-        if not (renamed and loading.load_renamed_weights(self.model, renamed, missing)):
-            super()._issue_warnings_after_load(load_result)
+    @innermost("_load_best_model")
+    def __stock_load_best(self) -> None:
+        with self.__loading(str(self.state.best_model_checkpoint)) as view:
+            _Stock._load_best_model(view)
+
+    @contextmanager
+    def __loading(self, checkpoint: str) -> Iterator[Any]:
+        """Yields a view in which weights load under any of the names that they are saved by."""
+        view = self.__uncompiled()
+
+        def load_the_rest(result: Any) -> None:
+            missing, unexpected = result
+            is_renamed = missing and unexpected
+            if not (is_renamed and loading.load_renamed_weights(view.model, checkpoint, missing)):
+                self._issue_warnings_after_load(result)
+
+        with loading.compiled_names_accepted(view.model):
+            yield viewed(view, _issue_warnings_after_load=load_the_rest)
 
     def _load_optimizer_and_scheduler(self, checkpoint: str | None) -> None:
         optimizers = [self.optimizer] if self.accelerator.is_fsdp2 else []
         with loading.stateless_optimizers_loadable(optimizers):
             super()._load_optimizer_and_scheduler(checkpoint)
 
-    def _load_rng_state(self, checkpoint: str | None) -> None:
-        if not self.__checkpoints.resume.record:  # This is too late for data that draws numbers.
-            super()._load_rng_state(checkpoint)
+    @outermost("_load_rng_state")
+    def __load_rng_state(self, load: _Call, *positional: Any, **keywords: Any) -> None:
+        progress = self.__checkpoints.progress
+        if progress is None or progress.loads_rng_state:
+            load(*positional, **keywords)
 
     # Searching
 
-    def _hp_search_setup(self, trial: Any) -> None:
+    @innermost("_hp_search_setup")
+    def __stock_trial_setup(self, trial: Any) -> None:
         if self.hp_search_backend != HPSearchBackend.OPTUNA or trial is None:
-            return super()._hp_search_setup(trial)
-        self.__restore_ties()  # The parent makes a new accelerator, which reads them anew.
+            _Stock._hp_search_setup(self, trial)
+            return
         space: Any = self.hp_space
         values = search.apply_sampled(space(trial), self.args)
-        with swapped(self, "hp_space", lambda _: values):
-            super()._hp_search_setup(trial)
+        _Stock._hp_search_setup(viewed(self, hp_space=lambda _: values), trial)
         # `optim` may be new.
         self.gaudi_plan = self.__planner.plan(self.args, self.gaudi_config, self.gaudi_plan)
-        return None
 
     def _report_to_hp_search(self, trial: Any, step: int, metrics: dict[str, float]) -> None:
         report = functools.partial(super()._report_to_hp_search, trial, step, metrics)

@@ -3,8 +3,6 @@
 from dataclasses import dataclass
 from typing import Any
 
-from transformers.trainer import Trainer
-
 from optimum_gaudi_ext.planning.messages import GaudiError
 from optimum_gaudi_ext.training.arguments import GaudiTrainingArguments
 
@@ -27,6 +25,8 @@ class TrainerTraits:
     fills_batches: bool = False
     # Base classes whose overrides of the saving methods write nothing into a checkpoint.
     stock_saving: tuple[type, ...] = ()
+    # Files of the output folder that a push to the Hub leaves out of the model.
+    unpublished_files: tuple[str, ...] = ()
 
     def __post_init__(self) -> None:
         if isinstance(self.extra_models, str):
@@ -37,15 +37,3 @@ def has_declared_loss(trainer: Any) -> bool:
     """Whether its `compute_loss` is that of the class that set its traits, and no subclass's."""
     declaring: Any = next(one for one in type(trainer).__mro__ if "gaudi_traits" in vars(one))
     return getattr(trainer.compute_loss, "__func__", None) is declaring.compute_loss
-
-
-def overridden_names(trainer: Any, mixin: type) -> tuple[set[str], set[str]]:
-    """What the user's classes define: those that run around `mixin`, and those that run within."""
-    known = {mixin, Trainer, object, *trainer.gaudi_traits.stock_saving}
-    classes = type(trainer).__mro__
-    middle = classes.index(mixin)
-    outer, inner = (
-        {name for one in part if one not in known for name in vars(one)}
-        for part in (classes[:middle], classes[middle:])
-    )
-    return outer | vars(trainer).keys(), inner

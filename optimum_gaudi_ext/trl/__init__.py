@@ -8,6 +8,7 @@ from optimum_gaudi_ext.training.arguments import GaudiArgumentsMixin
 from optimum_gaudi_ext.training.flags.fields import flag
 from optimum_gaudi_ext.training.trainer import GaudiTrainerMixin
 from optimum_gaudi_ext.training.traits import TrainerTraits
+from optimum_gaudi_ext.trl import upstream
 from optimum_gaudi_ext.trl.losses import StaticDPOLoss, StaticKTOLoss, StaticSFTLoss
 from optimum_gaudi_ext.trl.online import OnlineTrainer
 from optimum_gaudi_ext.trl.packing import unpack_if_wrong
@@ -106,6 +107,7 @@ class GaudiRLOOConfig(_TrlArguments, RLOOConfig):
 class GaudiSFTTrainer(GaudiTrainerMixin, StaticSFTLoss, SFTTrainer):
     """`trl.SFTTrainer`, with what `GaudiTrainer` adds."""
 
+    _gaudi_upstream = upstream.SFT
     gaudi_traits = TrainerTraits(
         GaudiSFTConfig, scales_loss_for_ranks=True, stock_saving=(SFTTrainer,)
     )
@@ -118,12 +120,14 @@ class GaudiSFTTrainer(GaudiTrainerMixin, StaticSFTLoss, SFTTrainer):
 class GaudiDPOTrainer(GaudiTrainerMixin, StaticDPOLoss, DPOTrainer):
     """`trl.DPOTrainer`, with what `GaudiTrainer` adds."""
 
+    _gaudi_upstream = upstream.DPO
     gaudi_traits = TrainerTraits(GaudiDPOConfig, stock_saving=(DPOTrainer,))
 
 
 class GaudiKTOTrainer(GaudiTrainerMixin, StaticKTOLoss, KTOTrainer):
     """`trl.KTOTrainer`, with what `GaudiTrainer` adds."""
 
+    _gaudi_upstream = upstream.KTO
     gaudi_traits = TrainerTraits(GaudiKTOConfig, stock_saving=(KTOTrainer,))
 
 
@@ -136,6 +140,7 @@ class GaudiRewardTrainer(GaudiTrainerMixin, RewardTrainer):
 class GaudiGRPOTrainer(GaudiTrainerMixin, OnlineTrainer, GRPOTrainer):
     """`trl.GRPOTrainer`, with what `GaudiTrainer` adds."""
 
+    _gaudi_upstream = upstream.GRPO
     gaudi_traits = TrainerTraits(
         GaudiGRPOConfig,
         extra_models=("ref_model", "reward_funcs"),
@@ -147,6 +152,7 @@ class GaudiGRPOTrainer(GaudiTrainerMixin, OnlineTrainer, GRPOTrainer):
 class GaudiRLOOTrainer(GaudiTrainerMixin, OnlineTrainer, RLOOTrainer):
     """`trl.RLOOTrainer`, with what `GaudiTrainer` adds."""
 
+    _gaudi_upstream = upstream.RLOO
     _rewards_need_log_probs = True  # Its KL penalty is a part of the reward.
     gaudi_traits = TrainerTraits(
         GaudiRLOOConfig,

@@ -8,15 +8,11 @@ from optimum_gaudi_ext.parallel.cpu_group import CpuGroup
 
 
 class _Accelerator:
-    def __init__(self, accelerator: Any) -> None:
-        self.real = real_accelerator(accelerator)
+    def __init__(self, real: Any) -> None:
+        self.real = real
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self.real, name)
-
-
-def real_accelerator(accelerator: Any) -> Any:
-    return accelerator.real if isinstance(accelerator, _Accelerator) else accelerator
 
 
 class OnTheHost(_Accelerator):

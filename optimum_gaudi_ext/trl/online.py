@@ -2,13 +2,15 @@
 
 import copy
 import sys
-from collections import defaultdict
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import torch
 
 from optimum_gaudi_ext.modeling.introspection import stock_model
 from optimum_gaudi_ext.runtime.attributes import swapped
+from optimum_gaudi_ext.training.overriding import defined_by, viewed
 from optimum_gaudi_ext.trl import host
 from optimum_gaudi_ext.trl.compiled import Compiled
 
@@ -25,15 +27,32 @@ class OnlineTrainer(Compiled):
     """
 
     _rewards_need_log_probs = False
-    __pending: tuple[tuple[list[tuple[str, str]], torch.Tensor], ...] = ()
+    __stand_in: Any = None
+
+    @property
+    def accelerator(self) -> Any:
+        """TRL's code takes its device, and the way to gather, from here."""
+        return self.__stand_in or vars(self).get("accelerator")
+
+    @accelerator.setter
+    def accelerator(self, accelerator: Any) -> None:
+        vars(self)["accelerator"] = accelerator
+
+    @contextmanager
+    def __standing_in(self, kind: type | None) -> Iterator[Any]:
+        before, self.__stand_in = self.__stand_in, kind and kind(vars(self)["accelerator"])
+        try:
+            yield self.__stand_in
+        finally:
+            self.__stand_in = before
 
     def _prepare_inputs(self: Any, batch: Any) -> Any:
         stock = super()._prepare_inputs  # type: ignore[misc]
         if not self.__runs_trls_own():
             return stock(batch)
-        on_host, module = host.OnTheHost(self.accelerator), self.__trls_module
+        module = self.__trls_module
         with (
-            swapped(self, "accelerator", on_host),
+            self.__standing_in(host.OnTheHost) as on_host,
             swapped(module, "gather", on_host.gather),
             swapped(module, "gather_object", on_host.gather_object),
         ):
@@ -46,7 +65,7 @@ class OnlineTrainer(Compiled):
         stock, device = super()._get_per_token_logps_and_entropies, self.args.device  # type: ignore[misc]
         if not isinstance(self.accelerator, host.OnTheHost):
             return stock(model, *positional, **keywords)
-        with self.__on_the_card():
+        with self.__standing_in(None):
             given = _moved(dict(enumerate(positional)), device).values()
             scores, *rest = stock(self._for_scoring(model), *given, **_moved(keywords, device))
         return scores.cpu() if self._rewards_need_log_probs else scores, *rest
@@ -56,34 +75,25 @@ class OnlineTrainer(Compiled):
         decides = getattr(self, "use_adaptive_entropy", False)  # By a value that it has read.
         if decides or not self.__runs_trls_own():
             return stock(model, inputs)
-        found: dict[str, dict[str, list[Any]]] = {mode: defaultdict(list) for mode in self._metrics}
         with (
-            swapped(self, "accelerator", host.ForMetrics(self.accelerator)),
-            swapped(self, "_metrics", found),
+            self.__standing_in(host.ForMetrics),
             swapped(self.__trls_module, "nanmin", host.nanmin),
             swapped(self.__trls_module, "nanmax", host.nanmax),
         ):
-            loss = stock(model, inputs)
-        names, values = [], []
-        for mode, name, value in ((m, n, v) for m in found for n in found[m] for v in found[m][n]):
-            if torch.is_tensor(value):
-                names.append((mode, name))
-                values.append(value.float())
-            else:
-                self._metrics[mode][name].append(value)
-        self.__pending += ((names, torch.stack(values)),) if values else ()
-        return loss
+            return stock(model, inputs)
 
     def get_high_entropy_mask(self: Any, *positional: Any, **keywords: Any) -> Any:
-        with self.__on_the_card():
+        with self.__standing_in(None):
             return super().get_high_entropy_mask(*positional, **keywords)  # type: ignore[misc]
 
     def log(self: Any, logs: dict[str, float], start_time: float | None = None) -> None:
-        pending, self.__pending = self.__pending, ()
-        numbers = torch.cat([values for _, values in pending]).tolist() if pending else []
-        names = (name for some, _ in pending for name in some)
-        for (mode, name), number in zip(names, numbers, strict=True):
-            self._metrics[mode][name].append(number)
+        lists = (values for of_mode in self._metrics.values() for values in of_mode.values())
+        unread = [
+            (one, i) for one in lists for i, value in enumerate(one) if torch.is_tensor(value)
+        ]
+        numbers = torch.stack([one[i].float() for one, i in unread]).tolist() if unread else []
+        for (values, index), number in zip(unread, numbers, strict=True):
+            values[index] = number
         super().log(logs, start_time)  # type: ignore[misc]
 
     def __runs_trls_own(self: Any) -> bool:
@@ -94,15 +104,12 @@ class OnlineTrainer(Compiled):
         trls = next(one for one in classes if one.__module__.startswith("trl.trainer."))
         methods = {name for name, one in vars(trls).items() if callable(one)} - _SEE_NO_BATCH
         own = (one for one in classes if not one.__module__.startswith(_KNOWN))
-        return not any(methods & vars(one).keys() for one in (self, *own))
+        return not methods & {*vars(self), *(name for one in own for name in defined_by(one))}
 
     @property
     def __trls_module(self) -> Any:
         names = (one.__module__ for one in type(self).__mro__)
         return sys.modules[next(name for name in names if name.startswith("trl.trainer."))]
-
-    def __on_the_card(self: Any) -> Any:
-        return swapped(self, "accelerator", host.real_accelerator(self.accelerator))
 
     def _generate(self: Any, prompts: Any) -> Any:
         """TRL cuts and measures the completions by masks, and each outcome would be compiled."""
@@ -117,7 +124,7 @@ class OnlineTrainer(Compiled):
         model = stock_model(self.model)
         generate = model.generate
         with (
-            swapped(self, "accelerator", host.OnTheHost(self.accelerator)),
+            self.__standing_in(host.OnTheHost),
             swapped(model, "generate", lambda *given, **named: generate(*given, **named).cpu()),
         ):
             return stock(prompts)
@@ -125,8 +132,9 @@ class OnlineTrainer(Compiled):
     def _calculate_rewards(self: Any, *positional: Any, **keywords: Any) -> Any:
         multiple = self.args.shape_buckets and max(self.pad_to_multiple_of or 0, _LEAST_REWARD_STEP)
         tokenizers = [_padding_to(multiple, one) for one in self.reward_processing_classes]
-        with swapped(self, "reward_processing_classes", tokenizers), self.__on_the_card():
-            rewards = super()._calculate_rewards(*positional, **keywords)  # type: ignore[misc]
+        view = viewed(self, reward_processing_classes=tokenizers)
+        with self.__standing_in(None):
+            rewards = super(OnlineTrainer, view)._calculate_rewards(*positional, **keywords)  # type: ignore[misc]
         return rewards.cpu() if isinstance(self.accelerator, host.OnTheHost) else rewards
 
 

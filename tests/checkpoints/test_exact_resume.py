@@ -181,7 +181,7 @@ def test_a_run_that_ended_within_an_epoch_takes_more_steps():
         ({"ignore_data_skip": True}, "not exact: --ignore_data_skip"),
         (
             {"options": {"train_dataset": tiny.records(20)}, "ignore_data_skip": True},
-            "number of rows was 32 and is 20",
+            "number of records was 32 and is 20",
         ),
         ({"learning_rate": 0.5}, "--learning_rate 0.5 has no effect"),
     ],

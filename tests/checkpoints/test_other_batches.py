@@ -159,15 +159,15 @@ def test_other_rows_after_an_epoch():
 @pytest.mark.parametrize(
     ("before", "flags", "cause"),
     [
-        ({}, {"per_device_train_batch_size": 5}, "12 rows are no whole number of steps of 5"),
-        ({}, {"rows": 10}, "number of rows was 24 and is 10"),
+        ({}, {"per_device_train_batch_size": 5}, "12 records are no whole number of steps of 5"),
+        ({}, {"rows": 10}, "number of records was 24 and is 10"),
         ({}, {"train_sampling_strategy": "sequential"}, "another order"),
-        ({"make": tiny.stock_trainer}, {"rows": 10}, "other rows or batches"),
+        ({"make": tiny.stock_trainer}, {"rows": 10}, "other records or batches"),
     ],
 )
 def test_what_cannot_go_on_is_refused_and_the_way_out_works(before, flags, cause):
     rows_trained(STOP, **before)
-    with pytest.raises(GaudiError, match=f"skip or repeat rows.*{cause}.*--ignore_data_skip"):
+    with pytest.raises(GaudiError, match=f"skip or repeat records.*{cause}.*--ignore_data_skip"):
         rows_trained(resume=True, **flags)
     assert runs.steps_in() == [STOP]
     rest = rows_trained(resume=True, ignore_data_skip=True, **flags)

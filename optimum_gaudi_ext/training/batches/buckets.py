@@ -4,6 +4,7 @@ import itertools
 from typing import Any
 
 import torch
+from torch.utils.data import DataLoader
 
 from optimum_gaudi_ext.modeling.introspection import (
     is_causal_language_model,
@@ -26,35 +27,51 @@ class ShapeBuckets:
         self._fitted: dict[tuple[int, bool], tuple[Any, Any]] = {}
         self._padding_checked = False
 
-    def collator(
-        self, collate: Any, model: Any, limit: int, tokenizer: Any = None, rows: int | None = None
-    ) -> BucketCollator:
-        """It fills a short batch up to `rows`, if the model's loss ignores such filler."""
-        tokenizer = getattr(collate, "tokenizer", tokenizer)
-        full_batch = rows if rows and _loss_ignores_filler(stock_model(model)) else None
-        return BucketCollator(collate, rules_for(model, tokenizer, limit, full_batch))
-
-    def fit(
+    def pad(
         self,
-        collator: BucketCollator,
         loader: Any,
+        model: Any,
+        limit: int,
         *,
-        source: Any,
-        batch_size: int,
         shuffled: bool,
-        checked_model: Any,
+        checks: bool,
+        source: Any = None,
+        tokenizer: Any = None,
+        fills: bool = False,
+        grouped: bool = False,
     ) -> bool:
-        """Returns whether batches are padded. `checked_model` is None where it can't run alone."""
-        key = (id(source), shuffled)
-        if key not in self._fitted:
-            with random_state_kept(collator.collate):
-                batches = sample_batches(loader.dataset, loader.collate_fn, batch_size, shuffled)
+        """Have `loader` pad its batches to at most `limit` lengths. Returns whether it does.
+
+        `source` is the user's data set, of which the loader may hold a copy. If it
+        `fills`, a short batch gets more rows, where the model's loss ignores them. `checks` is
+        false where the model can't run alone.
+        """
+        plain = getattr(loader, "base_dataloader", loader)
+        if not isinstance(plain, DataLoader):
+            return False
+        collate: Any = plain.collate_fn
+        if isinstance(collate, BucketCollator):  # A subclass has taken it from a loader of ours.
+            return True
+        size = plain.batch_size or getattr(plain.batch_sampler, "batch_size", None)
+        rows = size if fills and _loss_ignores_filler(stock_model(model)) else None
+        collator = getattr(collate, "data_collator", collate)  # The Trainer wraps the user's.
+        tokenizer = getattr(collator, "tokenizer", tokenizer)
+        padding = BucketCollator(collate, rules_for(model, tokenizer, limit, rows))
+        source = plain.dataset if source is None else source
+        if (key := (id(source), shuffled)) not in self._fitted:
+            with random_state_kept(collator):
+                # Grouped by length, a batch's records are alike.
+                batches = sample_batches(
+                    plain.dataset, collate, 1 if grouped else size or 1, shuffled
+                )
                 first = list(itertools.islice(batches, CANDIDATES))
-                collator.fit(itertools.chain(first, batches))
-                self._check_padding(checked_model, collator, first)
-            self._fitted[key] = (source, collator.axes)  # `source` is kept, to keep its id.
-        collator.axes = self._fitted[key][1]
-        return bool(collator.axes)
+                padding.fit(itertools.chain(first, batches))
+                self._check_padding(model if checks else None, padding, first)
+            self._fitted[key] = (source, padding.axes)  # `source` is kept, to keep its id.
+        padding.axes = self._fitted[key][1]
+        if padding.axes:
+            plain.collate_fn = padding
+        return bool(padding.axes)
 
     def _check_padding(self, model: Any, collator: BucketCollator, batches: list[Any]) -> None:
         """A causal language model can't see what follows, so it needs no check."""

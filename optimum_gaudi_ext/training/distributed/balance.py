@@ -17,8 +17,9 @@ from optimum_gaudi_ext.modeling.introspection import (
     stock_model,
 )
 from optimum_gaudi_ext.parallel.fast_ddp import average_gradients
+from optimum_gaudi_ext.planning.messages import GaudiError
 from optimum_gaudi_ext.runtime.attributes import swapped
-from optimum_gaudi_ext.training.distributed.context_parallel import ContextParallel
+from optimum_gaudi_ext.training.distributed.context_parallel import ContextParallel, refuse
 from optimum_gaudi_ext.training.distributed.rows import RowSharing
 
 
@@ -88,9 +89,12 @@ class RankBalance:
         self.sequences = ContextParallel(args, accelerator.mixed_precision != "no")
         others = args.parallelism_config or tensor_parallel or args.n_gpu > 1
         self.splits_rows = bool(others or args.context_parallel_size > 1)
-        self._is_alone = args.world_size == 1 and not self.splits_rows
+        self._is_one_card = args.world_size == 1 and not self.splits_rows
+        self._is_one_card &= args.device.type == "hpu"
         self._ignores_count: bool | None = None  # Whether the loss takes the count to no effect.
-        self._counts_per_rank = self._gathers_loss = False
+        self._counts_per_rank = self._gathers_loss = self._has_counted = False
+        self.skips_factor = False  # Whether the stock loss must not be multiplied by the ranks.
+        self.has_own_step = False  # Whether a subclass's `training_step` leaves the stock one out.
         # If not, the ranks have unequal numbers of micro-batches, and can't meet in each of them.
         self.step_is_even = True
 
@@ -101,17 +105,27 @@ class RankBalance:
         """
         declared = loss.scales_for_ranks or loss.declared_sum is not None
         is_known = loss.is_stock or declared or not (loss.takes_count or loss.has_function)
-        self.rows.is_on = self.rows.is_possible and is_known
+        self.rows.is_on = self.rows.is_possible and is_known and not self.has_own_step
+
+    def note_own_step(self) -> None:
+        """After its first micro-batch. Only the stock step applies our weights and slices."""
+        if self._args.context_parallel_size > 1:
+            refuse("a training_step that does not call the stock one")
+        if self.rows.is_idle:
+            raise GaudiError(
+                "This trainer's training_step does not call the stock one, and its first step "
+                "leaves a rank without a record. Pass --dataloader_drop_last, or use fewer ranks."
+            )
+        self.has_own_step, self.rows.is_on = True, False
 
     def count_labels(self, batches: list[Any], count: Callable[[list[Any]], Any]) -> Any:
+        self._has_counted = True
         if self._ignores_count or not all(isinstance(batch, Mapping) for batch in batches):
             return None
         # Each rank of a sequence group counts the same whole rows.
         ranks, whole = self._args.context_parallel_size, self.sequences.whole_batch
         ranks *= self._args.world_size if self._counts_per_rank else 1
-        of_all = swapped(self._args, "average_tokens_across_devices", True)
-        with of_all if self._counts_per_rank else nullcontext():
-            total = count([whole] if whole else batches)
+        total = count([whole] if whole else batches)
         return total if total is None or ranks == 1 else total / ranks
 
     def one_all_reduce(self, wrapped: Any, fast_ddp: bool, updates: bool) -> Any:
@@ -139,12 +153,9 @@ class RankBalance:
         is_mean = (count is None or loss.declared_sum is False) and loss.is_mean_of_rows
         by_size = self.rows.size_weight(place) if is_mean and not loss.declared_sum else 1.0
         if not self.rows.is_on:
-            scaling = Scaling(count, None if by_size == 1 else accumulation / by_size)
-            if self._is_alone and loss.is_stock:  # It would multiply the loss by 1 on the card.
-                with swapped(self._args, "average_tokens_across_devices", False):
-                    yield scaling
-            else:
-                yield scaling
+            # It would multiply the loss by 1 on the card.
+            with swapped(self, "skips_factor", self._is_one_card and loss.is_stock):
+                yield Scaling(count, None if by_size == 1 else accumulation / by_size)
             return
         self._measure(loss, batch)
         by_rows = self.rows.last_batch_weight if updates else 1.0
@@ -160,17 +171,12 @@ class RankBalance:
                 yield Scaling(count, steps / by_size / weight, weight)
 
     def evaluate(
-        self,
-        step: Callable[[Any, bool], Any],
-        loss: Loss,
-        batch: Any,
-        loss_only: bool,
-        generates: bool,
+        self, step: Callable[[Any, bool], Any], loss: Loss, batch: Any, loss_only: bool
     ) -> Any:
         """Run `step(batch, loss_only)`, and give every rank the loss of the global batch."""
         if self.rows.is_on:
             self._measure(loss, batch)
-        by_rows, generated = 1.0, generates and not loss_only
+        by_rows, self._has_counted = 1.0, False
         with self._count_per_rank(loss):
             value, *outputs = self.sequences.evaluate(step, loss.wrapped, batch, loss_only)
             self._gathers_loss = value is not None
@@ -178,10 +184,11 @@ class RankBalance:
                 return value, *outputs
             # Gathering needs the full batch, and the loss needs the real rows alone.
             if real := self.rows.real_evaluation_batch(batch):
-                (batch, by_rows), generated = real, False
+                batch, by_rows = real
                 value = self.sequences.evaluate(step, loss.wrapped, batch, True)[0]
                 value = value if by_rows else torch.zeros_like(value)
-        if generated or not self._is_a_sum(loss, _labels_of(batch) is not None):
+        # A step that generates, or a subclass's own, may take its mean without the count.
+        if not self._has_counted or not self._is_a_sum(loss, _labels_of(batch) is not None):
             weight = self._weight(loss.model, batch, by_rows)
             value = torch.where(weight > 0, value * weight, 0)
         dist.all_reduce(value := value.float().clone())
@@ -213,10 +220,7 @@ class RankBalance:
         if not (self.rows.is_on and self._args.average_tokens_across_devices and loss.is_stock):
             yield False
             return
-        with (
-            swapped(self._args, "average_tokens_across_devices", False),
-            swapped(self, "_counts_per_rank", True),
-        ):
+        with swapped(self, "skips_factor", True), swapped(self, "_counts_per_rank", True):
             yield True
 
     def _measure(self, loss: Loss, batch: Any) -> None:

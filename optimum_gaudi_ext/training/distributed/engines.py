@@ -12,6 +12,7 @@ from optimum_gaudi_ext.integrations.zero3_checkpointing import mend_checkpointin
 from optimum_gaudi_ext.modeling import weights
 from optimum_gaudi_ext.planning.messages import GaudiError
 from optimum_gaudi_ext.planning.plan import Plan
+from optimum_gaudi_ext.planning.secrets import without_secrets
 from optimum_gaudi_ext.planning.speed import SpeedFlags
 
 
@@ -48,6 +49,12 @@ def cast_weights(model: torch.nn.Module, plan: Plan, accelerator: Any) -> None:
     ):
         plan = replace(plan, trained_weights="fp32")
     weights.cast_weights(model, plan)
+
+
+def forget_secrets(engine: Any) -> None:
+    """DeepSpeed has read its config by now, and writes this copy into each checkpoint."""
+    if isinstance(getattr(engine, "config", None), dict):
+        engine.config = without_secrets(engine.config)
 
 
 def saves_zero_shards(engine: Any) -> bool:

@@ -1,6 +1,5 @@
 """Lets ranks whose data runs out at different steps go on together."""
 
-from collections.abc import Iterator
 from typing import Any
 
 from transformers.trainer_utils import has_length
@@ -20,6 +19,7 @@ class EpochEnds:
         self._group: CpuGroup | None = None  # Only where the ranks' loaders may differ in length.
         self._has_to_vote = self.only_some_ended_it = False
         self._postponed: tuple[str, ...] = ()
+        self._is_even: bool | None = True
 
     def start(self, group: CpuGroup, loader: Any) -> None:
         lengths = group.gather(len(loader) if has_length(loader) else None)
@@ -27,10 +27,8 @@ class EpochEnds:
         self._group = group if may_differ else None
         self._has_to_vote, self.only_some_ended_it, self._postponed = may_differ, False, ()
 
-    def watched(self, batches: Iterator[Any]) -> Iterator[Any]:
-        for batch in batches:
-            self.vote(ends_epoch=False)
-            yield batch
+    def begin_step(self) -> None:
+        self._is_even = None
 
     def vote(self, ends_epoch: bool) -> None:
         if self._has_to_vote and self._group:
@@ -39,9 +37,10 @@ class EpochEnds:
 
     def is_even(self, micro_batches: int) -> bool:
         """Whether every rank has as many in this step. A stream's last step may be short."""
-        if self._group is None or not micro_batches:
-            return True
-        return len(set(self._group.gather(micro_batches))) == 1
+        if self._is_even is None:
+            group = self._group if micro_batches else None
+            self._is_even = not group or len(set(group.gather(micro_batches))) == 1
+        return self._is_even
 
     def postpone(self, control: Any) -> None:
         """Takes the log, evaluation and save that are due out of `control`."""

@@ -1,8 +1,7 @@
-"""Gives each row of a global batch to one rank. Stock repeats rows to fill the last one."""
+"""Gives each record of a global batch to one rank. Stock repeats some to fill the last one."""
 
-import itertools
 import math
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from typing import Any
 
 import torch
@@ -25,25 +24,25 @@ class RowSharing:
         self.is_on = self.is_possible = args.world_size > 1 and not own_layout
         size = args.context_parallel_size
         self.data_rank = DataRank(args.process_index // size, args.world_size // size)
-        self._rows_per_epoch: int | None = None  # Known where we share the rows out ourselves.
+        self._records: int | None = None  # In an epoch, where we share them out ourselves.
         self.last_batch_weight = 1.0
         self._sizes: list[int | None] = []  # The rows of the step's micro-batches, on all ranks.
         self._idle_ranks = 0  # Those with no row of its last one.
 
-    def for_training(self, loader: Any) -> Any:
-        self._rows_per_epoch = None
+    def for_training(self, loader: Any) -> None:
+        self._records = None
         if shard := self._shard_of(loader):
-            self._rows_per_epoch = 0 if shard.drop_last else len(shard.batch_sampler.sampler)
-            shard.batch_sampler = SharedBatches(shard.batch_sampler, self.data_rank)
+            self._records = 0 if shard.drop_last else len(shard.batch_sampler.sampler)
+            shard.batch_sampler = SharedBatches(
+                shard.batch_sampler, self.data_rank, lambda: not self.is_on
+            )
             shard.num_processes, shard.process_index, shard.even_batches = 1, 0, False
-        return loader
 
-    def for_evaluation(self, loader: Any) -> Any:
+    def for_evaluation(self, loader: Any) -> None:
         """The ranks of a sequence group need the same rows."""
         if self._args.context_parallel_size > 1:
             shard = self._shard_of(loader)
             shard.num_processes, shard.process_index = self.data_rank.size, self.data_rank.rank
-        return loader
 
     def _shard_of(self, loader: Any) -> Any:
         shard = getattr(loader, "batch_sampler", None)
@@ -54,15 +53,24 @@ class RowSharing:
             refuse("an iterable dataset, batch_rebalance, dispatch_batches or split_batches")
         return None
 
-    def real_batches(self, batches: Iterator[Any], count: int, batch_size: int) -> Iterator[Any]:
-        """The next `count` training batches, without the rows that were repeated."""
-        self._sizes, self._idle_ranks = [], 0
-        for batch in itertools.islice(batches, count):
-            if self.is_on:
-                yield self._real_part(batch, batch_size)
-            else:
-                self._sizes.append(_rows_in(batch) if self._args.world_size == 1 else None)
-                yield batch
+    def begin_step(self) -> None:
+        self._sizes, self._idle_ranks, self.last_batch_weight = [], 0, 1.0
+
+    def real_batch(self, batch: Any, batch_size: int) -> Any:
+        """A training batch, without the rows that were repeated."""
+        return self._real_part(batch, batch_size) if self.is_on else batch
+
+    def note_taken(self, batches: list[Any]) -> None:
+        """A subclass may have made other micro-batches of those that it fetched."""
+        if self._args.world_size == 1:
+            self._sizes = list(map(_rows_in, batches)) if len(batches) > 1 else []
+        elif len(batches) != len(self._sizes):
+            self._sizes = []
+
+    @property
+    def is_idle(self) -> bool:
+        """Whether this rank has no record of the step's last micro-batch."""
+        return not self.last_batch_weight
 
     def size_weight(self, place: int) -> float:
         """A micro-batch's rows, against the mean of its step's."""
@@ -72,17 +80,17 @@ class RowSharing:
 
     def batch_share(self, accumulation: int, is_last: bool) -> float:
         """What makes the ranks' average a mean over the step's micro-batches that have rows."""
-        if is_last and not self.last_batch_weight:
+        if is_last and self.is_idle:
             return 0.0
         return 1 / (accumulation - self._idle_ranks / self.data_rank.size)
 
     def _real_part(self, batch: Any, size: int) -> Any:
-        if self._rows_per_epoch is None:  # A stream, which Accelerate has filled.
+        if self._records is None:  # A stream, which Accelerate has filled.
             mine, left = self._real_rows_of_filled(batch, size)
             batch = _first_rows(batch, max(mine, 1)) if left else batch
         else:
             is_last = self._accelerator.gradient_state.end_of_dataloader
-            left = self._rows_per_epoch % (size * self.data_rank.size) if is_last else 0
+            left = self._records % (size * self.data_rank.size) if is_last else 0
             mine = self.data_rank.real_rows(left, size)
         self.last_batch_weight = mine * self.data_rank.size / left if left else 1.0
         ranks = self.data_rank.size

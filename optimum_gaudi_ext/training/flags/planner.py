@@ -34,7 +34,7 @@ class TrainerPlanner:
     def __init__(self, arguments: Any, config: object, own_optimizer: bool) -> None:
         self._strict = arguments.gaudi_strict
         self._reported = set(arguments.gaudi_plan.notices)
-        self._own_optimizer = own_optimizer
+        self.own_optimizer = own_optimizer
         self._precision: str | None = None
         self._early_flags = {name: getattr(arguments, name) for name in _READ_EARLY}
         if config is None and arguments._gaudi_config is not None:
@@ -62,8 +62,8 @@ class TrainerPlanner:
                 "These arguments were planned in another process, for a Gaudi in "
                 f"{plan.mode} mode. Plan them anew with dataclasses.replace(args)."
             )
-        if self._own_optimizer:
-            options = replace(options, chosen_optimizer="the optimizer given to the trainer")
+        if self.own_optimizer:
+            options = replace(options, chosen_optimizer="the trainer's own optimizer")
         config = self._checked(config)
         given = config if self._config_given or config != default_config() else None
         plan = revise_plan(plan, options, given, host)

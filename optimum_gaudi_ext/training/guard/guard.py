@@ -4,13 +4,15 @@ import logging
 import math
 import sys
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
-from typing import Any, NoReturn
+from contextlib import contextmanager
+from typing import Any, NamedTuple, NoReturn
 
+import torch
 from transformers.trainer_callback import TrainerCallback
 
 from optimum_gaudi_ext.checkpoints.manager import CheckpointManager
-from optimum_gaudi_ext.checkpoints.progress import CONTROL_FLAGS, LossSums
+from optimum_gaudi_ext.checkpoints.progress import CONTROL_FLAGS
+from optimum_gaudi_ext.checkpoints.record import Logs
 from optimum_gaudi_ext.checkpoints.termination import EXIT_STATUS, Termination
 from optimum_gaudi_ext.planning.messages import GaudiError, report
 from optimum_gaudi_ext.runtime.attributes import swapped
@@ -27,9 +29,16 @@ class NotFiniteError(GaudiError):
         self.finding = finding
 
 
+class LossSums(NamedTuple):
+    unlogged: torch.Tensor
+    logged: float
+    logged_step: int
+
+
 class Guard(TrainerCallback):
     """It checks what the loop reads anyway, and the rest before each save."""
 
+    writes_no_files = True
     _sums: Callable[[], LossSums]  # Only during a run, so that `del trainer` frees the card.
 
     def __init__(self, args: Any, checkpoints: CheckpointManager) -> None:
@@ -39,46 +48,43 @@ class Guard(TrainerCallback):
         self._norms = GradientNorms()
         self._rate: float | None = None
         self._open_step: dict[str, Any] = {}  # The norm and the rate of a step that has not ended.
-        self._unfinished: dict[str, Any] = {}
         self.due: dict[str, bool] | None = None  # What the resumed checkpoint's step left to do.
 
     @contextmanager
     def running(
         self, handler: Any, sums: Callable[[], LossSums], scales_loss: bool
     ) -> Iterator[None]:
-        with ExitStack() as stack:
-            stack.enter_context(swapped(self._args, "logging_nan_inf_filter", False))
-            stack.enter_context(swapped(self, "is_on", True))
-            stack.enter_context(swapped(self, "_sums", sums))
-            if self._args.continue_on_nan and not (scales_loss or self._args.deepspeed):
-                handler.add_callback(self)
-                stack.callback(handler.remove_callback, self)
-            yield
+        """It is on from `start`, which a subclass's own loop may never reach."""
+        self._drops = self._args.continue_on_nan and not (scales_loss or self._args.deepspeed)
+        handler.add_callback(self)
+        try:
+            with swapped(self, "_sums", sums):
+                yield
+        finally:
+            self.is_on = False
+            handler.pop_callback(self)
 
     def on_pre_optimizer_step(self, *_: Any, model: Any = None, **__: Any) -> None:
-        drop_gradients(model)
+        if self._drops:
+            drop_gradients(model)
+
+    def on_optimizer_step(self, *_: Any, optimizer: Any = None, **__: Any) -> None:
+        self._open_step["rate"] = optimizer.param_groups[0]["lr"]  # The scheduler moves on next.
 
     def start(self, state: Any) -> None:
-        self._state = state
+        self.is_on, self._state = True, state
         self._checked_step = self._ended_step = self._checked_log = state.global_step
         self._norms, self._rate, self.due = GradientNorms(state.global_step), None, None
         self._logged_loss = 0.0
 
-    def state_dict(self) -> dict[str, Any]:
-        return {"last_step": (self._norms.newest(), self._rate), **self._unfinished}
-
-    def load_state_dict(self, saved: dict[str, Any]) -> None:
-        norm, self._rate = saved["last_step"]
+    def load_logs(self, logs: Logs) -> None:
+        norm, self._rate = logs.last_step
         self._norms = GradientNorms(self._checked_step, norm)
-        self._checked_log, self.due = saved["logged_step"], saved.get("due")
+        self._checked_log, self.due = logs.logged_step, logs.due
 
     def note_norm(self, norm: Any) -> Any:
         self._open_step = {"norm": norm}
         return norm
-
-    def note_rate(self, rate: float) -> float:
-        self._open_step.setdefault("rate", rate)  # The loop asks before the scheduler moves on.
-        return rate
 
     def note_log(self, logs: dict[str, float]) -> None:
         """It only takes note, since a subclass may log on one rank alone."""
@@ -113,16 +119,19 @@ class Guard(TrainerCallback):
         # A bad gradient that was applied shows in the next loss, at no cost to the device.
         self._require_finite(loss, reads_all=self._args.continue_on_nan)
 
-    def before_save(self, model: Any, control: Any, overflowed: bool) -> None:
+    def before_save(self, model: Any, control: Any, overflowed: bool) -> Logs | None:
+        """Returns what the checkpoint is to keep of the logs."""
         if not self.is_on:
-            return
-        self._unfinished = {}
+            return None
+        due = None
         if self._state.global_step > self._ended_step:  # A callback saves in `on_step_end`.
-            self._unfinished = {"due": {name: getattr(control, name) for name in CONTROL_FLAGS}}
+            due = {name: getattr(control, name) for name in CONTROL_FLAGS}
             self._norms.hold(self._state.global_step, self._open_step.get("norm"), overflowed)
-            self._rate = self._open_step.get("rate")
+            self._rate = float(self._open_step["rate"]) if "rate" in self._open_step else None
         self.check_log()
-        self._require_finite(self._sums().unlogged.item(), weights_are_finite(model))
+        unlogged, logged, logged_step = self._sums()
+        self._require_finite(loss := unlogged.item(), weights_are_finite(model))
+        return Logs(loss, logged, logged_step, (self._norms.newest(), self._rate), due)
 
     def before_end(self, model: Any) -> None:
         if self._state.global_step > self._checked_step or self._norms.has_unread:

@@ -14,7 +14,7 @@ from optimum_gaudi_ext.runtime.attributes import swapped
 @contextmanager
 def originals_kept() -> Iterator[None]:
     """Around fetching batches. Accelerate's loaders move each, and have no hook before that."""
-    move = vars(data_loader)["send_to_device"]
+    move: Any = vars(data_loader).get("send_to_device")
 
     def noting(batch: Any, *positional: Any, **keywords: Any) -> Any:
         before = dict(batch) if isinstance(batch, Mapping) else {}  # Some move in place.

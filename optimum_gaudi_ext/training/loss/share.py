@@ -18,19 +18,22 @@ class LossShare:
     def __init__(self) -> None:
         self.count: Any = None  # What the model was handed last.
         self.shift_labels: Any = None  # The batch's own, which a loss takes before its `labels`.
+        self.brings_count = False  # To a model that takes none.
         self._coefficients: Mapping[str, float] = {}
         self._router_share = 1.0
 
     @contextmanager
     def micro_batch(
-        self, batch: Any, coefficients: Mapping[str, float], router_share: float
+        self, batch: Any, coefficients: Mapping[str, float], router_share: float, brings_count: bool
     ) -> Iterator[None]:
         self._coefficients, self._router_share = coefficients, router_share
+        self.brings_count = brings_count
         self.shift_labels = batch.get("shift_labels") if isinstance(batch, Mapping) else None
         try:
             yield
         finally:
             self._router_share, self.count, self.shift_labels = 1.0, None, None
+            self.brings_count = False
 
     @contextmanager
     def taken_by(

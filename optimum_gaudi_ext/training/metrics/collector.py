@@ -52,8 +52,8 @@ class Metrics:
             if self._tokens:
                 self._tokens.resume_stock_count()
 
-    def count(self, batch: Any, model: Any, tokenizer: Any, state: Any) -> None:
-        """Call this as the step on a micro-batch ends."""
+    def count(self, batch: Any, model: Any, tokenizer: Any, state: Any, is_repeat: bool) -> None:
+        """Call this as the step on a micro-batch ends. A repeat only keeps an idle rank in step."""
         values = batch if isinstance(batch, Mapping) else {}
         name = getattr(model, "main_input_name", "input_ids")
         if self._shapes and values:
@@ -62,7 +62,10 @@ class Metrics:
             ranks = self._args.world_size // self._args.context_parallel_size
             self._throughput.count(batch, values.get(name) if name == "input_ids" else None, ranks)
         if self._tokens and name in values:
-            self._tokens.count(values[name], values.get("attention_mask"), tokenizer, state)
+            tokens, mask = values[name], values.get("attention_mask")
+            if is_repeat:
+                tokens, mask = tokens[:0], None
+            self._tokens.count(tokens, mask, tokenizer, state)
 
     def flops(self, stock: Callable[[Any], int], batch: Any, model: Any) -> int:
         """Stock walks twice over the model at each micro-batch. Here it does so after each log."""

@@ -1,7 +1,7 @@
 """NEFTune with each record's own length. Stock takes the row's, padding and neighbours included."""
 
-from collections.abc import Iterator, Mapping
-from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
+from collections.abc import Mapping
+from contextlib import AbstractContextManager, ExitStack, nullcontext
 from typing import Any
 
 import torch
@@ -20,14 +20,17 @@ class Neftune(TrainerCallback):
         # One tensor for each shape, since an HPU graph replays from the address that it saw.
         self._scales: dict[torch.Size, torch.Tensor] = {}
 
-    @contextmanager
-    def running(self, alpha: float | None, handler: Any) -> Iterator[None]:
+    def running(self) -> AbstractContextManager[Any]:
+        return self._hooks
+
+    def take_over(self, alpha: float, stock_hook: Any, handler: Any) -> None:
+        """Within `running`, once the Trainer has hooked the embeddings."""
+        self._hooks.close()  # --auto_find_batch_size begins again.
         self._alpha = alpha
-        with self._hooks:
-            if alpha is not None:
-                handler.add_callback(self)
-                self._hooks.callback(handler.remove_callback, self)
-            yield
+        stock_hook.remove()
+        handler.add_callback(self)
+        self._hooks.callback(handler.remove_callback, self)
+        self._hooks.callback(setattr, self, "_alpha", None)
 
     def on_train_begin(self, *_: Any, model: Any = None, **__: Any) -> None:
         self._hooks.enter_context(model.get_input_embeddings().register_forward_hook(self._noisy))

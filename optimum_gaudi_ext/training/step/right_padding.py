@@ -1,7 +1,7 @@
 """Which batches need no dense mask, because the kernel's causal mask hides their padding."""
 
 import dataclasses
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from typing import Any
 
@@ -43,7 +43,6 @@ class RightPaddedMasks(TrainerCallback):
     def __init__(self) -> None:
         self._key = "attention_mask"
         self._checks_the_loader = self._met_other_padding = False
-        self.looks = False  # Whether to look at each batch's padding, without the flag.
         self._known: list[tuple[torch.Tensor, int]] = []
 
     def on_train_begin(self, args: Any, *_: Any, **given: Any) -> None:
@@ -63,10 +62,19 @@ class RightPaddedMasks(TrainerCallback):
             )
             report([notice], args.gaudi_strict)
 
-    def loaded(self, batches: Iterable[Any]) -> None:
-        """Call this with each step's batches, as they came from the loader."""
+    def unused_by_own_step(self) -> list[str]:
+        notice = (
+            "--flash_attention_causal_mask has no effect: this trainer's training_step does not "
+            "call the stock one. Drop the flag."
+        )
+        return [notice] if self._checks_the_loader else []
+
+    def begin_step(self) -> None:
         self._known = []
-        for batch in batches if self._checks_the_loader else ():
+
+    def loaded(self, batch: Any) -> None:
+        """Call this with each batch, as it came from the loader."""
+        if self._checks_the_loader:
             self.add(batch)
 
     def add(self, batch: Any) -> None:
@@ -90,19 +98,19 @@ class RightPaddedMasks(TrainerCallback):
 
     @property
     def knows_any(self) -> bool:
-        return bool(self._known) or self.looks
+        return bool(self._known)
 
     def has(self, batch: Any) -> bool:
         mask = _mask_of(batch, self._key)
         return any(mask is known and known._version == then for known, then in self._known)
 
     @contextmanager
-    def used_by(self, model: torch.nn.Module) -> Iterator[None]:
+    def used_by(self, model: torch.nn.Module, looks: bool) -> Iterator[None]:
         """Decides at each call of `model`, since a subclass's loss may bring a mask of its own."""
         with ExitStack() as hooks, ExitStack() as call:
 
             def before(_: Any, positional: Any, keywords: Mapping[str, Any]) -> None:
-                if self.looks:
+                if looks:
                     self._add_if_right_padded(keywords)
                 call.enter_context(right_padded(self.has(keywords)))
 

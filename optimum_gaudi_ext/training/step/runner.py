@@ -29,9 +29,8 @@ class StepRunner(TrainerCallback):
         self._args, self._plan = args, plan
         self._fp8 = fp8.Fp8Autocast() if plan.uses_fp8 else None
         self.masks = RightPaddedMasks()
-        self.has_stepped = self._loss_alone = False
-        self._wrapped: Any = None
-        self.failed_to_compile = False
+        self.has_stepped = self.failed_to_compile = False
+        self._run_for_its_loss: Any = None
         self.start(flags, config, has_new_model=True)
 
     def start(self, flags: SpeedFlags, config: GaudiConfig, has_new_model: bool) -> None:
@@ -75,10 +74,8 @@ class StepRunner(TrainerCallback):
         return total
 
     @contextmanager
-    def training(
-        self, model: Any, wrapped: Any, inputs: Any, step: int, updates: bool
-    ) -> Iterator[Any]:
-        """Around the forward and backward pass of a micro-batch. Yields the batch to use."""
+    def training(self, model: Any, step: int, updates: bool) -> Iterator[None]:
+        """Around the forward and backward pass of a micro-batch."""
         with ExitStack() as stack:
             if self._flags.compile_from_sec_iteration and not (self.has_stepped or step):
                 stack.enter_context(switches.uncompiled())
@@ -87,16 +84,15 @@ class StepRunner(TrainerCallback):
                 stack.enter_context(switches.compiled_autograd(backend, dynamic))
             if self._fp8 and not self.micro_batch:
                 fp8.mark_recomputed_layers(model)
-            batch = self._with_mask(model, inputs)
-            self._run_in(stack, model, wrapped, batch, training=True)
-            yield batch
+            self._run_in(stack, model, training=True)
+            yield
         self.has_stepped = True
         self.micro_batch = 0 if updates else self.micro_batch + 1
         self.cut_graph()
 
     @contextmanager
-    def evaluating(self, model: Any, wrapped: Any, inputs: Any, generates: bool) -> Iterator[Any]:
-        """Around the evaluation of a batch. Yields the batch to use."""
+    def evaluating(self, model: Any, generates: bool) -> Iterator[None]:
+        """Around the evaluation of a batch."""
         with ExitStack() as stack:
             if generates and self._plan.mode == "lazy":
                 # Both sides: the tokens so far grow, and must stay out of the model's graph.
@@ -104,14 +100,40 @@ class StepRunner(TrainerCallback):
                 called = model if inner is None else inner
                 stack.enter_context(called.register_forward_pre_hook(self.cut_graph))
                 stack.enter_context(called.register_forward_hook(self.cut_graph))
-            batch = inputs if generates else self._with_mask(model, inputs)
-            self._run_in(stack, model, wrapped, batch, training=False)
-            yield batch
+            self._run_in(stack, model, training=False)
+            yield
         self.cut_graph()
 
-    def loss_alone(self, is_so: bool) -> AbstractContextManager[None]:
+    @contextmanager
+    def masked(
+        self, model: Any, wrapped: Any, inputs: Any, adds_mask: bool = True, looks: bool = False
+    ) -> Iterator[Any]:
+        """Within either, once the batch is final. Yields the batch to use.
+
+        If it `looks`, a batch that is padded on the right gets no dense mask, flag or not.
+        """
+        batch = self._with_mask(model, inputs) if adds_mask else inputs
+        if compiling.is_on(self._plan):
+            compiling.settle_problem_type(model, batch)
+        if not (looks or self.masks.knows_any):
+            yield batch
+            return
+        # The user's hook may change the mask below a wrapper, where we would not see it.
+        is_final = wrapped is model or not any_is_own(model._forward_pre_hooks.values())
+        with ExitStack() as stack:
+            if self._args.context_parallel_size > 1:
+                # The model gets slices of the mask, but no loss of the user's own comes between.
+                settings = replace(self._attention, right_padded=self.masks.has(batch))
+                stack.enter_context(attention.kernel_settings(settings))
+            elif is_final and introspection.stock_model(model) is not None:
+                stack.enter_context(self.masks.used_by(wrapped, looks))
+            stack.callback(self.masks.forget, batch)
+            yield batch
+
+    def loss_alone(self, wrapped: Any, is_so: bool) -> AbstractContextManager[None]:
         """Around a step that uses nothing of the model's output but its loss."""
-        return swapped(self, "_loss_alone", is_so and not self._args.label_smoothing_factor)
+        is_so = is_so and self._plan.device == "hpu" and not self._args.label_smoothing_factor
+        return swapped(self, "_run_for_its_loss", wrapped if is_so else None)
 
     @contextmanager
     def forward(self, model: Any) -> Iterator[None]:
@@ -126,35 +148,20 @@ class StepRunner(TrainerCallback):
                 stack.enter_context(graphs)
             elif not torch.is_grad_enabled() and self._inference_graphs:
                 stack.enter_context(self._inference_graphs.for_inference(model))
-            elif self._loss_alone and self._plan.device == "hpu":
+            elif (wrapped := self._run_for_its_loss) is not None:
                 cuts_graphs = self._plan.mode == "lazy"
-                stack.enter_context(logits_unneeded(model, self._wrapped, cuts_graphs))
+                stack.enter_context(logits_unneeded(model, wrapped, cuts_graphs))
             yield
 
-    def _run_in(
-        self, stack: ExitStack, model: Any, wrapped: Any, batch: Any, training: bool
-    ) -> None:
-        # The model gets slices of the mask then, but no loss of the user's own comes between.
-        sliced, settings = self._args.context_parallel_size > 1, self._attention
-        if sliced and self.masks.has(batch):
-            settings = replace(settings, right_padded=True)
-        if settings != attention.current_settings():
-            stack.enter_context(attention.kernel_settings(settings))
-        stack.enter_context(swapped(self, "_wrapped", wrapped))
+    def _run_in(self, stack: ExitStack, model: Any, training: bool) -> None:
+        if self._attention != attention.current_settings():
+            stack.enter_context(attention.kernel_settings(self._attention))
         inner = introspection.stock_model(model)
-        if self.masks.knows_any:
-            # The user's hook may change the mask below a wrapper, where we would not see it.
-            is_final = wrapped is model or not any_is_own(model._forward_pre_hooks.values())
-            if not sliced and inner is not None and is_final:
-                stack.enter_context(self.masks.used_by(wrapped))
-            stack.callback(self.masks.forget, batch)
         if self._inference_graphs and has_static_generation(inner):
             replaying = functools.partial(inner.generate, hpu_graphs=True)
             stack.enter_context(swapped(inner, "generate", replaying))
         if self.failed_to_compile:
             stack.enter_context(switches.uncompiled())
-        if compiling.is_on(self._plan):
-            compiling.settle_problem_type(model, batch)
         if compiling.is_on(self._plan) and hasattr(inner, "generate"):
             # An engine compiles in place, and each new token would be a new shape.
             uncompiled = switches.uncompiled()(inner.generate)
