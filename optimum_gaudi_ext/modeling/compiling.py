@@ -81,12 +81,6 @@ def catch_failures() -> ExitStack:
     return undo
 
 
-def choose_regions(accelerator: Any) -> None:
-    """FSDP 2's hooks around each block would cut a whole model's graph into more pieces."""
-    if accelerator.is_fsdp2:
-        accelerator.state.dynamo_plugin.use_regional_compilation = True
-
-
 def settle_problem_type(model: Any, batch: Any) -> None:
     """A classifier notes this in its config at its first labels, and so would compile again."""
     labels = batch.get("labels") if isinstance(batch, Mapping) else None

@@ -84,7 +84,7 @@ class GaudiAccelerator(SafeStates, Accelerator):  # type: ignore[misc]
         self._must_agree, self._said = compiling.is_on(self.gaudi_plan), set[str]()
         if compiling.is_on(self.gaudi_plan):
             compiling.configure()
-            compiling.choose_regions(self)
+            report(engines.choose_regions(self))
         if self._on_hpu and self.gaudi_config.use_dynamic_shapes:
             card.enable_dynamic_shapes()
 

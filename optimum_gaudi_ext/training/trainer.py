@@ -241,7 +241,7 @@ class GaudiTrainerMixin(_Trainer):
         if not self.is_deepspeed_enabled:  # Transformers 5.3 has it divide the loss a second time.
             self.accelerator.gradient_accumulation_steps = 1
         if compiling.is_on(self.gaudi_plan):
-            compiling.choose_regions(self.accelerator)
+            self.__planner.report(engines.choose_regions(self.accelerator))
         load_models_on_the_cpu(self.args)  # For a reference model, which is loaded after this.
         self.__ranks = RankBalance(self.args, self.accelerator, self.get_tp_size() > 1)
         self.__buckets = ShapeBuckets(autocast=self.accelerator.mixed_precision != "no")
@@ -1016,21 +1016,19 @@ class GaudiTrainerMixin(_Trainer):
 
     @innermost("save_model")
     def __stock_save_model(self, *positional: Any, **keywords: Any) -> None:
-        _Stock.save_model(self.__uncompiled(saves=True), *positional, **keywords)
+        _Stock.save_model(self.__uncompiled(), *positional, **keywords)
 
     @innermost("_save")
     def __stock_save_files(self, *positional: Any, **keywords: Any) -> None:
-        _Stock._save(self.__uncompiled(saves=True), *positional, **keywords)
+        _Stock._save(self.__uncompiled(), *positional, **keywords)
 
-    def __uncompiled(self, saves: bool = False) -> Any:
-        """The Trainer gives a compiled model's weights names that `from_pretrained` drops."""
-        model = self.model
-        # FSDP 1 lies within the compiled wrapper, where the other engines lie around it.
-        is_fsdp1 = self.is_fsdp_enabled and not self.accelerator.is_fsdp2
-        is_within = saves and is_fsdp1 and "_orig_mod" in dict(model.named_children())
-        if self.__is_sharded and not is_within:
-            return self
-        return viewed(self, model=getattr(model, "_orig_mod", model))
+    @innermost("_save_optimizer_and_scheduler")
+    def __stock_save_optimizer(self, *positional: Any, **keywords: Any) -> None:
+        _Stock._save_optimizer_and_scheduler(self.__uncompiled(), *positional, **keywords)
+
+    def __uncompiled(self) -> Any:
+        """The Trainer gives a compiled model's weights names that nothing else loads."""
+        return viewed(self, model=engines.uncompiled(self.model, self.accelerator))
 
     def push_to_hub(self, *positional: Any, **keywords: Any) -> Any:
         with private_files_left_out(self.gaudi_traits.unpublished_files):
@@ -1048,9 +1046,10 @@ class GaudiTrainerMixin(_Trainer):
         self.__ddp_is_new = self.args.world_size > 2 and self.__flags.distribution_strategy == "ddp"
 
     @innermost("_load_from_checkpoint")
-    def __stock_load(self, resume_from_checkpoint: str, *model: Any, **named: Any) -> None:
+    def __stock_load(self, resume_from_checkpoint: str, model: Any = None) -> None:
         with self.__loading(resume_from_checkpoint) as view:
-            _Stock._load_from_checkpoint(view, resume_from_checkpoint, *model, **named)
+            plain = engines.uncompiled(model, self.accelerator)
+            _Stock._load_from_checkpoint(view, resume_from_checkpoint, plain)
 
     @innermost("_load_best_model")
     def __stock_load_best(self) -> None:
@@ -1071,10 +1070,11 @@ class GaudiTrainerMixin(_Trainer):
         with loading.compiled_names_accepted(view.model):
             yield viewed(view, _issue_warnings_after_load=load_the_rest)
 
-    def _load_optimizer_and_scheduler(self, checkpoint: str | None) -> None:
+    @innermost("_load_optimizer_and_scheduler")
+    def __stock_load_optimizer(self, checkpoint: str | None) -> None:
         optimizers = [self.optimizer] if self.accelerator.is_fsdp2 else []
         with loading.stateless_optimizers_loadable(optimizers):
-            super()._load_optimizer_and_scheduler(checkpoint)
+            _Stock._load_optimizer_and_scheduler(self.__uncompiled(), checkpoint)
 
     @outermost("_load_rng_state")
     def __load_rng_state(self, load: _Call, *positional: Any, **keywords: Any) -> None:

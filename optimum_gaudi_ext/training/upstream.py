@@ -87,6 +87,7 @@ OF_TRAINERS = (
     _trainers("_evaluate", "an evaluation's own files in a checkpoint"),
     _trainers("_save_checkpoint", _SAVES, By.SAVE),
     _trainers("_save", "the names of a compiled model's saved weights"),
+    _trainers("_save_optimizer_and_scheduler", "the names of a compiled model's saved weights"),
     _trainers("_push_from_checkpoint", "pushing only whole checkpoints"),
     _trainers("_load_from_checkpoint", "loading weights that were saved under other names"),
     _trainers("_load_best_model", "loading weights that were saved under other names"),
@@ -97,7 +98,6 @@ OF_TRAINERS = (
     _trainers("_report_to_hp_search", "pruning a trial on all ranks"),
     # We call these, stand in for them, or look for a subclass's own.
     _trainers("_get_output_dir", _SAVES),
-    _trainers("_save_optimizer_and_scheduler", _SAVES),
     _trainers("_save_rng_state", _SAVES),
     _trainers("_save_scaler", _SAVES),
     _trainers("_issue_warnings_after_load", "loading weights that were saved under other names"),

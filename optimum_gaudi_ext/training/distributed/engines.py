@@ -4,6 +4,7 @@ from dataclasses import replace
 from typing import Any
 
 import torch
+from accelerate import DistributedType
 from torch.distributed.fsdp import FSDPModule
 from transformers.trainer_callback import TrainerCallback
 
@@ -30,6 +31,22 @@ def allow_checkpointing(model: torch.nn.Module, accelerator: Any) -> None:
         mend_checkpointing(model)
 
 
+def choose_regions(accelerator: Any) -> list[str]:
+    """In compile mode. Returns what to tell the user."""
+    plugin = accelerator.state.dynamo_plugin
+    if (
+        accelerator.is_fsdp2
+    ):  # Its hooks around each block would cut a whole graph into more pieces.
+        plugin.use_regional_compilation = True
+    elif accelerator.distributed_type == DistributedType.FSDP and plugin.use_regional_compilation:
+        plugin.use_regional_compilation = False  # Accelerate's copy of the model would recurse.
+        return [
+            "Regional compilation is not used: under FSDP 1, Accelerate can only compile the whole "
+            "model. Set version 2 in the FSDP config."
+        ]
+    return []
+
+
 def set_up(args: Any, handler: Any, uses_fsdp: bool) -> list[str]:
     """Returns what to tell the user."""
     _save_whole_zero3_models(args.deepspeed_plugin)
@@ -49,6 +66,13 @@ def cast_weights(model: torch.nn.Module, plan: Plan, accelerator: Any) -> None:
     ):
         plan = replace(plan, trained_weights="fp32")
     weights.cast_weights(model, plan)
+
+
+def uncompiled(model: Any, accelerator: Any) -> Any:
+    """FSDP 1 lies within the compiled wrapper. The other engines lie around it, and need it."""
+    if accelerator.is_fsdp2 or accelerator.distributed_type == DistributedType.DEEPSPEED:
+        return model
+    return getattr(model, "_modules", {}).get("_orig_mod", model)
 
 
 def forget_secrets(engine: Any) -> None:
