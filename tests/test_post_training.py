@@ -123,7 +123,6 @@ def test_they_log_what_trl_does(kind, flags):
 
 @pytest.mark.hpu
 @pytest.mark.parametrize("kind", KINDS)
-@pytest.mark.sampled(every=2)
 def test_a_resume_goes_on_as_an_unbroken_run(kind):
     flags = {"lora": True, "save_strategy": "steps", "save_steps": 2}
     whole = logs(make(kind, **flags))
@@ -146,7 +145,6 @@ def kind_on_two_ranks(request, fork_server):
 
 @pytest.mark.hpu(ranks=2)
 @pytest.mark.parametrize("kind_on_two_ranks", KINDS, indirect=True)
-@pytest.mark.sampled(every=2)
 def test_on_two_ranks(kind_on_two_ranks):
     expected = json.loads(Path(f"expected-{os.environ['RANK']}.json").read_text())
     assert_same(logs(make(kind_on_two_ranks, lora=True)), expected)
@@ -214,7 +212,9 @@ def compiled(kind, **flags):
 
 
 PACKED = {"packing": True, "max_length": 32, "per_device_train_batch_size": 8}
-long = functools.partial(pytest.param, marks=pytest.mark.long)
+long = functools.partial(
+    pytest.param, marks=pytest.mark.long(reason="it compiles a model for each shape")
+)
 
 
 @pytest.mark.simulated

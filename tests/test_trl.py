@@ -108,7 +108,7 @@ def test_the_configs_parse_from_a_command_line(kind, form, value):
     assert (args.bf16, args.model_init_kwargs) == (value, {"dtype": "float32"})
 
 
-@pytest.mark.long
+@pytest.mark.long(reason="it downloads and trains DistilGPT2")
 @pytest.mark.hpu
 @pytest.mark.parametrize(("kind", "lora"), [("SFT", False), ("SFT", True), ("DPO", False)])
 def test_distilgpt2_learns(kind, lora):

@@ -16,7 +16,8 @@ pytestmark = pytest.mark.compat
 FLAGS = {**tiny.FLAGS, **tiny.SGD, "bf16": False, "lr_scheduler_type": "constant"}
 FLAGS |= {"train_sampling_strategy": "sequential", "gradient_checkpointing": False}
 PAIRS = [{"prompt": f"{n}?", "chosen": " yes" * (1 + n % 3), "rejected": " no"} for n in range(5)]
-LAZY, COMPILE = {"use_lazy_mode": True}, {"torch_compile": True}
+LAZY, COMPILE = tiny.MODES["lazy"], tiny.MODES["compile"]
+COMPILING = pytest.mark.long(reason="it compiles experts, a recurrence or two models")
 
 
 def make(kind, model, records, options=(), **flags):
@@ -39,8 +40,8 @@ def make(kind, model, records, options=(), **flags):
         ("experts", LAZY),
         ("experts", {"label_smoothing_factor": 0.1}),
         ("experts", {"use_cpu": True}),
-        pytest.param("experts", COMPILE, marks=pytest.mark.long),
-        pytest.param("recurrent", COMPILE, marks=pytest.mark.long),
+        pytest.param("experts", COMPILE, marks=COMPILING),
+        pytest.param("recurrent", COMPILE, marks=COMPILING),
     ],
     ids=str,
 )
@@ -112,7 +113,7 @@ def loaded():
         ("given in fp32", {"bf16": True, "pure_bf16": True}),
         ("by name", {"bf16": True, "model_init_kwargs": {"dtype": "bfloat16"}}),
         ("adapter off", {"bf16": True}),
-        pytest.param("given", {"bf16": True, **COMPILE}, marks=pytest.mark.long),
+        pytest.param("given", {"bf16": True, **COMPILE}, marks=COMPILING),
     ],
     ids=str,
 )

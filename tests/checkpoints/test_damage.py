@@ -25,18 +25,21 @@ STORED = Path(__file__).parents[1] / "stored" / "checkpoint-format-1"
 
 
 def trainer(make=tiny.trainer, **flags):
-    return make(tiny.model(dropout=0.1), **{**FLAGS, **flags})
+    return make(runs.model(), **{**FLAGS, **flags})
 
 
-@pytest.mark.parametrize("harm", HARMS)
-@pytest.mark.sampled(every=3)
-def test_each_damaged_file_is_named_and_passed_over(harm):
-    expected = runs.ending(trainer())
-    for name in sorted(os.listdir("out/checkpoint-3")):
-        HARMS[harm](f"out/checkpoint-3/{name}")
-        with pytest.raises(GaudiError, match=rf"not intact: .*checkpoint-3/{name}"):
-            trainer().train("out/checkpoint-3")
-        with pytest.warns(GaudiWarning, match=rf"checkpoint-3/{name}.*from out/checkpoint-2"):
+def test_each_damaged_file_is_named_and_passed_over():
+    expected, refusing = runs.ending(trainer()), trainer()
+    harms = list(HARMS.values())
+    for file in sorted(Path("out/checkpoint-3").iterdir()):
+        whole = file.read_bytes()
+        harms.append(harms.pop(0))  # The last one stays, for the resume.
+        for harm in harms:
+            file.write_bytes(whole)
+            harm(file)
+            with pytest.raises(GaudiError, match=rf"not intact: .*checkpoint-3/{file.name}"):
+                refusing.train("out/checkpoint-3")
+        with pytest.warns(GaudiWarning, match=rf"checkpoint-3/{file.name}.*from out/checkpoint-2"):
             found = runs.ending(trainer(), resume_from_checkpoint=True)
         runs.assert_same_ending(found, expected)
 
@@ -128,7 +131,6 @@ def test_the_stock_trainer_and_ours_resume_from_each_other():
         ("trainer_state.json", "missing"),
     ],
 )
-@pytest.mark.sampled(every=3)
 def test_damage_in_a_stock_checkpoint(name, harm):
     expected = runs.ending(trainer(tiny.stock_trainer))[1]
     HARMS[harm](f"out/checkpoint-3/{name}")

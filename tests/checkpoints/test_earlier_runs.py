@@ -1,9 +1,7 @@
 """A resume continues the run that started last in its folder, and no run costs it its inputs."""
 
 import contextlib
-import itertools
 import shutil
-import signal
 import warnings
 from pathlib import Path
 
@@ -15,6 +13,7 @@ from transformers import AutoModelForCausalLM
 from optimum_gaudi_ext import GaudiAccelerator, GaudiError, GaudiWarning
 from optimum_gaudi_ext.checkpoints import earlier_runs
 from tests.support import runs, tiny
+from tests.support.kills import Kills
 
 FLAGS = {"max_steps": 4, "save_strategy": "steps", "save_steps": 2, "use_cpu": True}
 quiet = pytest.mark.filterwarnings("ignore::optimum_gaudi_ext.GaudiWarning")
@@ -22,7 +21,7 @@ quiet = pytest.mark.filterwarnings("ignore::optimum_gaudi_ext.GaudiWarning")
 
 def trainer(name, *callbacks, model=None, **flags):
     """Runs of different names start from different weights."""
-    model = model or tiny.model(dropout=0.1)
+    model = model or runs.model()
     model.lm_head.weight.data[0, 0] += "ABCX".index(name)
     return tiny.trainer(model, options={"callbacks": list(callbacks)}, **{**FLAGS, **flags})
 
@@ -80,31 +79,22 @@ def test_a_run_that_died_before_its_first_checkpoint(history):
     assert Path("moved", earlier_runs.FILE).exists() == (history == "from elsewhere")
 
 
-@pytest.mark.long
+@pytest.mark.long(reason="it resumes from each of about a hundred states")
 @pytest.mark.without_sdk
 @pytest.mark.parametrize("history", ["anew", "gone back", "from elsewhere", "third"])
-def test_a_kill_at_the_file_operations_of_a_later_run(history):
+def test_a_kill_at_every_file_operation_of_a_later_run(history):
     warnings.simplefilter("ignore", GaudiWarning)
     name, origin, expected = prepare(history)
-    shutil.copytree("out", "before")
 
-    def killed(number):
-        made = trainer(name, save_total_limit=1)
-        runs.kill_at_file_operation(number, "out")
-        made.train(origin)
+    def note():
+        return [file.read_bytes() for file in Path("out").glob(earlier_runs.FILE)]
 
-    def note(folder):
-        return [file.read_bytes() for file in Path(folder).glob(earlier_runs.FILE)]
-
-    steps, first = set(), None
-    for number in itertools.count(1, 19):
-        shutil.rmtree("out")
-        shutil.copytree("before", "out")
-        if not (status := runs.in_child(lambda number=number: killed(number))):
-            break
-        assert status == -signal.SIGKILL
-        if first or note("out") != note("before"):  # Its first write is its start.
-            first = first or number
+    before, made, kills = note(), trainer(name, save_total_limit=1), Kills("out")
+    kills.start()
+    made.train(origin)
+    steps = set()
+    for _ in kills:
+        if steps or note() != before:  # Its first write is its start.
             step, ending = resumed(name)
             runs.assert_same_ending(ending, expected)
             steps.add(step)
@@ -122,7 +112,7 @@ def test_a_damaged_checkpoint_is_not_replaced_by_an_earlier_runs():
 
 @quiet
 def test_a_stock_trainers_checkpoints_are_an_earlier_runs_too():
-    tiny.stock_trainer(tiny.model(), **FLAGS).train()
+    tiny.stock_trainer(runs.model(), **FLAGS).train()
     play("B", dies_at=1)
     with pytest.warns(GaudiWarning, match="only earlier runs': starting from zero"):
         assert resumed("B")[0] == 0

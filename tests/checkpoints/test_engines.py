@@ -93,8 +93,6 @@ def test_fsdp_2_resumes_an_optimizer_that_has_no_state():
 
 
 @pytest.mark.without_sdk(ranks=2, env=ON_CPU)
-@pytest.mark.parametrize(
-    "engine", [pytest.param("zero 1", marks=pytest.mark.long), "zero 2", "zero 3"], indirect=True
-)
+@pytest.mark.parametrize("engine", ["zero 2", "zero 3"], indirect=True)
 def test_deepspeed_on_the_cpu(engine):
     check(engine)

@@ -17,17 +17,17 @@ EVALUATED = {"eval_strategy": "steps", "eval_steps": 2}
 BY_EPOCH = {"eval_strategy": "epoch", "logging_strategy": "epoch"}
 # Name: the data, and flags. An epoch has 4 batches, the last one short.
 CASES = {
-    "plain": ("rows", {"max_steps": 5}),
-    "short accumulation": ("rows", {"gradient_accumulation_steps": 3, "max_steps": 5}),
-    "evaluated by epoch": ("rows", BY_EPOCH),
-    "saved by epoch": ("rows", {**BY_EPOCH, "save_strategy": "epoch"}),
-    "evaluated on start": ("rows", {**EVALUATED, "eval_on_start": True, "max_steps": 3}),
+    "plain": ("records", {"max_steps": 5}),
+    "short accumulation": ("records", {"gradient_accumulation_steps": 3, "max_steps": 5}),
+    "evaluated by epoch": ("records", BY_EPOCH),
+    "saved by epoch": ("records", {**BY_EPOCH, "save_strategy": "epoch"}),
+    "evaluated on start": ("records", {**EVALUATED, "eval_on_start": True, "max_steps": 3}),
     "length-grouped": ("uneven", {**GROUPED, **EVALUATED}),
-    "unseeded sampler": ("rows", {"accelerator_config": {"use_seedable_sampler": False}}),
+    "unseeded sampler": ("records", {"accelerator_config": {"use_seedable_sampler": False}}),
     "buckets": ("uneven", {"shape_buckets": 2, **EVALUATED}),
     "masking": ("masked", EVALUATED),
     "seeded masking": ("seeded masking", {**EVALUATED, "gradient_accumulation_steps": 2}),
-    "noisy rows": ("noisy", {}),
+    "noisy records": ("noisy", {}),
     "hidden generators": ("hidden", EVALUATED),
     "stream": ("stream", BY_EPOCH),
     "shuffling stream": ("shuffling", EVALUATED),
@@ -47,7 +47,7 @@ def model_and_options(data):
         model, options = jobs.model_and_options(data, train_records=14)
         model.bert.embeddings.dropout.p = 0.1
         return model, {**options, "compute_metrics": None}
-    model = tiny.model(dropout=0.1)
+    model = runs.model()
     if data == "lora":
         model = with_lora(tiny.model("llama", dropout=0.1))
     if data == "experts":  # Its weights are saved under other names than they have.
@@ -58,14 +58,14 @@ def model_and_options(data):
         return model, {
             "train_dataset": torch.utils.data.ConcatDataset([runs.Noisy(7), runs.Noisy(7)]),
             "eval_dataset": runs.Noisy(4),
-            "data_collator": lambda rows: transformers.default_data_collator(
-                order.choices(rows, k=3)
+            "data_collator": lambda records: transformers.default_data_collator(
+                order.choices(records, k=3)
             ),
         }
     if data == "uneven":
         return model, tiny.causal_options(count=14)
-    rows = {"noisy": runs.Noisy(), "stream": runs.Stream(), "shuffling": runs.Stream(draws=True)}
-    return model, {"train_dataset": rows.get(data, tiny.records(14))}
+    sets = {"noisy": runs.Noisy(), "stream": runs.Stream(), "shuffling": runs.Stream(draws=True)}
+    return model, {"train_dataset": sets.get(data, tiny.records(14))}
 
 
 def maker(case, make=tiny.trainer, **more):
@@ -81,45 +81,47 @@ def maker(case, make=tiny.trainer, **more):
     return made
 
 
-def some_steps(case):
-    """One in an epoch, its edge, and one in the next."""
-    _, flags = CASES[case]
-    return None if {"max_steps", "save_strategy"} & flags.keys() else [1, 4, 7]
+def check_from(steps, make):
+    def saving_only_those():
+        made = make()
+        made.add_callback(runs.SavingOnlyAt(steps))
+        return made
+
+    runs.assert_exact_from_each_checkpoint(saving_only_those, steps)
 
 
 @pytest.mark.without_sdk
 @pytest.mark.parametrize("case", sorted(CASES.keys() - {"evaluated on start", *ON_A_CARD}))
-@pytest.mark.sampled(every=2)
 def test_on_the_cpu(case):
-    runs.assert_exact_from_each_checkpoint(maker(case, use_cpu=True), some_steps(case))
+    make = maker(case, use_cpu=True)
+    if {"max_steps", "save_strategy"} & CASES[case][1].keys():
+        runs.assert_exact_from_each_checkpoint(make)
+    else:  # After a log and an evaluation, at an epoch's edge, and between logs in the next.
+        check_from([2, 4, 7], make)
 
 
-@pytest.mark.long
+@pytest.mark.long(reason="each of its ten trainings starts the loader's workers, for each epoch")
 @pytest.mark.without_sdk
-@pytest.mark.parametrize("case", [case for case in CASES if case != "evaluated on start"])
-def test_from_every_step(case):
+@pytest.mark.parametrize("case", [case for case in CASES if "workers" in case])
+def test_from_every_step_however_far_ahead_the_workers_are(case):
     runs.assert_exact_from_each_checkpoint(maker(case, use_cpu=True))
 
 
 @pytest.mark.hpu
 @pytest.mark.parametrize("case", ON_A_CARD)
-@pytest.mark.sampled(every=2)
 def test_in_lazy_mode_with_the_fused_kernels(case):
-    runs.assert_exact_from_each_checkpoint(maker(case, use_lazy_mode=True, max_steps=6), [3, 4])
+    check_from([3, 4], maker(case, use_lazy_mode=True, max_steps=6))
 
 
 @pytest.mark.hpu(ranks=2)
 @pytest.mark.parametrize("case", ["short accumulation", "masking", "unseeded sampler", "stream"])
-@pytest.mark.sampled(every=2)
 def test_on_two_cards(case):
-    make = maker(case, per_device_train_batch_size=2, max_steps=6)
-    runs.assert_exact_from_each_checkpoint(make, [3, 4])
+    check_from([3, 4], maker(case, per_device_train_batch_size=2, max_steps=6))
 
 
 @pytest.mark.hpu(ranks=4)
 def test_on_four_cards_where_the_order_of_a_sum_matters():
-    make = maker("plain", per_device_train_batch_size=1, max_steps=4)
-    runs.assert_exact_from_each_checkpoint(make, [2])
+    check_from([2], maker("plain", per_device_train_batch_size=1, max_steps=4))
 
 
 @pytest.mark.without_sdk
@@ -128,7 +130,9 @@ def test_on_four_cards_where_the_order_of_a_sum_matters():
 )
 def test_an_unbroken_run_is_stocks(case):
     found = runs.ending(maker(case, use_cpu=True)())
-    runs.assert_same_ending(found, runs.ending(maker(case, tiny.stock_trainer, use_cpu=True)()))
+    runs.assert_same_ending(
+        found, runs.ending(maker(case, tiny.stock_trainer, use_cpu=True, save_strategy="no")())
+    )
 
 
 def test_an_evaluation_on_start_leaves_the_weights_alone():
@@ -138,7 +142,7 @@ def test_an_evaluation_on_start_leaves_the_weights_alone():
     tiny.assert_same(found[1], expected[1])
 
 
-def test_rows_before_the_resumed_one_are_not_loaded_again():
+def test_records_before_the_resumed_one_are_not_loaded_again():
     class Counted(list):
         loads = 0
 
@@ -148,9 +152,9 @@ def test_rows_before_the_resumed_one_are_not_loaded_again():
 
     flags = {"max_steps": 22, "per_device_train_batch_size": 1, "use_cpu": True}
     tiny.trainer(save_strategy="steps", save_steps=20, **flags).train()
-    rows = Counted(tiny.records())
-    tiny.trainer(options={"train_dataset": rows}, **flags).train("out/checkpoint-20")
-    assert rows.loads <= 6
+    records = Counted(tiny.records())
+    tiny.trainer(options={"train_dataset": records}, **flags).train("out/checkpoint-20")
+    assert records.loads <= 6
 
 
 @pytest.mark.parametrize("resumed_step", [2, 3])
@@ -166,9 +170,9 @@ def test_early_stopping_keeps_its_count(resumed_step):
 
 def test_a_run_that_ended_within_an_epoch_takes_more_steps():
     flags = {"save_strategy": "epoch", "lr_scheduler_type": "constant", "use_cpu": True}
-    expected = runs.ending(maker("noisy rows", output_dir="whole", **flags)())
-    maker("noisy rows", max_steps=6, **flags)().train()
-    found = runs.ending(maker("noisy rows", **flags)(), resume_from_checkpoint=True)
+    expected = runs.ending(maker("noisy records", output_dir="whole", **flags)())
+    maker("noisy records", max_steps=6, **flags)().train()
+    found = runs.ending(maker("noisy records", **flags)(), resume_from_checkpoint=True)
     tiny.assert_same(found[1], expected[1])
 
 

@@ -1,4 +1,4 @@
-"""A resume with other ranks or batches trains on each row that is left, once, or refuses."""
+"""A resume with other ranks or batches trains on each record that is left, once, or refuses."""
 
 import json
 import os
@@ -13,7 +13,7 @@ from optimum_gaudi_ext import GaudiError, GaudiTrainer
 from tests.support import runs, tiny
 
 pytestmark = pytest.mark.filterwarnings("ignore:The resume from .* is not exact")
-ROWS, STOP = 24, 6
+RECORDS, STOP = 24, 6
 FLAGS = {"max_steps": -1, "num_train_epochs": 1, "per_device_train_batch_size": 2, "use_cpu": True}
 FLAGS |= {"save_strategy": "steps", "save_steps": 100, "optim": "sgd"}
 BY_LENGTH = {"train_sampling_strategy": "group_by_length"}
@@ -21,20 +21,22 @@ BY_LENGTH = {"train_sampling_strategy": "group_by_length"}
 
 def numbered(count):
     return [
-        {**row, "input_ids": torch.cat([torch.tensor([number]), row["input_ids"][1:]])}
-        for number, row in enumerate(tiny.records(count))
+        {**one, "input_ids": torch.cat([torch.tensor([number]), one["input_ids"][1:]])}
+        for number, one in enumerate(tiny.records(count))
     ]
 
 
 class Stream(torch.utils.data.IterableDataset):
-    def __init__(self, count=ROWS):
+    def __init__(self, count=RECORDS):
         self.count = count
 
     def __iter__(self):
         return iter(numbered(self.count))
 
 
-def rows_trained(stop=None, resume=None, make=tiny.trainer, rows=ROWS, stream=False, **flags):
+def records_trained(
+    stop=None, resume=None, make=tiny.trainer, count=RECORDS, stream=False, **flags
+):
     """On all ranks, in the order of the steps."""
 
     def halt(control, **_):
@@ -45,9 +47,9 @@ def rows_trained(stop=None, resume=None, make=tiny.trainer, rows=ROWS, stream=Fa
             real = (inputs["labels"] != -100).any(1)
             seen.extend((made.state.global_step, int(n)) for n in inputs["input_ids"][real, 0])
 
-    seen, model = [], tiny.model()
+    seen, model = [], runs.model(dropout=0)
     model.register_forward_pre_hook(note, with_kwargs=True)
-    options = {"train_dataset": Stream(rows) if stream else numbered(rows)}
+    options = {"train_dataset": Stream(count) if stream else numbered(count)}
     options["callbacks"] = [runs.At(stop, halt, "on_step_end")]
     made = make(model, options=options, **{**FLAGS, **flags})
     made.train(resume)
@@ -58,8 +60,8 @@ def rows_trained(stop=None, resume=None, make=tiny.trainer, rows=ROWS, stream=Fa
     return [number for _, number in sorted(seen)]
 
 
-def each_row(times=1, rows=ROWS):
-    return sorted([*range(rows)] * times)
+def each_record(times=1, count=RECORDS):
+    return sorted([*range(count)] * times)
 
 
 @pytest.mark.parametrize("make", [tiny.trainer, tiny.stock_trainer], ids=["ours", "stock"])
@@ -73,40 +75,40 @@ def each_row(times=1, rows=ROWS):
         (12, {"per_device_train_batch_size": 5}),
     ],
 )
-@pytest.mark.sampled(every=3)
 def test_by_epochs(make, stop, flags):
-    first = rows_trained(stop, make=make, num_train_epochs=2)
-    assert sorted(first + rows_trained(resume=True, num_train_epochs=2, **flags)) == each_row(2)
+    first = records_trained(stop, make=make, num_train_epochs=2)
+    assert sorted(first + records_trained(resume=True, num_train_epochs=2, **flags)) == each_record(
+        2
+    )
 
 
 @pytest.mark.parametrize("stream", [False, True])
 @pytest.mark.parametrize(("size", "steps"), [(4, 6 + 3 + 6), (1, 6 + 12 + 24), (1, 6 + 12)])
-@pytest.mark.sampled(every=2)
 def test_by_steps(stream, size, steps):
-    first = rows_trained(STOP, max_steps=steps, stream=stream)
+    first = records_trained(STOP, max_steps=steps, stream=stream)
     flags = {"max_steps": steps, "stream": stream, "per_device_train_batch_size": size}
-    rest = rows_trained(resume=True, **flags)
-    assert sorted(first + rest) == each_row(1 if steps == 18 else 2)
+    rest = records_trained(resume=True, **flags)
+    assert sorted(first + rest) == each_record(1 if steps == 18 else 2)
 
 
 @pytest.mark.parametrize("flags", [{}, BY_LENGTH], ids=["random", "by length"])
 def test_a_second_resume_is_exact(flags):
-    first = rows_trained(STOP, num_train_epochs=2, **flags)
+    first = records_trained(STOP, num_train_epochs=2, **flags)
     flags = {**flags, "per_device_train_batch_size": 4, "num_train_epochs": 2}
-    whole = rows_trained(resume="out/checkpoint-6", output_dir="whole", **flags)
-    assert sorted(first + whole) == each_row(2)
-    assert rows_trained(7, True, **flags) + rows_trained(resume=True, **flags) == whole
+    whole = records_trained(resume="out/checkpoint-6", output_dir="whole", **flags)
+    assert sorted(first + whole) == each_record(2)
+    assert records_trained(7, True, **flags) + records_trained(resume=True, **flags) == whole
     name = "checkpoint-15/model.safetensors"
     assert Path("out", name).read_bytes() == Path("whole", name).read_bytes()
 
 
 def stop_on_these_ranks(flags):
-    Path("first.json").write_text(json.dumps(rows_trained(STOP, **flags)))
+    Path("first.json").write_text(json.dumps(records_trained(STOP, **flags)))
 
 
 def assert_the_rest_is_trained(**flags):
     first = json.loads(Path("first.json").read_text())
-    assert sorted(first + rows_trained(resume=True, **flags)) == each_row()
+    assert sorted(first + records_trained(resume=True, **flags)) == each_record()
 
 
 @pytest.fixture
@@ -120,9 +122,9 @@ def after_one_rank(request):
     "after_one_rank",
     [
         pytest.param({}, id="ours"),
-        pytest.param({"make": tiny.stock_trainer}, id="stock", marks=pytest.mark.long),
-        pytest.param(BY_LENGTH, id="by length", marks=pytest.mark.long),
-        pytest.param({"stream": True, "max_steps": 9}, id="stream", marks=pytest.mark.long),
+        pytest.param({"make": tiny.stock_trainer}, id="stock"),
+        pytest.param(BY_LENGTH, id="by length"),
+        pytest.param({"stream": True, "max_steps": 9}, id="stream"),
     ],
     indirect=True,
 )
@@ -142,27 +144,28 @@ def _after_two_ranks(fork_server):
     fork_server.run(stop_on_these_ranks, {"flags": flags}, ranks=2)
 
 
-@pytest.mark.long
 @pytest.mark.without_sdk(ranks=2)
 @pytest.mark.usefixtures("_after_two_ranks")
 def test_from_two_ranks_to_one_context_parallel_group():
     warnings.filterwarnings("ignore", "The resume from .* is not exact")
     flags = {**FLAGS, "per_device_train_batch_size": 1, "context_parallel_size": 2}
-    assert tiny.trainer(options={"train_dataset": numbered(ROWS)}, **flags).train(True)[0] == 6 + 12
+    assert (
+        tiny.trainer(options={"train_dataset": numbered(RECORDS)}, **flags).train(True)[0] == 6 + 12
+    )
 
 
-def test_other_rows_after_an_epoch():
-    rows_trained(12, num_train_epochs=2)
-    assert sorted(rows_trained(resume=True, num_train_epochs=2, rows=7)) == each_row(rows=7)
+def test_other_records_after_an_epoch():
+    records_trained(12, num_train_epochs=2)
+    assert sorted(records_trained(resume=True, num_train_epochs=2, count=7)) == each_record(count=7)
 
 
 @pytest.mark.parametrize(
     ("before", "flags", "cause"),
     [
         ({}, {"per_device_train_batch_size": 5}, "12 records are no whole number of steps of 5"),
-        ({}, {"rows": 10}, "number of records was 24 and is 10"),
+        ({}, {"count": 10}, "number of records was 24 and is 10"),
         ({}, {"train_sampling_strategy": "sequential"}, "another order"),
-        ({"make": tiny.stock_trainer}, {"rows": 10}, "other records or batches"),
+        ({"make": tiny.stock_trainer}, {"count": 10}, "other records or batches"),
     ],
 )
 def test_what_cannot_go_on_is_refused_and_the_way_out_works(before, flags, cause):
@@ -170,8 +173,8 @@ def test_what_cannot_go_on_is_refused_and_the_way_out_works(before, flags, cause
     with pytest.raises(GaudiError, match=f"skip or repeat records.*{cause}.*--ignore_data_skip"):
         rows_trained(resume=True, **flags)
     assert runs.steps_in() == [STOP]
-    rest = rows_trained(resume=True, ignore_data_skip=True, **flags)
-    assert sorted(rest) == each_row(rows=flags.get("rows", ROWS))
+    rest = records_trained(resume=True, ignore_data_skip=True, **flags)
+    assert sorted(rest) == each_record(count=flags.get("count", RECORDS))
 
 
 def uneven(make, **flags):

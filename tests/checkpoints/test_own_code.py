@@ -71,7 +71,7 @@ def test_a_save_from_on_step_end_resumes_exactly(step):
     def make():
         flags = {"eval_strategy": "steps", "eval_steps": 2, "logging_steps": 2, "max_steps": 6}
         data = {"train_dataset": runs.Noisy(), "eval_dataset": runs.Noisy(4)}
-        made = tiny.trainer(tiny.model(dropout=0.1), options=data, use_cpu=True, **flags)
+        made = tiny.trainer(runs.model(), options=data, use_cpu=True, **flags)
         save = runs.At(step, lambda model, **_: made._save_checkpoint(model, None), "on_step_end")
         made.add_callback(save)
         return made

@@ -15,8 +15,9 @@ from transformers.trainer_utils import get_last_checkpoint
 from optimum_gaudi_ext import GaudiError, GaudiTrainer, GaudiWarning
 from optimum_gaudi_ext.checkpoints import edits, manifest
 from optimum_gaudi_ext.training.trainer import GaudiTrainerMixin
-from tests.checkpoints.test_whole_saves import BEST, FLAGS, empty_disk, fill_disk, kills
+from tests.checkpoints.test_whole_saves import BEST, FLAGS, empty_disk, fill_disk
 from tests.support import runs, tiny
+from tests.support.kills import Kills
 
 
 def edit(folder, name="note"):
@@ -75,7 +76,7 @@ WRITERS = {
 def trainer(writer=None, *callbacks, **flags):
     kind, own = WRITERS[writer]() if writer else (GaudiTrainer, [])
     options = {"callbacks": [*own, *callbacks]}
-    return tiny.trainer(tiny.model(dropout=0.1), kind, options, **{**FLAGS, **flags})
+    return tiny.trainer(runs.model(), kind, options, **{**FLAGS, **flags})
 
 
 def check_writer(writer):
@@ -95,13 +96,12 @@ def check_writer(writer):
 
 
 @pytest.mark.parametrize("writer", WRITERS)
-@pytest.mark.sampled(every=2)
 def test_an_edited_checkpoint_resumes_and_loads_as_the_best(writer):
     check_writer(writer)
 
 
 @pytest.mark.without_sdk(ranks=2)
-@pytest.mark.parametrize("writer", [pytest.param("on_save", marks=pytest.mark.long), "_save"])
+@pytest.mark.parametrize("writer", ["on_save", "_save"])
 def test_and_on_two_ranks(writer):
     check_writer(writer)
 
@@ -201,7 +201,7 @@ def test_the_hub_gets_the_checkpoint_as_the_callback_left_it(monkeypatch):
 
 @pytest.mark.without_sdk
 def test_a_full_disk_leaves_nothing_of_a_subclasses_save():
-    fill_disk.room = 150_000
+    fill_disk.room = 100_000
     with pytest.raises(GaudiError, match="disk full"):  # noqa: PT012
         try:
             trainer("_save", runs.At(2, fill_disk, "on_step_end")).train()
@@ -210,32 +210,23 @@ def test_a_full_disk_leaves_nothing_of_a_subclasses_save():
     assert os.listdir("out") == ["checkpoint-1"]
 
 
-def check_kills(make, step, every, event="on_step_end"):
-    """With one checkpoint kept. A script may as well name what `get_last_checkpoint` returns."""
-    expected = runs.ending(trainer(output_dir="whole"))[1]
-
-    def killed(number):
-        shutil.rmtree("out", ignore_errors=True)
-        arm = runs.At(step, lambda **_: runs.kill_at_file_operation(number * every, "out"), event)
-        make(arm, runs.At(step + 1, lambda **_: os._exit(0))).train()
-
-    starts = set()
-    for number in kills(killed):
-        asked = (number % 2 and get_last_checkpoint("out")) or True
-        first = []
-        made = make(on("on_train_begin", lambda _, state, to=first: to.append(state.global_step)))
-        tiny.assert_same(runs.ending(made, resume_from_checkpoint=asked)[1], expected)
-        assert (os.listdir("out"), is_whole("out/checkpoint-3")) == (["checkpoint-3"], True)
-        starts |= {*first}
-    assert starts == {step - 1, step}
-
-
-@pytest.mark.long
+@pytest.mark.long(reason="it resumes from each of about a hundred states")
 @pytest.mark.without_sdk
 @pytest.mark.parametrize(("writer", "step"), [("on_save", 1), ("on_save", 2), ("_save", 2)])
-def test_a_kill_at_file_operations_all_through_such_a_save(writer, step):
-    with pytest.warns(GaudiWarning, match="never finished|from zero"):
-        check_kills(lambda *callbacks: trainer(writer, *callbacks), step, every=11)
+def test_a_kill_at_every_file_operation_of_such_a_save(writer, step):
+    """With one checkpoint kept. A script may as well name what `get_last_checkpoint` returns."""
+    expected, kills, starts = runs.ending(trainer(output_dir="whole"))[1], Kills("out"), set()
+    trainer(
+        writer, runs.At(step, kills.start, "on_step_end"), runs.At(step + 1, kills.stop)
+    ).train()
+    noting = on("on_train_begin", lambda _, state: starts.add(state.global_step))
+    with pytest.warns(GaudiWarning, match="never finished|from zero"):  # noqa: PT031
+        for number, _ in enumerate(kills):
+            asked = (number % 2 and get_last_checkpoint("out")) or True
+            found = runs.ending(trainer(writer, noting), resume_from_checkpoint=asked)
+            tiny.assert_same(found[1], expected)
+            assert (os.listdir("out"), is_whole("out/checkpoint-3")) == (["checkpoint-3"], True)
+    assert starts == {step - 1, step}
 
 
 def die_in_an_edit(folder, *_):
@@ -260,7 +251,6 @@ def test_a_kill_within_on_save(step, said, named):
     assert os.listdir("out") == ["checkpoint-3"]
 
 
-@pytest.mark.long
 @pytest.mark.without_sdk
 def test_a_kill_while_the_first_saves_large_file_is_rewritten_gives_a_clean_start():
     edits._MOST_COPIED = 0

@@ -1,5 +1,6 @@
 """SIGTERM, NaN and infinity."""
 
+import functools
 import math
 import os
 import signal
@@ -19,7 +20,12 @@ FLAGS = {"max_steps": 6, "logging_steps": 2, "save_strategy": "steps", "save_ste
 def trainer(*callbacks, **flags):
     flags = {**FLAGS, **flags}
     tiny.arguments(**flags)
-    return tiny.trainer(tiny.model(dropout=0.1), options={"callbacks": list(callbacks)}, **flags)
+    return tiny.trainer(runs.model(), options={"callbacks": list(callbacks)}, **flags)
+
+
+@functools.cache
+def unbroken(**flags):
+    return runs.ending(trainer(output_dir="whole", **flags))
 
 
 def terminate(**_):
@@ -27,7 +33,7 @@ def terminate(**_):
 
 
 def check_termination(signalling, saved_step, **flags):
-    expected = runs.ending(trainer(output_dir="whole", **flags))
+    expected = unbroken(**flags)
     with pytest.raises(SystemExit) as stop:
         trainer(*signalling, **flags).train()
     assert (stop.value.code, runs.steps_in()) == (143, [saved_step])
@@ -118,7 +124,7 @@ SPOILERS = {
 
 def check_stop(spoiler, only_on_rank=None, **flags):
     flags = {"save_steps": 2, "save_total_limit": 1, **flags}
-    expected = runs.ending(trainer(output_dir="whole", **flags))
+    expected = unbroken(**flags)
     callback, said = SPOILERS[spoiler]
     spoiled = trainer(*[callback] * (os.getenv("RANK") == only_on_rank), **flags)
     with pytest.raises(GaudiError, match=f"{said}.*last good checkpoint is out/checkpoint-2"):
@@ -130,7 +136,6 @@ def check_stop(spoiler, only_on_rank=None, **flags):
 
 @pytest.mark.parametrize("logging_steps", [2, 50])
 @pytest.mark.parametrize("spoiler", SPOILERS)
-@pytest.mark.sampled(every=3)
 def test_a_run_that_is_not_finite_stops_before_it_saves(spoiler, logging_steps):
     spoiled = check_stop(spoiler, logging_steps=logging_steps, gradient_accumulation_steps=2)
     if (spoiler, logging_steps) == ("loss", 2):

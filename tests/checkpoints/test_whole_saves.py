@@ -2,12 +2,11 @@
 
 import fcntl
 import io
-import itertools
 import os
 import resource
-import shutil
 import signal
 import sys
+from contextlib import nullcontext
 from pathlib import Path
 
 import pytest
@@ -18,6 +17,7 @@ from transformers.trainer_utils import get_last_checkpoint
 from optimum_gaudi_ext import GaudiError, GaudiWarning
 from optimum_gaudi_ext.checkpoints import manifest
 from tests.support import runs, tiny
+from tests.support.kills import Kills
 
 FLAGS = {"max_steps": 3, "save_total_limit": 1, "use_cpu": True, **runs.EVERY_STEP}
 BEST = {"eval_strategy": "steps", "load_best_model_at_end": True, "greater_is_better": True}
@@ -25,67 +25,41 @@ BEST = {"eval_strategy": "steps", "load_best_model_at_end": True, "greater_is_be
 
 def trainer(*callbacks, **flags):
     options = {"callbacks": list(callbacks)}
-    return tiny.trainer(tiny.model(dropout=0.1), options=options, **{**FLAGS, **flags})
+    return tiny.trainer(runs.model(), options=options, **{**FLAGS, **flags})
 
 
 def hidden_names(folder="out"):
     return [path.name for path in Path(folder).rglob(".*")]
 
 
-def kills(act):
-    """Yields after each run of `act` that died, one file operation later than the one before."""
-    for number in itertools.count(1):
-        status = runs.in_child(lambda number=number: act(number))
-        if status == 0:
-            assert number > 5
-            return
-        assert status == -signal.SIGKILL
-        yield number
-
-
-def kill_each_operation(step, resume_every=1, **flags):
-    expected = runs.ending(trainer(output_dir="whole", **flags))
-
-    def killed(number):
-        shutil.rmtree("out", ignore_errors=True)
-        arm = runs.At(step, lambda **_: runs.kill_at_file_operation(number, "out"), "on_step_end")
-        leave = runs.At(step + 1, lambda **_: os._exit(0))
-        trainer(arm, leave, **flags).train()
-
-    resumed_from = set()
-    for number in kills(killed):
-        last = get_last_checkpoint("out")
+def check_each_kill(step, **flags):
+    kills = Kills("out")
+    watch = runs.At(step, kills.start, "on_step_end"), runs.At(step + 1, kills.stop)
+    expected, resumed_from = runs.ending(trainer(*watch, **flags)), set()
+    for _ in kills:
+        resumed_from.add(last := get_last_checkpoint("out"))
         assert all(manifest.find_damage(path) is None for path in Path("out").glob("checkpoint-*"))
-        assert last or step == 1
-        if number % resume_every and last in resumed_from:
-            continue
-        resumed_from.add(last)
-        if last:
+        with nullcontext() if last else pytest.warns(GaudiWarning, match="starting from zero"):
             found = runs.ending(trainer(**flags), resume_from_checkpoint=True)
-        else:
-            with pytest.warns(GaudiWarning, match="starting from zero"):
-                found = runs.ending(trainer(**flags), resume_from_checkpoint=True)
         runs.assert_same_ending(found, expected)
         assert hidden_names() == []
     return resumed_from
 
 
 @pytest.mark.without_sdk
-@pytest.mark.parametrize("resume_every", [8, pytest.param(1, marks=pytest.mark.long)])
-def test_a_kill_at_every_file_operation_of_a_save_and_its_rotation(resume_every):
-    assert kill_each_operation(2, resume_every) == {"out/checkpoint-1", "out/checkpoint-2"}
+def test_a_kill_at_every_file_operation_of_a_save_and_its_rotation():
+    assert check_each_kill(2) == {"out/checkpoint-1", "out/checkpoint-2"}
 
 
-@pytest.mark.long
 @pytest.mark.without_sdk
 def test_a_kill_at_every_file_operation_of_the_first_save():
-    assert kill_each_operation(1) == {None, "out/checkpoint-1"}
+    assert check_each_kill(1, max_steps=1) == {None, "out/checkpoint-1"}
 
 
-@pytest.mark.long
+@pytest.mark.long(reason="it resumes from each of dozens of states")
 @pytest.mark.without_sdk
 def test_a_kill_at_every_file_operation_of_the_last_save_and_the_final_deletion():
-    assert kill_each_operation(3, **BEST) == {f"out/checkpoint-{step}" for step in (1, 2, 3)}
+    assert check_each_kill(3, **BEST) == {f"out/checkpoint-{step}" for step in (1, 2, 3)}
 
 
 def test_files_reach_the_disk_before_the_rename_and_that_before_the_deletion(monkeypatch):
@@ -105,20 +79,17 @@ def test_files_reach_the_disk_before_the_rename_and_that_before_the_deletion(mon
 
 
 @pytest.mark.without_sdk
-@pytest.mark.parametrize("shards", [pytest.param("50GB", marks=pytest.mark.long), "60KB"])
+@pytest.mark.parametrize("shards", ["50GB", "60KB"])
 def test_a_killed_save_model_leaves_the_old_model_or_the_new(shards):
     old, new = tiny.model("llama", vocabulary=80), tiny.model("llama")
     new.model.norm.weight.data += 1
     save = new.save_pretrained
     new.save_pretrained = lambda folder, **options: save(folder, max_shard_size=shards, **options)
     made = tiny.trainer(new, use_cpu=True)
-
-    def killed(number):
-        shutil.rmtree("model", ignore_errors=True)
-        old.save_pretrained("model", max_shard_size="60KB")
-        Path("model/notes.txt").write_text("mine")
-        runs.kill_at_file_operation(number, "model")
-        made.save_model("model")
+    old.save_pretrained("model", max_shard_size="60KB")
+    Path("model/notes.txt").write_text("mine")
+    (kills := Kills("model")).start()
+    made.save_model("model")
 
     def loaded():
         found = AutoModelForCausalLM.from_pretrained("model")
@@ -127,11 +98,10 @@ def test_a_killed_save_model_leaves_the_old_model_or_the_new(shards):
         return source
 
     seen = set()
-    for number in kills(killed):
+    for _ in kills:
         seen.add(loaded())
-        if number % 5 == 0:
-            made.save_model("model")
-            assert (loaded(), hidden_names("model")) == (new, [])
+        made.save_model("model")
+        assert (loaded(), hidden_names("model")) == (new, [])
     assert seen == {old, new}
     assert not any(path.is_symlink() for path in Path("model").iterdir())
     assert Path("model/notes.txt").read_text() == "mine"
@@ -178,13 +148,13 @@ def check_full_disk(room, **flags):
 
 
 @pytest.mark.without_sdk
-@pytest.mark.parametrize("room", [100, 50_000, 150_000], ids=["json", "safetensors", "torch"])
+@pytest.mark.parametrize("room", [100, 50_000, 100_000], ids=["json", "safetensors", "torch"])
 def test_a_full_disk(room):
     check_full_disk(room)
 
 
 @pytest.mark.without_sdk(ranks=2)
-@pytest.mark.parametrize("room", [50_000, 150_000])
+@pytest.mark.parametrize("room", [50_000, 100_000])
 def test_a_full_disk_on_one_rank_stops_both(room):
     check_full_disk(room, **BEST, save_total_limit=2)
 
@@ -234,7 +204,7 @@ def test_a_folder_that_cannot_be_locked_warns(monkeypatch):
 
 def test_rotation_and_the_best_checkpoint_are_stocks():
     flags = {**FLAGS, **BEST, "max_steps": 5, "save_total_limit": 2}
-    expected = runs.ending(tiny.stock_trainer(tiny.model(dropout=0.1), **flags, output_dir="stock"))
+    expected = runs.ending(tiny.stock_trainer(runs.model(), **flags, output_dir="stock"))
     runs.assert_same_ending(runs.ending(ours := trainer(**flags)), expected)
     assert runs.steps_in() == runs.steps_in("stock") == [1, 5]
     assert ours.state.best_model_checkpoint == "out/checkpoint-1"

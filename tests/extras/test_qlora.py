@@ -36,7 +36,14 @@ def adapted(device, kind="nf4"):
 @pytest.mark.hpu
 @pytest.mark.parametrize(
     "flags",
-    [{}, {"bf16": True}, pytest.param({"torch_compile": True}, marks=pytest.mark.long)],
+    [
+        {},
+        {"bf16": True},
+        pytest.param(
+            {"torch_compile": True},
+            marks=pytest.mark.long(reason="it compiles a whole model, under the profiler"),
+        ),
+    ],
     ids=str,
 )
 def test_nf4_trains_through_the_sdks_operator(flags):
@@ -68,7 +75,9 @@ def test_the_train_command_in_4_bits_on_the_cpu_trains_every_adapter():
     assert [name for name, weight in weights.items() if not weight.any()] == []
 
 
-@pytest.mark.long
+@pytest.mark.long(
+    reason="it quantizes, trains and estimates a model that is large enough to measure"
+)
 @pytest.mark.simulated
 def test_the_train_command_in_4_bits_merges_and_takes_what_estimate_says():
     save_for_estimates(hidden_size=256, intermediate_size=768)

@@ -1,6 +1,6 @@
 """Our arguments in the real optimum-habana's trainer. The oracle is that trainer on its own.
 
-`make test` runs these in `.venv-peer`. Importing it takes seconds, so each test does much.
+`make test-compat` runs these in `.venv-peer`. Importing it takes seconds, so each test does much.
 """
 
 import dataclasses
@@ -164,7 +164,7 @@ def test_it_is_not_imported_for_the_cpu_and_a_broken_install_is_named():
         assert GaudiTrainingArguments("out").device.type == "hpu"
 
 
-@pytest.mark.long
+@pytest.mark.long(reason="a new interpreter imports all of optimum-habana")
 def test_a_script_that_imports_its_trainer_first_gets_the_mode_from_the_command_line():
     code = """
         from tests.support import peer, tiny

@@ -3,7 +3,6 @@
 import itertools
 import os
 import pickle
-import shutil
 from pathlib import Path
 
 import pytest
@@ -15,21 +14,21 @@ from torch.utils.data import DataLoader
 
 from optimum_gaudi_ext import GaudiAccelerator, GaudiConfig, GaudiError, GaudiWarning
 from optimum_gaudi_ext.simulator import read_counts
-from tests.checkpoints.test_whole_saves import kills
 from tests.modeling.test_chunked_loss import any_size
 from tests.parallel.test_deepspeed import ON_CPU, zero
 from tests.support import architectures, runs, tiny
 from tests.support.counting import breaks
+from tests.support.kills import Kills
 
-ROWS = [{"input_ids": row["input_ids"], "labels": row["input_ids"]} for row in tiny.records()]
+UNPADDED = [{"input_ids": one["input_ids"], "labels": one["input_ids"]} for one in tiny.records()]
 
 
 class Loop:
-    def __init__(self, accelerator, dropout=0.0, make=None, rows=None, batch=4, kind="gpt2"):
+    def __init__(self, accelerator, dropout=0.0, make=None, records=None, batch=4, kind="gpt2"):
         self.accelerator = accelerator
         model = tiny.model(kind, dropout=dropout)
         optimizer = (make or torch.optim.SGD)(model.parameters(), lr=0.1 if make is None else 1e-2)
-        loader = DataLoader(rows or tiny.records(), batch, generator=torch.Generator())
+        loader = DataLoader(records or tiny.records(), batch, generator=torch.Generator())
         self.model, self.optimizer, self.loader = accelerator.prepare(model, optimizer, loader)
 
     def run(self, first=0, last=4):
@@ -73,8 +72,8 @@ def test_asking_for_a_gaudi_that_is_not_there_warns_once():
 
 @pytest.fixture
 def _on_the_cpu():
-    for name, rows in (("padded", None), ("full", ROWS)):
-        weights = Loop(fresh(Accelerator, cpu=True), rows=rows).run().weights()
+    for name, records in (("padded", None), ("full", UNPADDED)):
+        weights = Loop(fresh(Accelerator, cpu=True), records=records).run().weights()
         Path(name).write_bytes(pickle.dumps(weights))
     AcceleratorState._reset_state(reset_partial_state=True)
 
@@ -158,7 +157,7 @@ def engine_settings(engine):
 
 
 def check_two_processes(engine, **keywords):
-    loop = Loop(GaudiAccelerator(**engine_settings(engine), **keywords), rows=ROWS, batch=2)
+    loop = Loop(GaudiAccelerator(**engine_settings(engine), **keywords), records=UNPADDED, batch=2)
     assert PartialState().num_processes == 2
     loop.run(0, 2).accelerator.save_state("state")
     unbroken = loop.run(2, 4).weights()
@@ -199,20 +198,14 @@ def test_a_state_holds_the_cards_generator_and_opens_anywhere():
 def test_a_kill_while_a_state_is_replaced_leaves_the_old_or_the_new():
     loop = Loop(GaudiAccelerator(), make=torch.optim.AdamW).run(0, 1)
     versions = [loop.weights()]
-    loop.accelerator.save_state("old")
-    Path("old/notes.txt").write_text("mine")
+    loop.accelerator.save_state("state")
+    Path("state/notes.txt").write_text("mine")
     versions.append(loop.run(1, 2).weights())
-    loop.accelerator.save_state("new")
-
-    def killed(number):
-        shutil.rmtree("state", ignore_errors=True)
-        shutil.copytree("old", "state")
-        loop.accelerator.load_state("new")
-        runs.kill_at_file_operation(number, "state")
-        loop.accelerator.save_state("state")
+    (kills := Kills("state")).start()
+    loop.accelerator.save_state("state")
 
     seen = set()
-    for _ in kills(killed):
+    for _ in kills:
         loop.accelerator.load_state("state")
         seen.add(steps := int(next(iter(loop.optimizer.state.values()))["step"]))
         tiny.assert_same(loop.weights(), versions[steps - 1])

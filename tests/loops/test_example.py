@@ -81,7 +81,7 @@ def test_on_two_processes():
     check("--use_habana --batch_size 2")
 
 
-@pytest.mark.long
+@pytest.mark.long(reason="it downloads and trains the example's real model")
 def test_with_its_real_model():
     result = gaudi_ext("rehearse", EXAMPLE, "--use_habana", "--use_lazy_mode", "--max_steps", "6")
     assert "Best validation loss: " in result.stdout

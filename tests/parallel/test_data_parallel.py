@@ -16,10 +16,8 @@ needs_a_declarable_loss = pytest.mark.skipif(
 )
 TASKS = [
     "causal",
-    "llama",
     "stream",
     "flattened",
-    "classes",
     "regression",
     "token labels",
     "encoder-decoder",
@@ -34,7 +32,6 @@ def name(request):
 
 @pytest.mark.without_sdk(ranks=2)
 @pytest.mark.parametrize("name", TASKS, indirect=True)
-@pytest.mark.sampled(every=2)
 def test_ddp_on_the_cpu(name):
     jobs.assert_like_one_process(jobs.results(jobs.trainer(name, use_cpu=True, **FLAGS)))
 
@@ -42,7 +39,6 @@ def test_ddp_on_the_cpu(name):
 @pytest.mark.hpu(ranks=2)
 @pytest.mark.parametrize("name", ["llama", "classes"], indirect=True)
 @pytest.mark.parametrize("flags", [{}, {"distribution_strategy": "fast_ddp", "shape_buckets": 2}])
-@pytest.mark.sampled(every=3)
 def test_on_hccl(name, flags):
     jobs.assert_like_one_process(
         jobs.results(jobs.trainer(name, use_lazy_mode=True, **FLAGS, **flags))

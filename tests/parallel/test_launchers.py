@@ -4,7 +4,6 @@ import os
 import shutil
 import subprocess
 import sys
-import textwrap
 from pathlib import Path
 
 import psutil
@@ -15,7 +14,9 @@ from tests.support import jobs
 from tests.support.processes import environment, free_port, gaudi_ext, script
 
 pytestmark = pytest.mark.compat
+THREE_IMPORTS = pytest.mark.long(reason="the launcher and each rank import torch anew")
 JOB = """
+    from optimum_gaudi_ext import GaudiTrainer
     from tests.support import jobs
     trainer = jobs.trainer("llama", use_habana=True, use_lazy_mode=True, **{
         f"per_device_{use}_batch_size": 2 for use in ("train", "eval")
@@ -36,9 +37,8 @@ LAUNCHERS = {
 }
 
 
-@pytest.mark.sampled(every=2)
 @pytest.mark.parametrize("launcher", LAUNCHERS)
-@pytest.mark.parametrize("device", ["hpu", pytest.param("cpu", marks=pytest.mark.long)])
+@pytest.mark.parametrize("device", ["hpu", pytest.param("cpu", marks=THREE_IMPORTS)])
 def test_the_same_script_equals_one_process(launcher, device):
     if launcher == "mpirun" and not shutil.which("mpirun") and not os.environ.get("CI"):
         pytest.skip("needs Open MPI")
@@ -46,7 +46,7 @@ def test_the_same_script_equals_one_process(launcher, device):
     port = free_port()
     command = LAUNCHERS[launcher].format(bin=BIN, port=port).split()
     result = subprocess.run(
-        [*command, script(f"from optimum_gaudi_ext import GaudiTrainer\n{textwrap.dedent(JOB)}")],
+        [*command, script(JOB, extras=False)],
         env=environment(device == "hpu", {"MASTER_PORT": str(port)}),
         capture_output=True,
         text=True,
@@ -69,14 +69,16 @@ def test_a_dying_rank_ends_the_job_with_its_error_and_leaves_no_process():
             raise KeyError("only on rank one")
         time.sleep(3600)
     """
-    error = gaudi_ext("run", "--cards", "2", script(code), simulated=True, status=1).stderr
+    error = gaudi_ext(
+        "run", "--cards", "2", script(code, extras=False), simulated=True, status=1
+    ).stderr
     assert "KeyError: 'only on rank one'" in error
     assert "rank 1 failed first" in error
     assert [psutil.pid_exists(int(path.name[4:])) for path in Path().glob("pid-*")] == [False] * 2
 
 
 @pytest.mark.parametrize(
-    "signalled", ["os.getppid()", pytest.param("os.getpid()", marks=pytest.mark.long)]
+    "signalled", ["os.getppid()", pytest.param("os.getpid()", marks=THREE_IMPORTS)]
 )
 def test_sigterm_ends_the_launcher_with_143_after_a_save(signalled):
     code = f"""
@@ -88,7 +90,7 @@ def test_sigterm_ends_the_launcher_with_143_after_a_save(signalled):
         flags = {{"dataloader_num_workers": 1, "dataloader_persistent_workers": True}}
         tiny.trainer(options=options, use_cpu=True, max_steps=10**6, **flags).train()
     """
-    error = gaudi_ext("run", "--cards", "2", script(code), status=143).stderr
+    error = gaudi_ext("run", "--cards", "2", script(code, extras=False), status=143).stderr
     (checkpoint,) = Path("out").iterdir()
     assert f"Stopped by SIGTERM. Saved {checkpoint}." in error
     assert "Traceback" not in error
@@ -100,7 +102,7 @@ def test_more_ranks_than_cards_is_one_error():
     assert "this machine has 1" in gaudi_ext("run", "--cards=2", script(code), **options).stderr
 
 
-@pytest.mark.long
+@pytest.mark.long(reason="four new interpreters start, and two import torch")
 def test_multi_node_options_reach_torchrun():
     code = """
         import os, sys

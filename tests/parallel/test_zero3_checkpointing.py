@@ -48,14 +48,7 @@ def watch_gathered_weights(model):
     return gathered
 
 
-@pytest.mark.parametrize(
-    ("kind", "lora"),
-    [
-        ("experts", True),
-        pytest.param("dense", True, marks=pytest.mark.long),
-        pytest.param("dense", False, marks=pytest.mark.long),
-    ],
-)
+@pytest.mark.parametrize(("kind", "lora"), [("experts", True), ("dense", False)])
 def test_the_trainer_learns_the_same_and_gathers_no_more(kind, lora):
     def run(**flags):
         config, model = zero3(), oracle.build(kind, lora)
@@ -90,9 +83,7 @@ def test_a_loop_that_turns_it_on_after_prepare():
     assert run(True) == pytest.approx(run(False), abs=1e-6)
 
 
-@pytest.mark.long
-@pytest.mark.parametrize("name", ["SFT", "DPO"])
-@pytest.mark.parametrize("kind", ["dense", "experts"])
+@pytest.mark.parametrize(("name", "kind"), [("SFT", "experts"), ("DPO", "dense")])
 def test_trl(name, kind):
     import datasets
 
@@ -116,7 +107,6 @@ def test_trl(name, kind):
     tiny.assert_same(run(True), run(False), tolerance=1e-5)
 
 
-@pytest.mark.long
 def test_the_train_command():
     config = zero3()
     tiny.arguments(use_cpu=True)

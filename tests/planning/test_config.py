@@ -131,7 +131,7 @@ def test_the_token_reaches_the_hub_client():
     assert download.call_args.kwargs["token"] == "secret"
 
 
-@pytest.mark.long  # The Hub's client retries for 20 seconds.
+@pytest.mark.long(reason="the Hub's client retries for 20 seconds")
 def test_an_unreachable_hub_is_an_error_with_the_way_out(tmp_path):
     with socket.socket() as closed:  # Bound but not listening, so it refuses.
         closed.bind(("127.0.0.1", 0))

@@ -1,4 +1,4 @@
-"""Each row of the tables in docs/devices.md, with plain fakes."""
+"""Each rule of docs/devices.md, with plain fakes."""
 
 import dataclasses
 from dataclasses import replace

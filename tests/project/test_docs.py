@@ -84,7 +84,7 @@ def blocks(page, language):
     return re.findall(f"```{language}\n(.*?)```", (ROOT / "docs" / page).read_text(), re.DOTALL)
 
 
-@pytest.mark.long
+@pytest.mark.long(reason="it downloads a real model, and rehearses it twice")
 def test_the_porting_guide_finds_the_new_graphs_and_its_fix_works():
     script(blocks("porting.md", "python")[0], "finetune.py")
     _, *command = shlex.split(blocks("porting.md", "bash")[1].replace("\\\n", ""))
@@ -92,7 +92,7 @@ def test_the_porting_guide_finds_the_new_graphs_and_its_fix_works():
     assert "No findings." in gaudi_ext(*command, "--shape_buckets", "4").stderr
 
 
-@pytest.mark.long
+@pytest.mark.long(reason="it downloads a real model, and trains it until it answers")
 def test_the_tutorial_ends_with_a_merged_model_that_answers_and_stops():
     make_data, use_model = blocks("tutorial.md", "python")
     python(script(make_data))
@@ -114,7 +114,7 @@ def test_the_trainer_of_the_contributors_page_trains_with_a_prepared_teacher():
     assert names["teacher"].config._attn_implementation == FUSED_ATTENTION
 
 
-@pytest.mark.long
+@pytest.mark.long(reason="it copies the project and starts pytest there")
 def test_the_fused_layer_of_the_contributors_page_passes_its_test():
     _, layer, test, *_ = blocks("extending.md", "python")
     line = blocks("extending.md", "diff")[0].removeprefix("+")
@@ -132,7 +132,7 @@ def test_the_fused_layer_of_the_contributors_page_passes_its_test():
     assert "1 passed" in result.stdout
 
 
-@pytest.mark.long
+@pytest.mark.long(reason="a new interpreter trains the benchmark's model")
 @pytest.mark.parametrize("system", ["stock", "ours"])
 def test_the_benchmarks_path_for_a_card_runs(system):
     env = {"PT_HPU_LAZY_MODE": "1", "PT_HPU_AUTOLOAD": "1"}

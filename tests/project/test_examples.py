@@ -55,6 +55,18 @@ def run(example, flags):
     return runpy.run_path(str(EXAMPLES / f"{example}.py"), run_name="__main__")["trainer"]
 
 
+def write(records):
+    Path("data.jsonl").write_text("\n".join(map(json.dumps, records)))
+
+
+def write_short_lines(example, count):
+    lines = [f"Line {n} is short." for n in range(count)]
+    if example == "dpo":
+        write({"prompt": line, "chosen": " Yes.", "rejected": " No."} for line in lines)
+    else:
+        write({"text": line, "label": n % 2, "summary": "Short."} for n, line in enumerate(lines))
+
+
 def metrics():
     return json.loads(Path("out/eval_results.json").read_text())
 
@@ -74,19 +86,15 @@ def test_it_learns_from_its_default_data(example):
     [("text_classification", "label", "accuracy"), ("summarization", "summary", "word_f1")],
 )
 def test_it_solves_an_easy_task_from_a_file(example, target, metric):
-    rows = [{"text": letter * 9, target: f"{letter} " * 3} for letter in "ab" * 20]
-    Path("data.jsonl").write_text("\n".join(map(json.dumps, rows)))
+    write({"text": letter * 9, target: f"{letter} " * 3} for letter in "ab" * 20)
     run(example, "--data data.jsonl --max_steps 40 --learning_rate 1e-2")
     assert metrics()[f"eval_{metric}"] == 1
 
 
-@pytest.mark.long
+@pytest.mark.long(reason="a new interpreter compiles the model, to train and to evaluate")
 @pytest.mark.parametrize("example", OWN_FLAGS)
 def test_it_compiles_with_no_finding_of_the_compiler(example):
-    rows = [{"text": f"Line {n} is short.", "label": n % 2, "summary": "Short."} for n in range(20)]
-    if example == "dpo":
-        rows = [{"prompt": row["text"], "chosen": " Yes.", "rejected": " No."} for row in rows]
-    Path("data.jsonl").write_text("\n".join(map(json.dumps, rows)))
+    write_short_lines(example, 20)
     flags = f"{ON_GAUDI} {TINY} {OWN_FLAGS[example]} --data data.jsonl --max_steps 2"
     job = [EXAMPLES / f"{example}.py", *flags.replace("use_lazy_mode", "torch_compile").split()]
     gaudi_ext("rehearse", "--report", "report.json", *job, env={"HF_DATASETS_CACHE": "cache"})
@@ -96,19 +104,16 @@ def test_it_compiles_with_no_finding_of_the_compiler(example):
     assert 0 < metrics()["eval_loss"] < 10
 
 
-@pytest.mark.long
+@pytest.mark.long(reason="it downloads and trains a real model")
 @pytest.mark.parametrize("example", OWN_FLAGS)
 def test_it_runs_on_its_real_model(example):
-    rows = [{"text": f"Line {n} is short.", "label": n % 2, "summary": "Short."} for n in range(10)]
-    if example == "dpo":
-        rows = [{"prompt": row["text"], "chosen": " Yes.", "rejected": " No."} for row in rows]
-    Path("data.jsonl").write_text("\n".join(map(json.dumps, rows)))
+    write_short_lines(example, 10)
     flags = f"{ON_GAUDI} --data data.jsonl --save_strategy no".split()
     gaudi_ext("rehearse", EXAMPLES / f"{example}.py", *flags, env={"HF_DATASETS_CACHE": "cache"})
     assert 0 < metrics()["eval_loss"] < 10
 
 
-@pytest.mark.long
+@pytest.mark.long(reason="it downloads a real model, which generates at each step")
 @pytest.mark.parametrize("example", ["grpo"])
 def test_grpo_raises_the_reward_of_its_real_model(example):
     flags = f"{ON_GAUDI} --max_steps 10 --logging_steps 1 --save_steps 10 --max_completion_length 8"

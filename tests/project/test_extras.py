@@ -47,7 +47,7 @@ def test_that_check_finds_trls_own_extra():
     assert found.startswith("trl needs deepspeed>=")
 
 
-@pytest.mark.long
+@pytest.mark.long(reason="pip resolves every dependency from the index")
 @pytest.mark.parametrize("extras", ["dev,qlora,sentence-transformers", "habana"])
 def test_by_what_pip_would_do(extras):
     site = new_environment("image")

@@ -15,6 +15,7 @@ from tests.support import tiny
 from tests.support.processes import ROOT
 
 INTELS_TORCH = "2.11.0a0+git009b5f6"
+FROM_GIT = pytest.mark.long(reason="pip clones and builds the project, then two interpreters train")
 
 
 def shell(command, **variables):
@@ -53,7 +54,7 @@ def test_requirements_are_lower_bounds_and_leave_torch_alone():
 
 
 @pytest.mark.compat
-@pytest.mark.parametrize("source", ["wheel", pytest.param("git", marks=pytest.mark.long)])
+@pytest.mark.parametrize("source", ["wheel", pytest.param("git", marks=FROM_GIT)])
 def test_the_commands_work_when_installed_outside_the_checkout(source):
     if source == "wheel":
         shell(f"{sys.executable} -m build --outdir dist {ROOT}")  # By way of the sdist.
@@ -73,7 +74,7 @@ def test_the_commands_work_when_installed_outside_the_checkout(source):
     assert " on hpu:0" in shell(f"venv/bin/gaudi-ext rehearse {job} --use_lazy_mode")
 
 
-@pytest.mark.long
+@pytest.mark.long(reason="pip installs every dependency from the index")
 def test_the_dockerfiles_commands_keep_intels_torch():
     fake_distribution(new_environment("image"), "torch", INTELS_TORCH)
     dockerfile = (ROOT / "Dockerfile.gaudi").read_text().replace("\\\n", " ")
@@ -86,7 +87,7 @@ def test_the_dockerfiles_commands_keep_intels_torch():
     assert "rehearse" in shell("image/bin/gaudi-ext --help")
 
 
-@pytest.mark.long
+@pytest.mark.long(reason="pip installs every dependency from the index")
 def test_make_keeps_intels_torch_where_the_sdk_is():
     Path("image").mkdir()
     fake_distribution(Path("image"), "torch", INTELS_TORCH)

@@ -9,13 +9,14 @@ from tests.modeling.test_generation import generated, on_the_card, prompts
 from tests.support import runs, tiny
 from tests.training.test_search import search, searcher
 
-LAZY = {"use_lazy_mode": True}
+LAZY = tiny.MODES["lazy"]
 GRAPHS = {**LAZY, "use_hpu_graphs_for_training": True, "use_hpu_graphs_for_inference": True}
-MODES = [
+COMPILING = pytest.mark.long(reason="each trial or trainer compiles its model anew")
+SETUPS = [
     {"use_lazy_mode": False},
     LAZY,
     GRAPHS,
-    pytest.param({"torch_compile": True}, marks=pytest.mark.long),
+    pytest.param(tiny.MODES["compile"], marks=COMPILING),
 ]
 
 
@@ -37,7 +38,7 @@ def test_generating_under_hpu_graphs():
 
 
 @pytest.mark.hpu
-@pytest.mark.parametrize("flags", MODES)
+@pytest.mark.parametrize("flags", SETUPS)
 def test_the_trials_of_a_search_also_after_a_pruned_one(flags):
     trainer = searcher(use_habana=True, max_steps=2, **flags)
     held, callback = held_at_the_first_step()
@@ -48,7 +49,7 @@ def test_the_trials_of_a_search_also_after_a_pruned_one(flags):
 
 
 @pytest.mark.hpu
-@pytest.mark.parametrize("flags", MODES)
+@pytest.mark.parametrize("flags", SETUPS)
 def test_a_trainer_after_one_that_was_deleted(flags):
     gc.disable()
     (held, callback), made = held_at_the_first_step(), []

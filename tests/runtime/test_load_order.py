@@ -102,12 +102,11 @@ def test_the_list_files_are_private_outlive_a_forked_child_and_go_at_exit():
         paths = [*files, os.path.dirname(files[0])]
         print(json.dumps({path: os.stat(path).st_mode & 0o77 for path in paths}))
     """
-    access_for_others = json.loads(python(script(code), simulated=True).stdout)
+    access_for_others = json.loads(python(script(code, extras=False), simulated=True).stdout)
     assert list(access_for_others.values()) == [0, 0, 0]
     assert not any(Path(path).exists() for path in access_for_others)
 
 
-@pytest.mark.sampled(every=2)
 @pytest.mark.parametrize("left", ["habana_frameworks", "habana_frameworks/torch/lib"])
 def test_an_empty_package_of_the_sdks_name_is_no_sdk(left):
     Path(left).mkdir(parents=True)
@@ -121,6 +120,6 @@ def test_an_empty_package_of_the_sdks_name_is_no_sdk(left):
         except GaudiError as error:
             print(error)
     """
-    *_, steps, error = python(script(code)).stdout.splitlines()
+    *_, steps, error = python(script(code, extras=False)).stdout.splitlines()
     assert steps == "4"
     assert "the Gaudi SDK is incomplete" in error

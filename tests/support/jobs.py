@@ -22,7 +22,7 @@ class Stream(torch.utils.data.IterableDataset):
 
 
 def task(name):
-    """A model, a collator, and a function that gives a row of tokens its labels."""
+    """A model, a collator, and a function that gives a record its labels."""
     torch.manual_seed(0)
     right, left = tiny.padding_tokenizer(), tiny.padding_tokenizer("left")
     padding, language = (
@@ -88,8 +88,8 @@ def model_and_options(name, train_records=13, held_out_records=7):
     """With a global batch of 4, one of two ranks gets no row of the last training batch."""
     model, collator, label = task(name)
     train, held_out = (
-        [{**row, **({"labels": label(row["input_ids"])} if label else {})} for row in rows]
-        for rows in (
+        [{**one, **({"labels": label(one["input_ids"])} if label else {})} for one in records]
+        for records in (
             tiny.uneven_records(train_records),
             tiny.uneven_records(held_out_records, seed=3),
         )

@@ -1,6 +1,7 @@
 """Runs test code in other processes."""
 
 import contextlib
+import functools
 import inspect
 import itertools
 import os
@@ -18,7 +19,6 @@ from optimum_gaudi_ext import simulator
 
 ROOT = Path(__file__).parents[2]
 _SESSION_ENVIRONMENT = dict(os.environ)
-_PORTS = itertools.count(10_000 + os.getpid() % 20 * 900)  # Each worker has its own.
 
 
 def environment(simulated, extra=None):
@@ -44,8 +44,10 @@ def python(*arguments, simulated=False, env=None, status=0):
     return result
 
 
-def script(source, name="script.py"):
-    Path(name).write_text(textwrap.dedent(source))
+def script(source, name="script.py", extras=True):
+    """With no `extras` it runs as in a base install, and starts in two thirds of the time."""
+    hiding = "import sys; sys.modules.update(datasets=None, deepspeed=None, peft=None)\n"
+    Path(name).write_text(("" if extras else hiding) + textwrap.dedent(source))
     return name
 
 
@@ -53,10 +55,22 @@ def gaudi_ext(*arguments, **options):
     return python("-m", "optimum_gaudi_ext", *arguments, **options)
 
 
+@functools.cache
+def _own_ports():
+    """From below the range in which any outgoing connection could take one first.
+
+    Listening on the first of a thousand keeps other workers and runs out of them.
+    """
+    for first in range(10_000, 32_000, 1000):
+        with contextlib.suppress(OSError):
+            claim = socket.create_server(("127.0.0.1", first))
+            return itertools.cycle(range(first + 1, first + 1000)), claim
+    raise OSError("Too many test runs at once.")
+
+
 def free_port():
-    """From below the range in which any outgoing connection could take it first."""
     while True:
-        port = next(_PORTS)
+        port = next(_own_ports()[0])
         with contextlib.suppress(OSError), socket.create_server(("127.0.0.1", port)):
             return port
 

@@ -1,5 +1,6 @@
 """Runs that are broken off and resumed, to be compared with an unbroken one."""
 
+import itertools
 import os
 import random
 import shutil
@@ -17,20 +18,25 @@ EVERY_STEP = {"save_strategy": "steps", "save_steps": 1}
 _FILE_EVENTS = ("open", "os.mkdir", "os.rename", "os.remove", "os.rmdir", "os.link", "os.symlink")
 
 
+def model(dropout=0.1):
+    """One layer, since a save takes its time by the tensor."""
+    return tiny.model(dropout=dropout, n_layer=1)
+
+
 class Noisy(torch.utils.data.Dataset):
     """Draws from each global generator, and from one of its own."""
 
     def __init__(self, count=14):
-        self.rows, self.own = tiny.records(count), np.random.default_rng(5)
+        self.records, self.own = tiny.records(count), np.random.default_rng(5)
 
     def __len__(self):
-        return len(self.rows)
+        return len(self.records)
 
     def __getitem__(self, index):
         draws = [random.randrange(60), np.random.randint(60), self.own.integers(60)]
-        ids = self.rows[index]["input_ids"].clone()
+        ids = self.records[index]["input_ids"].clone()
         ids[:4] = torch.tensor([*draws, torch.randint(60, ())])
-        return {**self.rows[index], "input_ids": ids}
+        return {**self.records[index], "input_ids": ids}
 
 
 class Stream(torch.utils.data.IterableDataset):
@@ -43,9 +49,9 @@ class Stream(torch.utils.data.IterableDataset):
         self.epoch = epoch
 
     def __iter__(self):
-        rows = tiny.records(self.count)
-        while rows:
-            yield rows.pop(int(torch.randint(99, ()) if self.draws else self.epoch) % len(rows))
+        left = tiny.records(self.count)
+        while left:
+            yield left.pop(int(torch.randint(99, ()) if self.draws else self.epoch) % len(left))
 
 
 class At(transformers.TrainerCallback):
@@ -55,6 +61,14 @@ class At(transformers.TrainerCallback):
                 act(control=control, **keywords)
 
         setattr(self, event, call)
+
+
+class SavingOnlyAt(transformers.TrainerCallback):
+    def __init__(self, steps):
+        self.steps = steps
+
+    def on_step_end(self, args, state, control, **_):
+        control.should_save &= state.global_step in self.steps
 
 
 def logged(trainer):
@@ -104,18 +118,21 @@ def assert_exact_from_each_checkpoint(make, steps=None):
         tiny.assert_same(found[1], expected[1])
 
 
+def is_file_operation(event, arguments, within):
+    """Of an audit event."""
+    if event not in _FILE_EVENTS or isinstance(arguments[0], int):
+        return False
+    by_descriptor = event in ("os.remove", "os.rmdir") and arguments[1] not in (None, -1)
+    return by_descriptor or any(within in str(argument) for argument in arguments)
+
+
 def kill_at_file_operation(number, within):
     """From now on, count what Python does to files under `within`, and die before one of them."""
-    seen = 0
+    seen = itertools.count(1)
 
     def hook(event, arguments):
-        nonlocal seen
-        if event in _FILE_EVENTS and not isinstance(arguments[0], int):
-            by_descriptor = event in ("os.remove", "os.rmdir") and arguments[1] not in (None, -1)
-            if by_descriptor or any(within in str(argument) for argument in arguments):
-                seen += 1
-                if seen == number:
-                    os.kill(os.getpid(), signal.SIGKILL)
+        if is_file_operation(event, arguments, within) and next(seen) == number:
+            os.kill(os.getpid(), signal.SIGKILL)
 
     sys.addaudithook(hook)
 

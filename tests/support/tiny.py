@@ -24,6 +24,7 @@ from optimum_gaudi_ext import GaudiTrainer, GaudiTrainingArguments, GaudiWarning
 VOCABULARY = 64
 # Adam and clipping both hide a wrongly scaled gradient.
 SGD = {"optim": "sgd", "learning_rate": 0.3, "max_grad_norm": 0}
+MODES = {"lazy": {"use_lazy_mode": True}, "eager": {}, "compile": {"torch_compile": True}}
 FLAGS = {
     "output_dir": "out",
     "max_steps": 4,
@@ -46,11 +47,12 @@ def model(kind="gpt2", dropout=0.0, vocabulary=VOCABULARY, **settings):
         return T5ForConditionalGeneration(config)
     if kind == "gpt2":
         dropouts = dict.fromkeys(("resid_pdrop", "embd_pdrop", "attn_pdrop"), dropout)
-        config = GPT2Config(n_embd=32, n_layer=2, n_head=4, n_positions=64, **dropouts, **common)
+        sizes = {"n_embd": 32, "n_layer": 2, "n_head": 4, "n_positions": 64}
+        config = GPT2Config(**sizes | dropouts | common)
     else:
         sizes = {"hidden_size": 32, "intermediate_size": 48, "num_hidden_layers": 2}
         heads = {"num_attention_heads": 4, "num_key_value_heads": 2}
-        config = LlamaConfig(**sizes, **heads, attention_dropout=dropout, **common)
+        config = LlamaConfig(**sizes | heads | common, attention_dropout=dropout)
     return AutoModelForCausalLM.from_config(config)
 
 

@@ -49,7 +49,6 @@ def as_test_case(line):
 
 
 @pytest.mark.parametrize("line", [as_test_case(line) for line in command_lines()])
-@pytest.mark.sampled(every=8)
 def test_a_real_command_line_parses_and_gives_its_mode(line, tmp_path):
     os.chdir(tempfile.mkdtemp(dir=tmp_path))  # One folder per rank.
     go_offline("cache")

@@ -58,7 +58,6 @@ TASKS = [
 
 
 @pytest.mark.parametrize("name", [*TASKS, "seeded masking", "regression"])
-@pytest.mark.sampled(every=2)
 def test_results_equal_the_unbucketed_runs(name):
     (expected, many), (found, few) = run(name), run(name, shape_buckets=2)
     tiny.assert_same(found, expected, tolerance=1e-5)

@@ -24,7 +24,6 @@ KERNELS = ["fused_attention", "fused_rms_norm", "fused_rotary"]  # Each one's ch
 
 @pytest.mark.hpu
 @pytest.mark.parametrize("flag", ["use_regional_compilation", "use_compiled_autograd"])
-@pytest.mark.sampled(every=2)
 def test_results_and_saved_names_are_those_of_an_uncompiled_run(flag):
     trainer = tiny.trainer(tiny.model("llama"), **COMPILE, **{flag: True}, save_strategy="steps")
     found = tiny.outcome(trainer)
@@ -243,7 +242,7 @@ def test_if_one_rank_fails_to_compile_all_go_on_in_eager_mode():
     assert not torch._dynamo.config.suppress_errors, "the user's own compiling must fail aloud"
 
 
-@pytest.mark.long  # Dynamo tries each function within. test_train_mode.py has a quicker case.
+@pytest.mark.long(reason="dynamo tries each function of the model in turn")
 @pytest.mark.simulated
 def test_a_broken_compiler_costs_one_warning_no_kernel_and_nothing_of_the_next_run():
     tiny.arguments(**COMPILE)
@@ -272,6 +271,9 @@ def test_a_loop_falls_back_too_and_strict_refuses(trains):
     assert read_counts().compiled_operators > before.compiled_operators
 
 
+FOUR_COMPILATIONS = pytest.mark.long(reason="two ranks compile, to train and to evaluate")
+
+
 @pytest.fixture
 def _one_llama():
     stock = tiny.stock_trainer(llama(2), use_cpu=True, **tiny.SGD)
@@ -285,9 +287,8 @@ def _one_llama():
     "flags",
     [
         pytest.param({"fsdp": True, "fsdp_config": {"version": 2}}, marks=pytest.mark.compat),
-        pytest.param({"fsdp": True, "fsdp_config": {"version": 1}}, marks=pytest.mark.long),
-        pytest.param({"use_regional_compilation": True}, marks=pytest.mark.long),
-        pytest.param({}, marks=pytest.mark.long),  # test_same_learning.py has DDP too.
+        pytest.param({"fsdp": True, "fsdp_config": {"version": 1}}, marks=FOUR_COMPILATIONS),
+        pytest.param({"use_regional_compilation": True}, marks=FOUR_COMPILATIONS),
     ],
     ids=str,
 )

@@ -21,15 +21,16 @@ class Reads(TrainerCallback):
 
 @pytest.mark.simulated
 @pytest.mark.parametrize("kind", ["gpt2", "llama", pytest.param("t5", marks=needs_sdpa_in_t5)])
-@pytest.mark.parametrize("mode", [{"use_lazy_mode": True}, {}], ids=["lazy", "eager"])
-@pytest.mark.parametrize("counting", ["all", "non_padding"])
-@pytest.mark.sampled(every=5)
+@pytest.mark.parametrize(("mode", "counting"), [("lazy", "non_padding"), ("eager", "all")])
 def test_none_between_logs_and_the_token_count_is_stocks(kind, mode, counting):
     flags = {"gradient_accumulation_steps": 2, "include_num_input_tokens_seen": counting}
     flags |= {"gradient_checkpointing": True, "max_steps": 8, "logging_steps": 4}
     reads = Reads()
     trainer = tiny.trainer(
-        tiny.model(kind, pad_token_id=0), options={"callbacks": [reads]}, **flags, **mode
+        tiny.model(kind, pad_token_id=0),
+        options={"callbacks": [reads]},
+        **flags,
+        **tiny.MODES[mode],
     )
     trainer.train()
     assert reads.seen == [reads.seen[0]] * 4 + [reads.seen[4]] * 4

@@ -16,12 +16,11 @@ from tests.support.counting import breaks
 
 IN_ORDER = {**tiny.SGD, "train_sampling_strategy": "sequential", "lr_scheduler_type": "constant"}
 IN_ORDER |= {"max_steps": -1, "num_train_epochs": 1}
-MODES = {"lazy": {"use_lazy_mode": True}, "eager": {}, "compile": {"torch_compile": True}}
 CHOICES = {
     "kind": list(oracle.KINDS),
     "accumulation": [1, 3],
     "packed": [False, True],
-    "mode": list(MODES),
+    "mode": list(tiny.MODES),
     "lora": [False, True],
     "smoothing": [0.0, 0.1],
     "ranks": [1, 2],
@@ -50,16 +49,17 @@ def pairs_of(case):
 
 
 def combinations():
-    """Seeded. The first few hold every pair of choices, and the long tests go on from there."""
+    """Seeded. The first few hold every pair of choices, and eight more compile."""
     cases = [dict(zip(CHOICES, one, strict=True)) for one in itertools.product(*CHOICES.values())]
     random.Random(0).shuffle(cases)
     missing, chosen = set().union(*map(pairs_of, cases)), []
     while missing:
         chosen.append(best := max(cases, key=lambda case: len(pairs_of(case) & missing)))
         missing -= pairs_of(best)
-    for place, case in enumerate(chosen + [one for one in cases if one not in chosen][:24]):
+    more = [case for case in cases if case not in chosen and case["mode"] == "compile"][:8]
+    for case in chosen + more:
         marks = [pytest.mark.simulated(ranks=case["ranks"])]
-        marks += [pytest.mark.long] * (place >= len(chosen))
+        marks += [pytest.mark.long(reason="it compiles a whole model, twice")] * (case in more)
         name = "-".join(v if isinstance(v, str) else f"{k}={v}" for k, v in case.items() if v)
         yield pytest.param(case, marks=marks, id=name)
 
@@ -68,7 +68,7 @@ def combinations():
 def test_any_combination_learns_what_plain_torch_does(case):
     """The second step is short: it has a record and no more on the last of its micro-batches."""
     kind, accumulation, ranks = case["kind"], case["accumulation"], case["ranks"]
-    tiny.arguments(**(mode := MODES[case["mode"]]))
+    tiny.arguments(**(mode := tiny.MODES[case["mode"]]))
     records = oracle.records(2 * ranks * (accumulation + (accumulation > 1)) + 1)
     expected = oracle.after_steps(
         oracle.build(kind, case["lora"]), steps_of(records, accumulation, ranks), case["smoothing"]
@@ -336,14 +336,14 @@ def test_a_short_micro_batch_of_a_model_with_no_labels_to_count_weighs_by_its_ro
 )
 def test_a_micro_batch_with_no_labels_adds_nothing(form, accumulation, smoothing, mode):
     """The first micro-batch has none, and nor has all of the last step."""
-    tiny.arguments(**MODES[mode])
+    tiny.arguments(**tiny.MODES[mode])
     make = FORMS.get(form, lambda: oracle.build(form))
     records = oracle.records(8, longest=3)
     for record in (*records[:2], *records[4:]):
         record["labels"] = [-100] * 3
     expected = oracle.after_steps(make(), steps_of(records, accumulation), smoothing)
     flags = {"gradient_accumulation_steps": accumulation, "label_smoothing_factor": smoothing}
-    oracle.assert_learnt(trainer_for(make(), records, **flags, **MODES[mode]), expected, 1e-4)
+    oracle.assert_learnt(trainer_for(make(), records, **flags, **tiny.MODES[mode]), expected, 1e-4)
 
 
 @pytest.mark.hpu

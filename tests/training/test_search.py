@@ -1,7 +1,5 @@
 """`hyperparameter_search()`, against the stock Trainer on the CPU."""
 
-import gc
-
 import optuna
 import pytest
 import torch
@@ -28,8 +26,6 @@ def searcher(trainer_class=GaudiTrainer, **flags):
 
 
 def search(trainer, space, trials=3):
-    if not (was_frozen := gc.get_freeze_count()):  # As it is in a forked test.
-        gc.freeze()  # Transformers collects garbage after each trial, which would take a second.
     storage = optuna.storages.InMemoryStorage()
     best = trainer.hyperparameter_search(
         space,
@@ -40,8 +36,6 @@ def search(trainer, space, trials=3):
         sampler=optuna.samplers.RandomSampler(0),
         pruner=PruneTheSecond(),
     )
-    if not was_frozen:
-        gc.unfreeze()
     return best, best and optuna.load_study(study_name="test", storage=storage).trials
 
 

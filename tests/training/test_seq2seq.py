@@ -76,7 +76,7 @@ def test_prompt_tuning_generates_with_its_own_cache():
     )
 
 
-@pytest.mark.long
+@pytest.mark.long(reason="it downloads and trains T5-small")
 @pytest.mark.hpu
 def test_t5_small_learns_and_generates():
     flags = {**FLAGS, "learning_rate": 1e-3, "max_steps": 12, "shape_buckets": 2}

@@ -24,7 +24,6 @@ from tests.support import tiny
 from tests.support.cases import config_file
 from tests.support.processes import python, script
 
-MODES = {"lazy": {"use_lazy_mode": True}, "eager": {}, "compile": {"torch_compile": True}}
 # The fused AdamW differs from torch's only in where epsilon enters, so keep that out of sight.
 ADAM = {"adam_epsilon": 1e-12, "adam_beta1": 0.8, "weight_decay": 0.1}
 
@@ -40,10 +39,10 @@ def optimizer_name(trainer):
 
 
 @pytest.mark.hpu
-@pytest.mark.parametrize("mode", MODES)
+@pytest.mark.parametrize("mode", tiny.MODES)
 def test_each_mode_trains_like_the_cpu_with_the_fused_kernels(mode):
     flags = {**ADAM, "gradient_accumulation_steps": 2, "max_grad_norm": 0.3}
-    trainer = tiny.trainer(tiny.model("llama"), **flags, **MODES[mode])
+    trainer = tiny.trainer(tiny.model("llama"), **flags, **tiny.MODES[mode])
     if mode == "compile":
         trainer.evaluate()  # After this, the stock Trainer would train uncompiled.
         torch._dynamo.utils.counters.clear()
@@ -243,7 +242,7 @@ def test_a_config_that_a_flag_overrules_is_named_once():
 @pytest.mark.parametrize("mode", ["lazy", "eager"])
 def test_two_cards_equal_one_process(mode):
     flags = {"optim": "sgd", "learning_rate": 0.5, "train_sampling_strategy": "sequential"}
-    trainer = tiny.trainer(**flags, **MODES[mode], per_device_train_batch_size=2, max_steps=1)
+    trainer = tiny.trainer(**flags, **tiny.MODES[mode], per_device_train_batch_size=2, max_steps=1)
     trainer.evaluate()  # After this, the stock Trainer would train without DDP.
     found = tiny.outcome(trainer)
     assert torch.distributed.get_backend() == "hccl"
