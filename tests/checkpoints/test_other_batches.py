@@ -149,9 +149,8 @@ def _after_two_ranks(fork_server):
 def test_from_two_ranks_to_one_context_parallel_group():
     warnings.filterwarnings("ignore", "The resume from .* is not exact")
     flags = {**FLAGS, "per_device_train_batch_size": 1, "context_parallel_size": 2}
-    assert (
-        tiny.trainer(options={"train_dataset": numbered(RECORDS)}, **flags).train(True)[0] == 6 + 12
-    )
+    made = tiny.trainer(runs.model(0), options={"train_dataset": numbered(RECORDS)}, **flags)
+    assert made.train(True).global_step == 6 + 12
 
 
 def test_other_records_after_an_epoch():

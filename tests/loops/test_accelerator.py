@@ -26,7 +26,7 @@ UNPADDED = [{"input_ids": one["input_ids"], "labels": one["input_ids"]} for one 
 class Loop:
     def __init__(self, accelerator, dropout=0.0, make=None, records=None, batch=4, kind="gpt2"):
         self.accelerator = accelerator
-        model = tiny.model(kind, dropout=dropout)
+        model = runs.model(dropout) if kind == "gpt2" else tiny.model(kind, dropout)
         optimizer = (make or torch.optim.SGD)(model.parameters(), lr=0.1 if make is None else 1e-2)
         loader = DataLoader(records or tiny.records(), batch, generator=torch.Generator())
         self.model, self.optimizer, self.loader = accelerator.prepare(model, optimizer, loader)

@@ -116,14 +116,14 @@ class Branching(torch.nn.Module):
 
 
 def branching(make, batch_size, **flags):
-    rows = [{"values": [float(n == 0), n / 9]} for n in range(11)]
+    records = [{"values": [float(n == 0), n / 9]} for n in range(11)]
     flags |= {"train_sampling_strategy": "sequential", "gradient_accumulation_steps": 2}
     flags |= {
         "optim": "adamw_torch",
         "weight_decay": 0.5,
         "per_device_train_batch_size": batch_size,
     }
-    return make(Branching(), options={"train_dataset": rows}, use_cpu=True, **flags)
+    return make(Branching(), options={"train_dataset": records}, use_cpu=True, **flags)
 
 
 @pytest.fixture

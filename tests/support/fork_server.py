@@ -54,8 +54,8 @@ def run_test(file, name, keywords, folder):
         sys.modules["deepspeed"] = None  # As in a base install. Accelerate would import it.
     module = sys.modules["forked_test"] = types.ModuleType("forked_test")
     module.__file__ = file
-    exec(code, vars(module))
     os.chdir(folder)
+    exec(code, vars(module))
     warnings.simplefilter("error", GaudiWarning)
     getattr(module, name)(**pickle.loads(keywords))
 

@@ -63,14 +63,14 @@ def _own_ports():
     """
     for first in range(10_000, 32_000, 1000):
         with contextlib.suppress(OSError):
-            claim = socket.create_server(("127.0.0.1", first))
-            return itertools.cycle(range(first + 1, first + 1000)), claim
+            socket.create_server(("127.0.0.1", first)).detach()  # Open until we end.
+            return itertools.cycle(range(first + 1, first + 1000))
     raise OSError("Too many test runs at once.")
 
 
 def free_port():
     while True:
-        port = next(_own_ports()[0])
+        port = next(_own_ports())
         with contextlib.suppress(OSError), socket.create_server(("127.0.0.1", port)):
             return port
 
@@ -97,6 +97,7 @@ class ForkServer:
             self._process = subprocess.Popen(
                 [sys.executable, "-m", "tests.support.fork_server", str(listener.fileno()), host],
                 env=environment(simulated=host == "simulator"),
+                cwd=ROOT,
                 stdin=subprocess.PIPE,
                 pass_fds=[listener.fileno()],
             )

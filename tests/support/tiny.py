@@ -25,6 +25,8 @@ VOCABULARY = 64
 # Adam and clipping both hide a wrongly scaled gradient.
 SGD = {"optim": "sgd", "learning_rate": 0.3, "max_grad_norm": 0}
 MODES = {"lazy": {"use_lazy_mode": True}, "eager": {}, "compile": {"torch_compile": True}}
+# Where they are not the point, skip them: each is compiled once more, for its check.
+KERNELS = ["fused_attention", "fused_rms_norm", "fused_rotary"]
 FLAGS = {
     "output_dir": "out",
     "max_steps": 4,

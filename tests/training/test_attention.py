@@ -142,7 +142,7 @@ def test_the_causal_flag_checks_a_subclasses_own_loader():
 @pytest.mark.parametrize("flag", [True, False])
 def test_a_mask_that_a_loss_brings_itself_is_applied(flag):
     keys = ("input_ids", "labels", "attention_mask")[: 2 + flag]
-    options = {"train_dataset": [{key: row[key] for key in keys} for row in tiny.records()]}
+    options = {"train_dataset": [{key: record[key] for key in keys} for record in tiny.records()]}
     flags = {"flash_attention_causal_mask": flag, **tiny.SGD}
     found = tiny.outcome(tiny.trainer(network("llama"), flipping(GaudiTrainer), options, **flags))
     stock = flipping(transformers.Trainer)

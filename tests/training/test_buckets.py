@@ -102,14 +102,14 @@ def test_other_sources_keep_every_token(source, monkeypatch):
     batches = list(trainer.get_train_dataloader())
     assert len({batch["input_ids"].shape for batch in batches}) <= 2
     labels = sum(int((batch["labels"] != -100).sum()) for batch in batches)
-    assert labels == sum(len(row["input_ids"]) for row in tiny.uneven_records())
+    assert labels == sum(len(one["input_ids"]) for one in tiny.uneven_records())
 
 
 def test_what_buckets_would_change_is_refused_and_what_they_cannot_pad_is_named():
     model = transformers.BertForQuestionAnswering(transformers.BertConfig(**jobs.BERT))
-    rows = [{"input_ids": [1, 2], "start_positions": 0, "end_positions": 1}]
+    records = [{"input_ids": [1, 2], "start_positions": 0, "end_positions": 1}]
     with pytest.raises(GaudiError, match="question answering"):
-        tiny.trainer(model, options={"train_dataset": rows}, shape_buckets=2).train()
+        tiny.trainer(model, options={"train_dataset": records}, shape_buckets=2).train()
     config = transformers.XLNetConfig(vocab_size=64, d_model=8, n_layer=1, n_head=2, num_labels=3)
     options = jobs.model_and_options("decoder classes")[1]
     reads_the_last = transformers.XLNetForSequenceClassification(config)

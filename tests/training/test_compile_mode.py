@@ -19,13 +19,12 @@ from tests.support import architectures, jobs, tiny
 from tests.support.counting import breaks, compiled_share
 
 COMPILE = {"torch_compile": True, **tiny.SGD}
-KERNELS = ["fused_attention", "fused_rms_norm", "fused_rotary"]  # Each one's check takes a while.
 
 
 @pytest.mark.hpu
 @pytest.mark.parametrize("flag", ["use_regional_compilation", "use_compiled_autograd"])
 def test_results_and_saved_names_are_those_of_an_uncompiled_run(flag):
-    trainer = tiny.trainer(tiny.model("llama"), **COMPILE, **{flag: True}, save_strategy="steps")
+    trainer = tiny.trainer(llama(), **COMPILE, **{flag: True}, save_strategy="steps")
     found = tiny.outcome(trainer)
     if flag == "use_compiled_autograd":
         assert counters["compiled_autograd"]["captures"] > 0
@@ -33,7 +32,7 @@ def test_results_and_saved_names_are_those_of_an_uncompiled_run(flag):
         blocks = trainer.model_wrapped.model.layers
         assert all(isinstance(block, torch._dynamo.OptimizedModule) for block in blocks)
     assert counters["stats"]["unique_graphs"] > 0
-    expected = tiny.on_cpu(tiny.model("llama"), **tiny.SGD)
+    expected = tiny.on_cpu(llama(), **tiny.SGD)
     tiny.assert_same(found, expected, tolerance=1e-5)
     assert load_file("out/checkpoint-4/model.safetensors").keys() == expected["weights"].keys()
 
@@ -70,7 +69,7 @@ def llama(layers=1, **settings):
 
 @pytest.mark.simulated
 def test_each_bucket_is_one_static_graph_in_training_and_in_evaluation():
-    flags = {"bf16": True, "shape_buckets": 3, "gradient_accumulation_steps": 2, "max_steps": 6}
+    flags = {"bf16": True, "shape_buckets": 2, "gradient_accumulation_steps": 2, "max_steps": 6}
     trainer = tiny.trainer(llama(), options=tiny.causal_options(), **COMPILE, **flags)
     shapes = {batch["input_ids"].shape for batch in trainer.get_train_dataloader()}
     before, seen = read_counts(), []
@@ -78,7 +77,7 @@ def test_each_bucket_is_one_static_graph_in_training_and_in_evaluation():
         trainer.train()
     assert not breaks()
     assert compiled_share(before) > 0.6
-    assert 2 <= len(shapes) <= len(seen) <= 3
+    assert len(shapes) == len(seen) == 2
     assert not any("Sym(" in graph for graph in seen)
     before = read_counts()
     for _ in range(2):
@@ -106,7 +105,7 @@ def test_regional_graphs_do_not_grow_with_depth():
 @pytest.mark.simulated
 def test_a_loops_blocks_share_a_graph_unless_one_has_a_hook():
     plugin = TorchDynamoPlugin(backend="hpu_backend", use_regional_compilation=True)
-    accelerator = GaudiAccelerator(dynamo_plugin=plugin, skip_replacements=KERNELS)
+    accelerator = GaudiAccelerator(dynamo_plugin=plugin, skip_replacements=tiny.KERNELS)
     model, tokens = accelerator.prepare(llama(6)), torch.ones(2, 8).long().to("hpu")
     plain = model(input_ids=tokens, labels=tokens).loss
     assert read_counts().compiled_graphs <= 5  # The embeddings, angles, block, norm and head.
@@ -116,7 +115,7 @@ def test_a_loops_blocks_share_a_graph_unless_one_has_a_hook():
 
 @pytest.mark.hpu
 def test_recomputation_draws_the_same_dropout():
-    flags = {**COMPILE, "max_steps": 2, "skip_replacements": KERNELS[1:]}
+    flags = {**COMPILE, "max_steps": 2, "skip_replacements": tiny.KERNELS[1:]}
     tiny.arguments(**flags)
     outcomes = [
         tiny.outcome(tiny.trainer(llama(attention_dropout=0.5), **flags, gradient_checkpointing=on))
@@ -128,7 +127,7 @@ def test_recomputation_draws_the_same_dropout():
 
 @pytest.mark.simulated
 def test_a_classifier_compiles_once():
-    flags = {**COMPILE, "shape_buckets": 1, "skip_replacements": KERNELS, "max_steps": 2}
+    flags = {**COMPILE, "shape_buckets": 1, "skip_replacements": tiny.KERNELS, "max_steps": 2}
     (trainer := jobs.trainer("classes", **flags)).train()
     assert read_counts().compiled_graphs == 1
     assert trainer.model.config.problem_type == "single_label_classification"
@@ -148,7 +147,7 @@ def test_a_mask_that_the_users_hook_changes_is_applied():
         model.register_forward_pre_hook(hide, with_kwargs=True)
         return model
 
-    flags = {**COMPILE, "skip_replacements": KERNELS[1:]}
+    flags = {**COMPILE, "skip_replacements": tiny.KERNELS[1:]}
     found = tiny.outcome(tiny.trainer(hiding(llama(initializer_range=0.2)), **flags))
     tiny.assert_same(found, tiny.on_cpu(hiding(llama(initializer_range=0.2)), **tiny.SGD), 1e-4)
 

@@ -46,13 +46,16 @@ def test_none_between_logs_and_the_token_count_is_stocks(kind, mode, counting):
 
 @pytest.mark.simulated
 def test_none_with_no_mask_and_one_for_a_whole_evaluation():
-    rows = [{"input_ids": row["input_ids"], "labels": row["input_ids"]} for row in tiny.records()]
+    records = [
+        {"input_ids": record["input_ids"], "labels": record["input_ids"]}
+        for record in tiny.records()
+    ]
     reads = Reads()
-    options = {"callbacks": [reads], "train_dataset": rows}
+    options = {"callbacks": [reads], "train_dataset": records}
     trainer = tiny.trainer(tiny.model("llama"), options=options, logging_steps=9, **tiny.SGD)
     trainer.train()
     assert len(set(reads.seen)) == 1
-    for data in (rows, tiny.records()):
+    for data in (records, tiny.records()):
         before = read_counts().host_reads
         trainer.evaluate(data)
         assert read_counts().host_reads == before + 1
@@ -83,5 +86,5 @@ def test_tokens_are_counted_over_all_processes():
     trainer = tiny.trainer(include_num_input_tokens_seen="non_padding", logging_steps=3)
     trainer.train()
     assert trainer.state.num_input_tokens_seen == sum(
-        row["attention_mask"].sum() for row in tiny.records()
+        record["attention_mask"].sum() for record in tiny.records()
     )

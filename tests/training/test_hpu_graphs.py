@@ -24,12 +24,12 @@ def test_gradients_are_those_of_the_cpu(accumulation):
 
 @pytest.mark.hpu
 def test_predictions_keep_their_own_labels_and_inputs():
-    rows, seen = tiny.records(12), []
+    records, seen = tiny.records(12), []
     options = {"compute_metrics": lambda found: seen.append(found.inputs) or {}}
     trainer = tiny.trainer(options=options, **INFERENCE, include_for_metrics=["inputs"])
-    labels = trainer.predict(rows).label_ids
-    assert labels.tolist() == [row["labels"].tolist() for row in rows]
-    assert seen[0].tolist() == [row["input_ids"].tolist() for row in rows]
+    labels = trainer.predict(records).label_ids
+    assert labels.tolist() == [record["labels"].tolist() for record in records]
+    assert seen[0].tolist() == [record["input_ids"].tolist() for record in records]
 
 
 class TwoViews(GaudiTrainer):

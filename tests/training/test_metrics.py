@@ -79,7 +79,7 @@ def test_the_log_has_memory_compilations_and_real_tokens():
     metrics = trainer.train().metrics
     assert metrics["memory_allocated (GB)"] == metrics["max_memory_allocated (GB)"] == 0.25
     assert metrics["graph_compilations"] == read_counts().distinct_graphs > 0
-    real_tokens = sum(row["attention_mask"].sum() for row in tiny.records())
+    real_tokens = sum(record["attention_mask"].sum() for record in tiny.records())
     assert metrics["train_tokens_per_second"] == real_tokens
 
 

@@ -1,6 +1,7 @@
 """How a batch is cut, packed, compiled or wrapped never changes what is learnt."""
 
 import contextlib
+import functools
 import itertools
 import os
 import random
@@ -48,18 +49,26 @@ def pairs_of(case):
     return set(itertools.combinations(case.items(), 2))
 
 
+def cost(case):
+    return case["ranks"] * (10 if case["mode"] == "compile" else 1)
+
+
 def combinations():
     """Seeded. The first few hold every pair of choices, and eight more compile."""
     cases = [dict(zip(CHOICES, one, strict=True)) for one in itertools.product(*CHOICES.values())]
     random.Random(0).shuffle(cases)
     missing, chosen = set().union(*map(pairs_of, cases)), []
     while missing:
-        chosen.append(best := max(cases, key=lambda case: len(pairs_of(case) & missing)))
+        chosen.append(
+            best := max(cases, key=lambda case: len(pairs_of(case) & missing) / cost(case))
+        )
         missing -= pairs_of(best)
     more = [case for case in cases if case not in chosen and case["mode"] == "compile"][:8]
     for case in chosen + more:
         marks = [pytest.mark.simulated(ranks=case["ranks"])]
-        marks += [pytest.mark.long(reason="it compiles a whole model, twice")] * (case in more)
+        marks += [pytest.mark.long(reason="it compiles a model for each of its shapes")] * (
+            case in more
+        )
         name = "-".join(v if isinstance(v, str) else f"{k}={v}" for k, v in case.items() if v)
         yield pytest.param(case, marks=marks, id=name)
 
@@ -69,14 +78,17 @@ def test_any_combination_learns_what_plain_torch_does(case):
     """The second step is short: it has a record and no more on the last of its micro-batches."""
     kind, accumulation, ranks = case["kind"], case["accumulation"], case["ranks"]
     tiny.arguments(**(mode := tiny.MODES[case["mode"]]))
+    # Compiling takes seconds for each layer. The recurrent model needs one of each kind.
+    layers = 1 if case["mode"] == "compile" and kind != "recurrent" else 2
+    build = functools.partial(oracle.build, kind, case["lora"], num_hidden_layers=layers)
     records = oracle.records(2 * ranks * (accumulation + (accumulation > 1)) + 1)
     expected = oracle.after_steps(
-        oracle.build(kind, case["lora"]), steps_of(records, accumulation, ranks), case["smoothing"]
+        build(), steps_of(records, accumulation, ranks), case["smoothing"]
     )
     flags = {"gradient_accumulation_steps": accumulation, **mode}
     flags |= {"label_smoothing_factor": case["smoothing"]}
     flags |= {"gradient_checkpointing": case["checkpointing"]}
-    trainer = trainer_for(oracle.build(kind, case["lora"]), records, case["packed"], **flags)
+    trainer = trainer_for(build(), records, case["packed"], **flags)
     is_told = case["packed"] and kind == "recurrent" and not int(os.environ.get("RANK", 0))
     with pytest.warns(GaudiWarning, match="taken apart") if is_told else contextlib.nullcontext():
         oracle.assert_learnt(trainer, expected, tolerance=1e-4)
@@ -161,8 +173,8 @@ def test_a_decoder_with_another_kind_of_loss(kind, smoothing):
         return model(**transformers.default_data_collator(records))["loss"]
 
     records = [
-        {"input_ids": row["input_ids"], "labels": [0.5 * n] if kind is Scoring else row["labels"]}
-        for n, row in enumerate(tiny.records(6))
+        {"input_ids": one["input_ids"], "labels": [0.5 * n] if kind is Scoring else one["labels"]}
+        for n, one in enumerate(tiny.records(6))
     ]
     flags = {**IN_ORDER, "gradient_accumulation_steps": 3, "per_device_train_batch_size": 2}
     flags |= {"options": {"train_dataset": records}, "label_smoothing_factor": smoothing}
@@ -179,12 +191,12 @@ def test_measuring_a_loss_leaves_the_models_buffers_alone():
 
 
 def test_label_smoothing_takes_a_batchs_own_shifted_labels():
-    rows = [{**row, "shift_labels": row["labels"].roll(2)} for row in tiny.records(4)]
+    records = [{**one, "shift_labels": one["labels"].roll(2)} for one in tiny.records(4)]
     flags = {"label_smoothing_factor": 0.1, "max_steps": 1, "remove_unused_columns": False}
-    batch = transformers.default_data_collator(rows)
+    batch = transformers.default_data_collator(records)
     logits = oracle.build("dense")(batch["input_ids"], batch["attention_mask"]).logits.mT
     expected = torch.nn.functional.cross_entropy(logits, batch["shift_labels"], label_smoothing=0.1)
-    trainer = tiny.trainer(oracle.build("dense"), options={"train_dataset": rows}, **flags)
+    trainer = tiny.trainer(oracle.build("dense"), options={"train_dataset": records}, **flags)
     assert trainer.train().training_loss == pytest.approx(expected.item(), 1e-5)
 
 
@@ -315,7 +327,7 @@ def test_a_short_micro_batch_of_a_model_with_no_labels_to_count_weighs_by_its_ro
         return model(**transformers.default_data_collator(sum(micro_batches, []))).loss  # noqa: RUF017
 
     spans = {"start_positions": 1, "end_positions": 2}
-    records = [{"input_ids": row["input_ids"].tolist(), **spans} for row in tiny.records(5)]
+    records = [{"input_ids": one["input_ids"].tolist(), **spans} for one in tiny.records(5)]
     expected = oracle.after_steps(answering(), steps_of(records, 3), loss_of=loss)
     flags = {**IN_ORDER, "gradient_accumulation_steps": 3, "per_device_train_batch_size": 2}
     oracle.assert_learnt(
@@ -337,7 +349,7 @@ def test_a_short_micro_batch_of_a_model_with_no_labels_to_count_weighs_by_its_ro
 def test_a_micro_batch_with_no_labels_adds_nothing(form, accumulation, smoothing, mode):
     """The first micro-batch has none, and nor has all of the last step."""
     tiny.arguments(**tiny.MODES[mode])
-    make = FORMS.get(form, lambda: oracle.build(form))
+    make = FORMS.get(form, lambda: oracle.build(form, num_hidden_layers=1))
     records = oracle.records(8, longest=3)
     for record in (*records[:2], *records[4:]):
         record["labels"] = [-100] * 3
@@ -350,7 +362,7 @@ def test_a_micro_batch_with_no_labels_adds_nothing(form, accumulation, smoothing
 @pytest.mark.parametrize(
     "flags",
     [
-        {"packed": True, "torch_compile": True},
+        {"packed": True, "torch_compile": True, "skip_replacements": tiny.KERNELS},
         {"packed": True, "shape_buckets": 1},
         {"use_lazy_mode": True, "use_hpu_graphs_for_training": True, "shape_buckets": 1},
     ],
@@ -359,7 +371,7 @@ def test_a_micro_batch_with_no_labels_adds_nothing(form, accumulation, smoothing
 def test_each_record_gets_the_neftune_noise_of_its_own_length(flags):
     lengths = [4, 16, 64, 4, 64, 9]
     records = [{"input_ids": [2] * n, "labels": [2] * n} for n in lengths]
-    model, seen = oracle.build("dense"), []
+    model, seen = oracle.build("dense", num_hidden_layers=1), []
     model.get_input_embeddings().weight.requires_grad_(False).zero_()
 
     class Recording(GaudiTrainer):

@@ -1,5 +1,6 @@
 """The trainer on the HPU. The oracle is the stock Trainer on the CPU."""
 
+import copy
 import dataclasses
 import gc
 import pickle
@@ -42,7 +43,8 @@ def optimizer_name(trainer):
 @pytest.mark.parametrize("mode", tiny.MODES)
 def test_each_mode_trains_like_the_cpu_with_the_fused_kernels(mode):
     flags = {**ADAM, "gradient_accumulation_steps": 2, "max_grad_norm": 0.3}
-    trainer = tiny.trainer(tiny.model("llama"), **flags, **tiny.MODES[mode])
+    model = tiny.model("llama", num_hidden_layers=1 if mode == "compile" else 2)
+    trainer = tiny.trainer(copy.deepcopy(model), **flags, **tiny.MODES[mode])
     if mode == "compile":
         trainer.evaluate()  # After this, the stock Trainer would train uncompiled.
         torch._dynamo.utils.counters.clear()
@@ -51,7 +53,7 @@ def test_each_mode_trains_like_the_cpu_with_the_fused_kernels(mode):
     assert (trainer.model.device.type, optimizer_name(trainer)) == ("hpu", "FusedAdamW")
     assert bool(torch._dynamo.utils.counters["stats"]) == (mode == "compile")
     assert found["norms"].min() > 0.3, "the test must really clip"
-    tiny.assert_same(found, tiny.on_cpu(tiny.model("llama"), **flags), tolerance=2e-4)
+    tiny.assert_same(found, tiny.on_cpu(model, **flags), tolerance=2e-4)
 
 
 @pytest.mark.simulated
@@ -219,7 +221,7 @@ def test_a_lazy_checkpoint_resumes_exactly_and_opens_with_no_sdk():
         print(torch.load("out/checkpoint-2/training_args.bin", weights_only=False).gaudi_plan.mode)
         assert "habana_frameworks.torch" not in sys.modules
     """
-    assert python(script(reader), env={"PT_HPU_AUTOLOAD": "0"}).stdout == "lazy\n"
+    assert python(script(reader, extras=False), env={"PT_HPU_AUTOLOAD": "0"}).stdout == "lazy\n"
 
 
 @pytest.mark.hpu
@@ -274,12 +276,12 @@ def test_a_model_that_the_user_compiled():
     flags = {**tiny.SGD, "max_steps": 1, "shape_buckets": 1, "bf16": True}
     flags |= {"remove_unused_columns": False, "label_names": ["labels"]}  # As stock needs.
     args = GaudiSeq2SeqTrainingArguments(**{**tiny.FLAGS, **flags})
-    compiled = torch.compile(tiny.model(), backend="eager")
+    compiled = torch.compile(tiny.model(n_layer=1), backend="eager")
     trainer = GaudiSeq2SeqTrainer(compiled, args, **options)
     loss = trainer.train().training_loss
     assert trainer.evaluate()["eval_loss"] < loss
     trainer.save_model("saved")
-    expected = tiny.on_cpu(None, options, **tiny.SGD, max_steps=1)["losses"][0]
+    expected = tiny.on_cpu(tiny.model(n_layer=1), options, **tiny.SGD, max_steps=1)["losses"][0]
     assert loss == pytest.approx(expected.item(), abs=0.02)
 
 
