@@ -168,9 +168,9 @@ def test_other_records_after_an_epoch():
     ],
 )
 def test_what_cannot_go_on_is_refused_and_the_way_out_works(before, flags, cause):
-    rows_trained(STOP, **before)
+    records_trained(STOP, **before)
     with pytest.raises(GaudiError, match=f"skip or repeat records.*{cause}.*--ignore_data_skip"):
-        rows_trained(resume=True, **flags)
+        records_trained(resume=True, **flags)
     assert runs.steps_in() == [STOP]
     rest = records_trained(resume=True, ignore_data_skip=True, **flags)
     assert sorted(rest) == each_record(count=flags.get("count", RECORDS))
