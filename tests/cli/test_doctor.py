@@ -15,6 +15,7 @@ from optimum_gaudi_ext.cli.doctor.import_check import ImportCheck
 from optimum_gaudi_ext.cli.main import main
 from optimum_gaudi_ext.planning.inputs import Host, Options
 from optimum_gaudi_ext.planning.plan import make_plan, plan_from_data, plan_to_data
+from optimum_gaudi_ext.runtime import child
 from optimum_gaudi_ext.simulator.build import native_library
 from optimum_gaudi_ext.simulator.switch import SDK_FOLDER
 from tests.support.cases import config_file
@@ -102,12 +103,22 @@ def built_simulator():
 
 @pytest.mark.usefixtures("built_simulator")
 def test_a_healthy_gaudi_host_whose_cards_are_all_taken(examine, monkeypatch):
+    def run(command, timeout, env=None):
+        outcome = usual(command, timeout, env)
+        files = Path(env["TMPDIR"]).rglob("*") if env else ()
+        stored.extend(file.read_bytes() for file in files if file.is_file())
+        return outcome
+
+    usual, stored = child.run, []
+    monkeypatch.setattr(child, "run", run)
     remove("site/habana_frameworks")
     monkeypatch.setattr(sys, "path", [sys.path[0], str(SDK_FOLDER), *sys.path[1:]])
     monkeypatch.setenv("GAUDI_SIMULATOR_CARDS", "2")
     monkeypatch.setenv("HLS_MODULE_ID", "7")  # Whatever takes a card fails: see the next test.
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
-    report = examine("--use_habana", "--use_lazy_mode", "--bf16")
+    report = examine("--use_habana", "--use_lazy_mode", "--bf16", "--hub_token", "hunter2")
+    assert b"lazy" in b"".join(stored)
+    assert b"hunter2" not in b"".join(stored), "a secret is in its temporary folder"
     assert report["problems"] == report["notes"] == []
     host = report["host"]
     assert (host["sdk_version"], host["driver_version"]) == ("1.24.1.482", "1.24.1-3bf9e81")
@@ -128,7 +139,7 @@ def test_with_those_variables_no_card_can_be_taken():
             take()
 
 
-@pytest.mark.long
+@pytest.mark.long(reason="a fresh interpreter imports Transformers")
 def test_a_healthy_laptop():
     output = gaudi_ext("doctor").stdout
     assert "not installed" in output
@@ -189,6 +200,8 @@ def test_flags_that_cannot_work():
     assert [problem.fix for problem in problems("--use_lasy_mode")] == ["Write --use_lazy_mode."]
     assert "nothing.json" in problems("--gaudi_config_name nothing.json")[0].message
     assert "--shape_buckets" in probed(["--shape_buckets", "-1"]).bad_flag
+    assert "max_steps" in probed(["--hub_token", "hunter2", "--max_steps", "hunter2"]).bad_flag
+    assert "hunter2" not in Path("answer").read_text()
     assert probed(["job.py", "--data", "x", "--bf16"]).other_flags == ["job.py", "--data"]
 
 

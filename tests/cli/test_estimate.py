@@ -44,17 +44,15 @@ def _saved():
     "flags",
     [
         "",
-        "--lora_rank 8",
+        "--lora_rank 8 --lora_targets q_proj v_proj",
         "--dtype fp32",
         "--pure_bf16",
         "--use_lazy_mode",
-        ONE_ROW,
+        f"{ONE_ROW} --optim adamw_torch",
         "--lora_rank 8 --gradient_checkpointing",
-        "--lora_rank 8 --lora_targets q_proj v_proj",
         "--gradient_checkpointing",
         f"{ONE_ROW} --gradient_accumulation_steps 2",
         f"{ONE_ROW} --optim adafactor",
-        f"{ONE_ROW} --optim adamw_torch",
         "--attn_implementation eager",
         "--flash_attention_recompute False",
         "--lora_rank 8 --gradient_checkpointing --per_device_eval_batch_size 16",
@@ -84,7 +82,7 @@ def saved_kind(request):
     save_full_rows()
 
 
-@pytest.mark.long
+@pytest.mark.long(reason="compiles, or trains a vocabulary of 131,072 tokens or 8 experts")
 @pytest.mark.simulated
 @pytest.mark.parametrize(
     ("saved_kind", "mode", "flags"),
@@ -125,7 +123,7 @@ def test_it_counts_the_experts_kernel_only_where_that_runs():
     assert peaks[0] == peaks[1] < 0.9 * peaks[2]
 
 
-@pytest.mark.long
+@pytest.mark.long(reason="traces and trains models with up to 12 layers or a large vocabulary")
 @pytest.mark.simulated
 @pytest.mark.parametrize(
     ("kind", "settings"),
@@ -161,7 +159,7 @@ def on_two_cards(request):
     return words, json.loads(printed)["peak_gib"]
 
 
-@pytest.mark.long
+@pytest.mark.long(reason="a fresh interpreter estimates, and then two ranks train")
 @pytest.mark.simulated(ranks=2)
 @pytest.mark.parametrize(
     "on_two_cards",
@@ -181,7 +179,7 @@ def test_so_it_is_on_two_cards(on_two_cards):
     assert found == pytest.approx(measured, rel=0.1)
 
 
-@pytest.mark.long
+@pytest.mark.long(reason="two ranks train under DeepSpeed, with the profiler on")
 @pytest.mark.without_sdk(ranks=2, env={"DS_ACCELERATOR": "cpu"})
 @pytest.mark.parametrize(
     "on_two_cards",
@@ -212,7 +210,7 @@ def test_the_cpus_peak_leaves_out_only_what_was_freed(tmp_path):
     assert 2 * size <= peak_bytes(profile, str(tmp_path / "trace.json"), "aten::eye") < 6 * size
 
 
-@pytest.mark.long
+@pytest.mark.long(reason="traces a model of 8 billion weights several times")
 @pytest.mark.simulated
 @pytest.mark.parametrize(
     ("flags", "expected"),
@@ -274,7 +272,7 @@ def test_attention_that_is_not_recomputed_keeps_its_scores():
     save_for_estimates()
     words = [*JOB, "--card", "gaudi2", "--lora_rank", 2, "--flash_attention_recompute"]
     kept, recomputed = (estimate_here(*words, flag)["peak_gib"] for flag in (False, True))
-    assert (kept - recomputed) * 2**30 == 6 * 4 * 4 * 128**2 * 2  # Layers, rows, heads, scores.
+    assert (kept - recomputed) * 2**30 == 4 * 4 * 4 * 128**2 * 2  # Layers, rows, heads, scores.
 
 
 @pytest.mark.simulated

@@ -37,7 +37,7 @@ def save(kind, **settings):
 
 
 def long(*values):
-    return pytest.param(*values, marks=pytest.mark.long)
+    return pytest.param(*values, marks=pytest.mark.long(reason="also traces token by token"))
 
 
 ONE_OF_EACH = {"num_hidden_layers": 2, "layer_types": ["linear_attention", "full_attention"]}
@@ -48,7 +48,7 @@ JAMBA = {"num_hidden_layers": 2, "attn_layer_period": 2, "attn_layer_offset": 1}
 @pytest.mark.parametrize(
     ("kind", "settings", "length", "flags"),
     [
-        ("mamba", {"num_hidden_layers": 1}, 96, ""),
+        ("mamba", {"num_hidden_layers": 1}, 64, ""),
         long("mamba", {"num_hidden_layers": 4}, 64, ""),
         long("qwen3_5_text", ONE_OF_EACH, 3000, ""),
         long("jamba", JAMBA, 125, RECOMPUTED),
@@ -68,7 +68,7 @@ def test_a_recurrent_layer_is_not_traced_token_by_token(kind, settings, length, 
 
 
 @pytest.mark.simulated
-@pytest.mark.parametrize("flags", ["", long("--lora_rank 4")])
+@pytest.mark.parametrize("flags", ["", "--lora_rank 4"])
 def test_the_chunks_of_the_loss_that_are_left_out_change_nothing(flags):
     save("llama", num_hidden_layers=1, vocab_size=2**18)
     words = [*ROWS, *flags.split(), "--max_length", 9001]
@@ -78,7 +78,7 @@ def test_the_chunks_of_the_loss_that_are_left_out_change_nothing(flags):
     assert work < 0.75 * all_work
 
 
-@pytest.mark.long
+@pytest.mark.long(reason="traces a model of full size several times")
 @pytest.mark.simulated
 def test_qwen3_5_as_published_is_answered_at_65536_tokens():
     config = AutoConfig.for_model("qwen3_5", architectures=["Qwen3_5ForConditionalGeneration"])

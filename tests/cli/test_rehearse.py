@@ -88,7 +88,7 @@ FAULTY_LOOP = """
 """
 
 
-@pytest.mark.parametrize("env", [LAZY, pytest.param({}, marks=pytest.mark.long)])
+@pytest.mark.parametrize("env", [LAZY, {}])
 def test_faults_in_a_plain_loop_are_found_on_their_lines(env):
     files = script(FAULTY_LOOP), script(NETWORK, "network.py")
     report, result = rehearse("--steps", 12, files[0], env=env)
@@ -178,8 +178,11 @@ TRAINER = """
     "flags",
     [
         {"use_lazy_mode": True},
-        pytest.param({"bf16": True}, marks=pytest.mark.long),
-        pytest.param({"torch_compile": True}, marks=pytest.mark.long),
+        {"bf16": True},
+        pytest.param(
+            {"torch_compile": True},
+            marks=pytest.mark.long(reason="compiles a model twice, under the recorder"),
+        ),
     ],
     ids=str,
 )
@@ -191,7 +194,7 @@ def test_a_trainer_that_logs_evaluates_and_saves_at_every_step_is_clean(flags):
     assert report["findings"] == []
     (rank,) = report["ranks"]
     assert (rank["steps"], rank["graphs_keep_growing"]) == (12, False)
-    real = sum(int(row["attention_mask"].sum()) for row in tiny.records())
+    real = sum(int(record["attention_mask"].sum()) for record in tiny.records())
     assert rank["padding_share"] == pytest.approx(1 - real / (32 * 12))
     assert "global hooks" not in printed
 
@@ -214,7 +217,7 @@ FAULTY_TRAINER = """
 """
 
 
-@pytest.mark.long
+@pytest.mark.long(reason="each of two fresh interpreters imports Transformers")
 def test_each_card_is_judged():
     report, _ = rehearse("--cards", 2, "--steps", 14, script(FAULTY_TRAINER))
     assert [(rank["rank"], rank["steps"]) for rank in report["ranks"]] == [(0, 14), (1, 14)]
@@ -248,7 +251,7 @@ def test_an_accelerate_loop_on_two_cards():
     assert second >= first + 1
 
 
-@pytest.mark.long
+@pytest.mark.long(reason="a fresh interpreter imports Transformers, with the SDK's autoload")
 def test_the_stock_trainers_reads_are_blamed_on_the_line_that_starts_it():
     code = "from tests.support import tiny\ntiny.stock_trainer(logging_steps=9).train()"
     report, _ = rehearse(script(code), env={"PT_HPU_AUTOLOAD": "1"})
@@ -260,7 +263,6 @@ def test_the_stock_trainers_reads_are_blamed_on_the_line_that_starts_it():
     assert all("GaudiTrainer" in one["fix"] for one in report["findings"])
 
 
-@pytest.mark.long
 @pytest.mark.simulated
 def test_train_is_clean():
     from tests.support import tiny
@@ -342,7 +344,6 @@ def test_the_jobs_flags_and_status_are_its_own():
     assert report["ranks"][0]["ending"] == "failed"
 
 
-@pytest.mark.long
 @pytest.mark.simulated
 def test_a_gaudi_accelerator_loop_has_only_the_fault_that_was_planted():
     code = """
@@ -403,8 +404,8 @@ UNEVEN = """
 QUESTIONS = """
 model = transformers.GPT2ForQuestionAnswering(model.config)
 options["data_collator"] = transformers.default_data_collator
-for row in options["train_dataset"]:
-    row.update(start_positions=0, end_positions=1, attention_mask=[1] * len(row["input_ids"]))
+for record in options["train_dataset"]:
+    record.update(start_positions=0, end_positions=1, attention_mask=[1] * len(record["input_ids"]))
 """
 EXPERTS = """
 model = architectures.build("mixtral", num_hidden_layers=1)
@@ -428,3 +429,10 @@ def test_buckets_are_advised_only_where_they_help(change, advice, others):
     assert graphs["fix"].startswith(advice)
     assert ("--shape_buckets" in json.dumps(report)) == (not change)
     assert [finding["kind"] for finding in rest] == others
+
+
+def test_a_rehearsals_report_does_not_replace_the_data(capsys):
+    Path("data.json").write_text('{"text": "mine"}')
+    assert main(["rehearse", "--report", "data.json", "train", "--data", "data.json"]) == 2
+    assert "no report" in capsys.readouterr().err
+    assert Path("data.json").read_text() == '{"text": "mine"}'

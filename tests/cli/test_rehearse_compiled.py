@@ -194,7 +194,7 @@ def test_a_torch_whose_compiler_cannot_be_followed_still_runs_and_says_so():
     assert "NOT SEEN" in printed
 
 
-@pytest.mark.long  # A process of its own, and a compilation.
+@pytest.mark.long(reason="a fresh interpreter imports dynamo, and compiles an optimizer's step")
 def test_a_loop_whose_whole_step_is_compiled():
     code = """
         import torch
@@ -243,7 +243,7 @@ def marks(report):
     return [(one["kind"], one["code"].split()[-1]) for one in report["findings"]]
 
 
-@pytest.mark.long
+@pytest.mark.long(reason="compiles a model several times, under the recorder")
 @pytest.mark.simulated
 @pytest.mark.parametrize(
     ("change", "faults", "words"),
@@ -267,7 +267,7 @@ def test_a_trainer(change, faults, words):
     assert words in printed
 
 
-@pytest.mark.long
+@pytest.mark.long(reason="each of two fresh interpreters compiles a model")
 @pytest.mark.parametrize("engine", ["", "flags.update(fsdp=True); "], ids=["DDP", "FSDP"])
 def test_on_two_cards_only_the_jobs_own_break_is_a_finding(engine):
     on_one = f"__import__('os').environ['RANK'] == '1' and {NOISY}"

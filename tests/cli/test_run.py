@@ -51,7 +51,14 @@ def test_the_mode_for_a_script_that_loads_the_sdk_itself(flags, mode):
 
 
 @pytest.mark.parametrize(
-    "first", ["torch", pytest.param("habana_frameworks.torch.core", marks=pytest.mark.long)]
+    "first",
+    [
+        "torch",
+        pytest.param(
+            "habana_frameworks.torch.core",
+            marks=pytest.mark.long(reason="a second fresh interpreter imports Transformers"),
+        ),
+    ],
 )
 def test_rehearse_lets_the_flags_decide_whatever_is_imported_first_and_reports_counts(first):
     code = f"""

@@ -16,9 +16,19 @@ from transformers import AutoModelForCausalLM, AutoTokenizer, BertConfig
 from optimum_gaudi_ext import GaudiError, GaudiWarning
 from optimum_gaudi_ext.cli import train
 from optimum_gaudi_ext.cli.main import main
-from tests.cli.train_jobs import EAGER, TEXT, interrupt, losses, rehearse_here, small_job
+from tests.cli.train_jobs import (
+    EAGER,
+    TEXT,
+    interrupt,
+    losses,
+    rehearse_here,
+    small_job,
+    small_model,
+)
 from tests.support import tiny
 from tests.support.processes import environment
+
+ONE_STEP = ["--max_steps", "1"]
 
 
 @pytest.fixture
@@ -80,6 +90,7 @@ def test_lora_on_a_table_with_its_own_evaluation_data_from_a_file_of_flags(job, 
 
 
 def test_a_second_run_never_overwrites_the_first_unasked(job, capsys):
+    job += ONE_STEP
     assert main(job) == main(job) == 0
     assert sorted(path.name for path in Path("outputs").iterdir()) == ["tiny", "tiny-2"]
     again = [*job, "--output_dir", "outputs/tiny"]
@@ -99,15 +110,15 @@ def test_it_resumes(job):
     assert main([*job, "--resume_from_checkpoint", "out/checkpoint-5"]) == 2
 
 
-@pytest.mark.parametrize("folder", [[], ["--output_dir", "outputs/tiny"]], ids=["default", "named"])
-def test_an_unfinished_run_goes_on_as_if_it_had_not_stopped(job, folder, capsys):
-    tiny.model(dropout=0.1, vocabulary=257).save_pretrained("tiny")
+def test_an_unfinished_run_goes_on_as_if_it_had_not_stopped(job, capsys):
+    small_model(dropout=0.1).save_pretrained("tiny")
     Path("data.jsonl").write_text("".join(f'{{"text": "{7**n % 10**9}"}}\n' for n in range(99)))
     job[-1:] = ["data.jsonl", "--save_steps", "4"]
     main([*job, "--output_dir", "unbroken"])
-    interrupt([*job, *folder], after_step=6)
-    assert main([*job, *folder, "--logging_steps", "1"]) == 0
-    assert "Resuming after step 4" in capsys.readouterr().out
+    interrupt(job, after_step=6)
+    interrupt([*job, "--output_dir", "outputs/tiny"], after_step=9)
+    assert main([*job, "--logging_steps", "1"]) == 0
+    assert re.findall(r"Resuming after step (\d)", capsys.readouterr().out) == ["4", "8"]
     found, expected = map(AutoModelForCausalLM.from_pretrained, ("outputs/tiny", "unbroken"))
     tiny.assert_same(found.state_dict(), expected.state_dict())
 
@@ -125,9 +136,9 @@ def test_a_run_with_other_flags_or_data_is_resumed_only_when_asked(job, capsys):
 
 
 def test_a_run_that_overwrote_another_never_resumes_from_that_ones_checkpoint(job, capsys):
-    job += ["--output_dir", "out"]
+    job += ["--output_dir", "out", "--max_steps", "2"]
     main(job)
-    interrupt([*job, "--seed", "1", "--overwrite_output_dir"], after_step=2)
+    interrupt([*job, "--seed", "1", "--overwrite_output_dir"], after_step=1)
     assert main([*job, "--seed", "1"]) == 0
     assert "Resuming" not in capsys.readouterr().out
 
@@ -173,12 +184,13 @@ def test_a_run_that_began_in_another_folder_goes_on_by_the_same_command(job, fol
     assert "Resuming after step 8" in capsys.readouterr().out
     if folder:
         assert main(again) == 2
-    Path("latest").symlink_to("first/checkpoint-4")
-    assert main([*job, "--output_dir", "first", "--resume_from_checkpoint", "latest"]) == 0
+    else:
+        Path("latest").symlink_to("first/checkpoint-4")
+        assert main([*job, "--output_dir", "first", "--resume_from_checkpoint", "latest"]) == 0
 
 
 def test_a_rehearsal_spares_a_model_whose_folder_has_an_interrupted_run(job):
-    job += ["--output_dir", "out", "--save_strategy", "no"]
+    job += ["--output_dir", "out", "--save_strategy", "no", "--max_steps", "3"]
     main(job)
     interrupt([*job, "--overwrite_output_dir"], after_step=2)
     with pytest.raises(GaudiError, match="holds work that is no rehearsal"):
@@ -206,7 +218,7 @@ def test_a_rehearsal_and_a_real_run_never_go_on_from_each_other(job, capsys):
 def test_leftovers_do_not_stop_a_run_but_a_strangers_files_do(job):
     for name in ("out/.partial-4", "out/runs/today", "theirs/checkpoint-4"):
         os.makedirs(name)
-    assert main([*job, "--output_dir", "out"]) == 0
+    assert main([*job, *ONE_STEP, "--output_dir", "out"]) == 0
     assert main([*job, "--output_dir", "theirs"]) == 2
 
 
@@ -230,7 +242,7 @@ def test_the_help_lists_our_flags_and_the_stock_ones(capsys):
 def test_a_16_bit_checkpoint_is_trained_in_fp32(job):
     AutoModelForCausalLM.from_pretrained("tiny").bfloat16().save_pretrained("half")
     tiny.byte_tokenizer().save_pretrained("half")
-    main([*job, "--model", "half"])
+    main([*job, *ONE_STEP, "--model", "half"])
     assert AutoModelForCausalLM.from_pretrained("outputs/half").dtype == torch.float32
 
 
@@ -306,7 +318,9 @@ def test_a_mistake_ends_with_one_message_before_any_weight(job, flags, message, 
 
 
 def test_dropping_the_last_batch_leaves_something_to_evaluate(job):
-    assert main([*job, "--dataloader_drop_last", "--per_device_eval_batch_size", "99"]) == 0
+    assert (
+        main([*job, *ONE_STEP, "--dataloader_drop_last", "--per_device_eval_batch_size", "99"]) == 0
+    )
 
 
 def test_a_run_that_diverged_fails_and_saves_no_model(job, capsys):
@@ -344,7 +358,7 @@ def test_an_interrupted_rehearsal_of_train_reports_and_keeps_a_folder_that_was_n
     assert Path("out/checkpoint-4").is_dir()
 
 
-@pytest.mark.long
+@pytest.mark.long(reason="a fresh interpreter for the command and each rank imports Transformers")
 @pytest.mark.parametrize("cards", [[], ["--cards", "2"]])
 def test_ctrl_c_ends_a_rehearsal_of_train_with_its_report(job, cards):
     command = [sys.executable, "-um", "optimum_gaudi_ext", "rehearse", *cards, *job, *EAGER]
@@ -364,7 +378,7 @@ def test_ctrl_c_ends_a_rehearsal_of_train_with_its_report(job, cards):
     assert process.returncode == 130
 
 
-@pytest.mark.long
+@pytest.mark.long(reason="downloads and trains a real model")
 @pytest.mark.simulated
 def test_rehearse_train_with_the_real_model_and_text():
     check_lazy_rehearsal(

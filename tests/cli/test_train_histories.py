@@ -19,7 +19,7 @@ from optimum_gaudi_ext.finetune.job import RUN_FILE
 from optimum_gaudi_ext.finetune.model.loading import LanguageModel
 from optimum_gaudi_ext.finetune.output import run_file
 from optimum_gaudi_ext.finetune.tokenization import Tokenization
-from tests.cli.train_jobs import interrupt, small_job
+from tests.cli.train_jobs import interrupt, small_job, small_model
 from tests.support import runs, tiny
 
 ANEW = ["--overwrite_output_dir"]
@@ -66,15 +66,24 @@ def contents():
     return {file: file.read_bytes() for file in Path().rglob("*") if file.is_file()}
 
 
-@pytest.mark.parametrize("point", POINTS)
-def test_a_run_that_started_anew_and_died_before_its_first_checkpoint(job, point, capsys):
+def histories(*points):
+    """Each starts from the folder as it is now."""
+    shutil.copytree("out", "before")
+    for point in points:
+        shutil.rmtree("out")
+        shutil.copytree("before", "out")
+        yield point
+
+
+def test_a_run_that_started_anew_and_died_before_its_first_checkpoint(job, capsys):
     interrupt([*job, "--save_steps", "1"], after_step=3)
-    tiny.model(vocabulary=257, initializer_range=0.1).save_pretrained("tiny")
+    small_model(initializer_range=0.1).save_pretrained("tiny")
     assert main([*job, "--output_dir", "unbroken"]) == 0
-    die([*job, *ANEW], point)
-    assert resumed_step(job, capsys) == 0
-    assert_same_weights("out", "unbroken")
-    assert runs.steps_in() == [2, 4]
+    for point in histories(*POINTS):
+        die([*job, *ANEW], point)
+        assert resumed_step(job, capsys) == 0, point
+        assert_same_weights("out", "unbroken")
+        assert runs.steps_in() == [2, 4], point
 
 
 def test_the_earlier_runs_command_neither_goes_on_nor_deletes(job, capsys):
@@ -92,28 +101,26 @@ def test_a_dead_run_lends_its_permission_to_overwrite_to_no_other(job, capsys):
     assert resumed_step([*job, *OTHER], capsys) == 0
 
 
-@pytest.mark.parametrize(
-    "mistake", ["--model missing/model/x", "--max_length 99", "--adam_beta1 9"]
-)
-def test_a_run_that_was_refused_has_not_started(job, mistake):
+def test_a_run_that_was_refused_has_not_started(job):
     interrupt(job, after_step=3)
     before = contents()
-    for folder in ("out", "new/out"):
+    mistakes = ["--model missing/model/x", "--max_length 99", "--adam_beta1 9"]
+    for mistake, folder in itertools.product(mistakes, ("out", "new/out")):
         assert main([*job, *ANEW, *mistake.split(), "--output_dir", folder]) == 2
-    assert contents() == before
-    assert not Path("new").exists()
+        assert contents() == before, mistake
+        assert not Path("new").exists(), mistake
 
 
-@pytest.mark.parametrize("point", ["loading", "stepping"])
 @pytest.mark.parametrize("origin", ["out", "other"])
-def test_a_run_from_a_named_checkpoint_that_has_none_of_its_own(job, origin, point, capsys):
+def test_a_run_from_a_named_checkpoint_that_has_none_of_its_own(job, origin, capsys):
     assert main([*job, "--output_dir", origin]) == 0
     shutil.copytree(origin, "unbroken")
     if origin != "out":
         assert main([*job, *OTHER]) == 0
-    die([*job, *ANEW, "--resume_from_checkpoint", f"{origin}/checkpoint-2"], point)
-    assert resumed_step(job, capsys) == 2
-    assert_same_weights("out", "unbroken")
+    for point in histories("loading", "stepping"):
+        die([*job, *ANEW, "--resume_from_checkpoint", f"{origin}/checkpoint-2"], point)
+        assert resumed_step(job, capsys) == 2, point
+        assert_same_weights("out", "unbroken")
 
 
 def test_an_origin_is_not_forgotten_in_an_empty_folder(job, capsys):
@@ -174,7 +181,7 @@ def test_a_second_command_leaves_a_running_ones_folder_as_it_is():
     assert main(job) == 0
 
 
-@pytest.mark.long
+@pytest.mark.long(reason="kills and reruns a job dozens of times")
 @pytest.mark.without_sdk
 @pytest.mark.parametrize("history", ["anew", "merged", "gone back", "from elsewhere"])
 def test_a_kill_at_the_file_operations_of_a_later_run(history):

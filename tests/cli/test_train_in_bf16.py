@@ -12,7 +12,7 @@ from tests.cli.train_jobs import losses, rehearse_here
 from tests.support import tiny
 from tests.support.processes import gaudi_ext
 
-ON_A_CARD = ["--use_habana", "--use_lazy_mode", "--bf16", "--max_steps", 3]
+ON_A_CARD = ["--use_habana", "--use_lazy_mode", "--bf16", "--max_steps", 2]
 
 
 def job_and_fp32_loss(model, held_out_characters):
@@ -50,7 +50,7 @@ def test_a_tiny_model_whose_attention_depends_on_positions(tiny_llama):
     assert_starts_as_fp32_and_learns(printed, exact, 0.01)
 
 
-@pytest.mark.long
+@pytest.mark.long(reason="downloads a real model, and trains it on rows of 2,048 tokens")
 def test_smollm2():
     """In a process of its own, since a fork has only five minutes."""
     job, exact = job_and_fp32_loss("HuggingFaceTB/SmolLM2-135M", 8000)

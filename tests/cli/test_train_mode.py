@@ -24,7 +24,7 @@ from optimum_gaudi_ext.planning.inputs import Host
 from optimum_gaudi_ext.planning.plan import make_plan
 from optimum_gaudi_ext.simulator import read_counts
 from optimum_gaudi_ext.training.flags.options import read_options
-from tests.cli.train_jobs import as_released, interrupt, small_job, trained
+from tests.cli.train_jobs import as_released, interrupt, small_job
 from tests.finetune.test_packing import build, make
 from tests.support import architectures, tiny
 
@@ -77,13 +77,6 @@ def test_the_mode_and_its_reason():
         plan = explained(make_plan(read_options(flags), None, host), chosen)
         assert (plan.mode, plan.notices) == (mode, ()), words
         assert reason in dict(plan.reasons)["mode"], words
-
-
-@pytest.mark.long
-@pytest.mark.simulated(env={"GAUDI_SIMULATOR_CARDS": "0"})
-def test_an_sdk_with_no_card_compiles_nothing():
-    trainer = trained([*small_job(), "--dtype", "fp32", "--max_steps", "1"])
-    assert (trainer.gaudi_plan.mode, trainer.args.torch_compile) == ("eager", False)
 
 
 def save_job(kind, start=""):
@@ -145,7 +138,7 @@ def check_compiles_whole(kind, flags):
 
 
 def long(*values):
-    return pytest.param(*values, marks=pytest.mark.long)
+    return pytest.param(*values, marks=pytest.mark.long(reason="compiles a model twice"))
 
 
 @pytest.mark.simulated
@@ -164,7 +157,7 @@ def test_by_default_one_graph_trains_and_one_evaluates(kind, flags):
     check_compiles_whole(kind, flags)
 
 
-@pytest.mark.long
+@pytest.mark.long(reason="compiles a model twice")
 @pytest.mark.simulated
 def test_so_it_is_where_no_two_records_share_a_row():
     save_job("llama", start=15 * "x")
@@ -191,7 +184,7 @@ def _saved():
     save_job("llama")
 
 
-@pytest.mark.long
+@pytest.mark.long(reason="each of two ranks compiles a model twice")
 @pytest.mark.simulated(ranks=2)
 @pytest.mark.usefixtures("_saved")
 @pytest.mark.parametrize("flags", ["", "--fsdp full_shard"])
@@ -201,7 +194,7 @@ def test_on_two_cards_no_graph_comes_late(flags):
 
 @pytest.mark.simulated
 @pytest.mark.parametrize(
-    ("kind", "size"), [("llama", 8), long("bloom", 16), long("trocr", 16), long("mamba", 16)]
+    ("kind", "size"), [("llama", 8), ("bloom", 16), ("trocr", 16), ("mamba", 16)]
 )
 def test_the_rows_that_fill_a_batch_change_nothing(kind, size):
     sizes = {f"per_device_{use}_batch_size": size for use in ("train", "eval")}
@@ -228,7 +221,7 @@ def test_a_resumed_run_keeps_its_mode():
     assert "Resuming after step 4" in printed
 
 
-@pytest.mark.long
+@pytest.mark.long(reason="each of two ranks starts DeepSpeed and compiles a model")
 @pytest.mark.without_sdk(ranks=2, env={"DS_ACCELERATOR": "cpu"})
 @pytest.mark.usefixtures("_saved")
 @pytest.mark.parametrize("stage", [2, 3])

@@ -18,6 +18,7 @@ from tests.support import architectures, tiny
 from tests.support.processes import python, script
 
 LORA = ["--lora_rank", "4"]
+BRIEFLY = ["--max_steps", "1", "--save_strategy", "no", "--attn_implementation", "sdpa"]
 
 
 @pytest.fixture
@@ -59,12 +60,13 @@ def precision(trainer):
     ],
 )
 def test_a_card_trains_in_bf16_unless_told_otherwise(job, flags, expected):
-    assert precision(trained([*job, *flags.split(), *EAGER])) == expected
+    assert precision(trained([*job, *flags.split(), *EAGER, *BRIEFLY])) == expected
 
 
 @pytest.mark.simulated(env={"GAUDI_SIMULATOR_CARDS": "0"})
 def test_an_sdk_with_no_card_leaves_the_cpu_in_fp32(job):
-    assert precision(trained([*job, *LORA])) == "no float32 float32"
+    assert precision(trainer := trained([*job, *LORA])) == "no float32 float32"
+    assert (trainer.gaudi_plan.mode, trainer.args.torch_compile) == ("eager", False)
 
 
 def test_bf16_on_the_cpu_and_loras_flags(job):
@@ -183,7 +185,7 @@ def test_two_cards_merge(chat_job, flags):
     merge_on_two_ranks([*chat_job, *flags.split()])
 
 
-@pytest.mark.long
+@pytest.mark.long(reason="each of two ranks imports DeepSpeed and starts its engine")
 @pytest.mark.without_sdk(ranks=2, env={"DS_ACCELERATOR": "cpu"})
 def test_zero_3_merges(chat_job):
     from tests.parallel.test_deepspeed import zero

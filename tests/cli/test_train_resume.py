@@ -17,7 +17,7 @@ from optimum_gaudi_ext import GaudiWarning
 from optimum_gaudi_ext.cli.main import main
 from optimum_gaudi_ext.finetune import preparation
 from optimum_gaudi_ext.finetune.output.provenance import read_provenance
-from tests.cli.train_jobs import EAGER, as_released, interrupt, losses, small_job
+from tests.cli.train_jobs import EAGER, as_released, interrupt, losses, small_job, small_model
 from tests.support import architectures, tiny
 
 STORED = Path(__file__).parents[1] / "stored" / "0.1.0" / "train"
@@ -75,14 +75,14 @@ def test_an_adapter_is_not_resumed_on_other_base_weights(job, capsys):
     job += ["--output_dir", "out", "--save_steps", "4", "--lora_rank", "2"]
     interrupt(job, after_step=6)
     shutil.copytree("out/checkpoint-4", "copy/checkpoint-4")
-    other = tiny.model(vocabulary=257)
+    other = small_model()
     with torch.no_grad():
-        other.transformer.h[1].mlp.c_fc.weight[3, 5] += 1
+        other.transformer.h[0].mlp.c_fc.weight[3, 5] += 1
     other.save_pretrained("tiny")
     for flags in ([], ["--output_dir", "new", "--resume_from_checkpoint", "copy/checkpoint-4"]):
         assert main([*job, *flags]) == 2
         assert "was trained on other weights" in capsys.readouterr().err
-    tiny.save_language_model("tiny")
+    small_model().save_pretrained("tiny")
     assert main(job) == 0
     assert "Resuming after step 4" in capsys.readouterr().out
 
@@ -95,17 +95,16 @@ def test_a_checkpoint_keeps_the_day_on_which_its_run_began(job, monkeypatch):
         patch.setattr(
             "optimum_gaudi_ext.finetune.output.provenance.datetime", SimpleNamespace(date=Earlier)
         )
-        main(job)
-    assert read_provenance([Path("outputs/tiny/checkpoint-10")]).date == "2020-02-03"
+        main([*job, "--max_steps", "1"])
+    assert read_provenance([Path("outputs/tiny/checkpoint-1")]).date == "2020-02-03"
 
 
-@pytest.mark.parametrize(
-    "released", [pytest.param(False, marks=pytest.mark.long), True], ids=["now", "by 0.2.0"]
-)
+@pytest.mark.parametrize("released", [False, True], ids=["now", "by 0.2.0"])
 @pytest.mark.filterwarnings("error::optimum_gaudi_ext.GaudiWarning")
 def test_a_model_with_a_window_keeps_the_layout_of_its_rows(chat_job, released, capsys):
-    architectures.build("mistral", vocab_size=257, sliding_window=4).save_pretrained("tiny")
-    chat_job += ["--max_length", "512", "--per_device_train_batch_size", "1"]
+    settings = {"vocab_size": 257, "sliding_window": 4, "num_hidden_layers": 1}
+    architectures.build("mistral", **settings).save_pretrained("tiny")
+    chat_job += ["--max_length", "128", "--per_device_train_batch_size", "1"]
     with pytest.MonkeyPatch.context() as patch:
         if released:
             patch.setattr(preparation, "obstacle_to_packing", lambda *_: "of its window")
@@ -207,7 +206,8 @@ def test_a_restart_finds_its_folder_after_an_earlier_one_was_deleted(job, capsys
 
 
 def test_a_restart_before_any_checkpoint_takes_the_same_folder(job):
-    interrupt(job, after_step=2)
+    job += ["--max_steps", "2"]
+    interrupt(job, after_step=1)
     assert main(job) == 0
     assert [folder.name for folder in Path("outputs").iterdir()] == ["tiny"]
 
@@ -226,7 +226,7 @@ def test_a_restart_keeps_the_commit_of_the_hub_that_it_began_with(job, monkeypat
     publish("a" * 40)
     assert main([*job, "--output_dir", "unbroken"]) == 0
     interrupt(job, after_step=6)
-    tiny.model(vocabulary=257, initializer_range=0.1).save_pretrained("tiny")
+    small_model(initializer_range=0.1).save_pretrained("tiny")
     publish("b" * 40)
     assert main(job) == 0
     assert_same_weights("outputs/tiny", "unbroken")

@@ -84,7 +84,7 @@ def test_a_push_publishes_no_local_path(job, rank, monkeypatch, tmp_path):
         "--lora_rank",
         *rank.split(),
     ]
-    job += ["--output_dir", str(tmp_path / "out"), "--save_steps", "5"]
+    job += ["--output_dir", str(tmp_path / "out"), "--save_steps", "1", "--max_steps", "2"]
     assert main([*job, "--push_to_hub", "--hub_token", SECRET]) == 0
 
     assert any("adapter" in name for name, _ in uploaded) == (rank == "2")

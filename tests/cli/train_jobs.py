@@ -22,10 +22,18 @@ EAGER = ["--torch_compile", "False"]  # Compiling takes seconds.
 TEXT = "".join(f"the {n:03} fox {n:03} dog. " for n in range(120))[: 160 * 15]  # No piece repeats.
 
 
+def small_model(**settings):
+    model = tiny.model(vocabulary=257, **settings)
+    del model.transformer.h[1:]
+    model.config.n_layer = 1
+    return model
+
+
 def small_job():
     Path("data.txt").write_text(TEXT)
-    model = tiny.save_language_model("tiny")
-    flags = f"train --model {model} --max_length 16 --learning_rate 1e-2 --max_steps 10"
+    small_model().save_pretrained("tiny")
+    tiny.byte_tokenizer().save_pretrained("tiny")
+    flags = "train --model tiny --max_length 16 --learning_rate 1e-2 --max_steps 10"
     return [*flags.split(), "--sample_length", "0", "--data", "data.txt"]
 
 
@@ -112,7 +120,7 @@ def estimate_here(*words):
 
 def save_for_estimates(folder="model", kind="llama", **settings):
     """Large enough that weights and activations, not rounding, decide the memory."""
-    sizes = {"hidden_size": 128, "intermediate_size": 384, "num_hidden_layers": 6}
+    sizes = {"hidden_size": 128, "intermediate_size": 384, "num_hidden_layers": 4}
     sizes |= {"num_attention_heads": 4, "num_key_value_heads": 2, "vocab_size": 1024}
     config = AutoConfig.for_model(kind, **sizes | settings)
     AutoModelForCausalLM.from_config(config).save_pretrained(folder)

@@ -144,7 +144,7 @@ def test_a_record_that_the_memory_left_can_not_take_gets_a_message(make):
     assert (status, "holds too much for the memory" in printed) == (2, True), printed
 
 
-@pytest.mark.long
+@pytest.mark.long(reason="a fresh interpreter imports Transformers, under a cap on memory")
 @pytest.mark.parametrize("limit", ["RLIMIT_AS", "RLIMIT_DATA"])
 @pytest.mark.parametrize("case", WORST)
 def test_so_it_is_beside_torch(case, limit):

@@ -18,13 +18,7 @@ from optimum_gaudi_ext.finetune.output import provenance
 from optimum_gaudi_ext.finetune.output.provenance import Provenance
 from optimum_gaudi_ext.modeling.usage import usage_of
 from tests.cli.train_jobs import interrupt, one_step, stored_tensors
-from tests.finetune.test_saved_files import (
-    CHECKPOINTS,
-    TOKENS,
-    _no_garbage_collection,  # noqa: F401
-    logits,
-    save_base,
-)
+from tests.finetune.test_saved_files import CHECKPOINTS, TOKENS, logits, save_base
 from tests.support import architectures, tiny
 
 LATER = "--merge --resume_from_checkpoint first/checkpoint-1"

@@ -33,6 +33,8 @@ from tests.finetune.test_formats import write
 from tests.support import tiny
 from tests.training.test_stored_files import SECOND_JOB, SECOND_RELEASE
 
+FUZZING = pytest.mark.long(reason="tokenises 56 more random data sets, with real templates")
+
 
 def save_model(tokenizer=None, positions=32_768):
     tokenizer = tokenizer or tiny.byte_tokenizer()
@@ -307,7 +309,7 @@ TEMPLATES = ["qwen3", "gptoss", "llama3_1", "smollm2", "glm4moe", "phi3", "qwen3
 
 @needs_templates
 @pytest.mark.parametrize(
-    "seed", [*range(8), *(pytest.param(seed, marks=pytest.mark.long) for seed in range(8, 64))]
+    "seed", [*range(8), *(pytest.param(seed, marks=FUZZING) for seed in range(8, 64))]
 )
 def test_whatever_the_template_and_the_form_the_marked_replies_are_learnt_as_text_once(seed):
     generator, name = random.Random(seed), TEMPLATES[seed % len(TEMPLATES)]

@@ -43,6 +43,7 @@ OTHERS = {
     "trocr": {"decoder_attention_heads": 4, "decoder_ffn_dim": 48, "dropout": 0.0},
 }
 LAZY = {"use_lazy_mode": True}
+COMPILES = pytest.mark.long(reason="compiles a model, and checks its kernels")
 WINDOW = {"sliding_window": 3}  # Most records are longer.
 WINDOWED = {
     **dict.fromkeys(("gemma2", "gemma4", "gpt_oss", "cohere2", "olmo3"), WINDOW),
@@ -134,11 +135,9 @@ def test_on_the_cpu(kind, flags):
     assert trainer.evaluate()["eval_loss"] == pytest.approx(expected, abs=1e-4)
 
 
-@pytest.mark.parametrize(
-    "kind",
-    [kind if kind == "llama4" else pytest.param(kind, marks=pytest.mark.long) for kind in WINDOWED],
-)
+@pytest.mark.parametrize("kind", [kind for kind in WINDOWED if kind not in ("gemma3", "mistral")])
 def test_a_model_with_a_window_is_packed(kind):
+    """The two others are in `test_on_the_hpu`."""
     # Transformers 5.3 counts Llama 4's chunks from the start of a row.
     check(kind, packed=kind != "llama4" or TRANSFORMERS_RELEASE >= (5, 4))
 
@@ -154,7 +153,7 @@ def test_a_model_with_a_window_is_packed(kind):
         ("gemma3", LAZY),
         ("mistral", {"attn_implementation": "eager", "gradient_checkpointing": True}),
         *(
-            pytest.param(kind, {"torch_compile": True}, marks=pytest.mark.long)
+            pytest.param(kind, {"torch_compile": True}, marks=COMPILES)
             for kind in ("llama", "gemma3", "gpt_oss", "llama4")
         ),
     ],
@@ -170,7 +169,7 @@ def test_on_the_hpu(kind, flags):
     [
         LAZY,
         {**LAZY, "context_parallel_size": 2},
-        pytest.param({"fsdp": "full_shard"}, marks=pytest.mark.long),
+        {"fsdp": "full_shard"},
     ],
     ids=str,
 )
@@ -178,14 +177,14 @@ def test_on_two_ranks(flags):
     check("llama", **flags)
 
 
-@pytest.mark.long
+@pytest.mark.long(reason="each of two ranks imports, builds and trains a published model")
 @pytest.mark.hpu(ranks=2)
 @pytest.mark.parametrize("flags", [{"context_parallel_size": 2}, {"fsdp": "full_shard"}], ids=str)
 def test_a_window_on_two_ranks(flags):
     check("gemma2" if "fsdp" in flags else "olmo3", **flags)
 
 
-@pytest.mark.long
+@pytest.mark.long(reason="each of two ranks imports DeepSpeed and starts its engine")
 @pytest.mark.without_sdk(ranks=2, env={"DS_ACCELERATOR": "cpu"})
 def test_under_zero3_where_no_rank_has_the_weights_for_a_test_batch():
     import deepspeed
@@ -199,7 +198,7 @@ def test_under_zero3_where_no_rank_has_the_weights_for_a_test_batch():
     assert trainer.train().training_loss == pytest.approx(expected, abs=1e-4)
 
 
-@pytest.mark.long
+@pytest.mark.long(reason="each of two ranks imports DeepSpeed and starts its engine")
 @pytest.mark.without_sdk(ranks=2, env={"DS_ACCELERATOR": "cpu"})
 def test_under_zero3_an_adapters_base_is_known_by_its_whole_weights():
     import deepspeed
@@ -252,21 +251,21 @@ def test_llama_4_is_not_packed_in_rows_where_it_scales_attention_by_the_place():
     assert "scales attention" in obstacle_to_packing(model, 24, can_run=False)
 
 
-@pytest.mark.long
-def test_each_model_with_a_window_is_exact_where_no_test_batch_can_run():
-    exact = []
+@pytest.mark.long(reason="imports and runs each of about 150 architectures")
+def test_each_model_that_is_packed_is_exact_where_no_test_batch_can_run():
+    exact, wrong = [], []
     for kind in MODEL_FOR_CAUSAL_LM_MAPPING_NAMES:
         try:
             model = architectures.published(kind).eval()
             model(input_ids=torch.arange(3, 9)[None])
         except Exception:  # It can't be shrunk, or is no model of text alone.
             continue
-        for name in (windows := short_windows(model, 2**30)):
+        for name in short_windows(model, 2**30):
             setattr(model.config.get_text_config(), name, 4)
-        if windows and not obstacle_to_packing(model, 24, can_run=False):
-            assert error_when_packed(model) < 1e-5, kind
-            assert obstacle_to_packing(model, 24, can_run=True) is None, kind
-            exact.append(kind)
+        if not obstacle_to_packing(model, 24, can_run=False):
+            passes = obstacle_to_packing(model, 24, can_run=True) is None
+            (exact if passes and error_when_packed(model) < 1e-5 else wrong).append(kind)
+    assert wrong == []
     assert {*WINDOWED} - {"qwen2"} < {*exact}
 
 
@@ -297,15 +296,15 @@ def test_steps_read_nothing_and_soon_meet_no_new_graph(kind):
     assert counts[-1].distinct_graphs - counts[0].distinct_graphs <= 6  # After the kernels' check.
 
 
-@pytest.mark.long
+@pytest.mark.long(reason="compiles a mixture of experts")
 @pytest.mark.simulated
 def test_a_routers_mask_neither_breaks_the_graph_nor_compiles_it_again():
     from torch._dynamo.utils import counters
 
     from tests.support import oracle
 
-    rows = [{**one, "labels": one["input_ids"]} for one in oracle.records(1) * 8]
-    options = {"train_dataset": rows, "data_collator": DataCollatorWithFlattening()}
+    records = [{**one, "labels": one["input_ids"]} for one in oracle.records(1) * 8]
+    options = {"train_dataset": records, "data_collator": DataCollatorWithFlattening()}
     tiny.arguments()
     trainer = tiny.trainer(oracle.build("experts"), options=options, torch_compile=True)
     before = read_counts().compiled_graphs

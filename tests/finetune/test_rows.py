@@ -182,7 +182,7 @@ def test_memory_does_not_grow_with_the_file(name, kept):
     assert peaks[1] - peaks[0] < 300_000, "the file grew by 5.4 MB, and its tokens by 430 kB"
 
 
-@pytest.mark.long
+@pytest.mark.long(reason="the worker is a fresh interpreter that imports Transformers")
 def test_a_worker_that_is_not_forked_reads_the_rows():
     rows = pack(Sequences(data({"text": "some text"}), tiny.byte_tokenizer(), 16), 16)
     (found,) = torch.utils.data.DataLoader(

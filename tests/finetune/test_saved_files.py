@@ -23,11 +23,6 @@ CHECKPOINTS = "--save_strategy steps --save_steps 1"
 TOKENS = torch.arange(5, 21)[None]
 
 
-@pytest.fixture(autouse=True)
-def _no_garbage_collection(monkeypatch):
-    monkeypatch.setattr("gc.collect", int)  # It would take half of the time.
-
-
 def save_base(model=None, **options):
     model = model or tiny.model("llama", vocabulary=257)
     model.save_pretrained("base", **options)
@@ -240,7 +235,7 @@ def test_a_tower_is_frozen_in_a_full_fine_tune():
 
 
 @pytest.mark.parametrize("flags", ["", "--lora_rank 2"], ids=["full", "lora"])
-@pytest.mark.parametrize("kind", ["qwen3_5", pytest.param("gemma3", marks=pytest.mark.long)])
+@pytest.mark.parametrize("kind", ["qwen3_5", "gemma3"])
 def test_a_checkpoint_under_the_published_names_resumes(kind, flags):
     save_base(architectures.published(kind, tie_word_embeddings=True))
     update("base/tokenizer_config.json", pad_token="<end>")
@@ -278,7 +273,7 @@ def test_fsdp_saves_the_whole_model_with_its_tower_unchanged():
     train_on_two_ranks("gemma3", "--fsdp", "full_shard", "--torch_compile", "False")
 
 
-@pytest.mark.long
+@pytest.mark.long(reason="each of two ranks imports DeepSpeed and starts its engine")
 @pytest.mark.without_sdk(ranks=2, env={"DS_ACCELERATOR": "cpu"})
 def test_zero_3_saves_the_whole_model_with_its_tower_unchanged():
     from tests.parallel.test_deepspeed import zero
@@ -319,7 +314,10 @@ def test_a_base_that_trains_quantized_stays_so():
     "flags",
     [
         f"--use_lazy_mode {MERGE}",
-        pytest.param("--torch_compile --use_regional_compilation", marks=pytest.mark.long),
+        pytest.param(
+            "--torch_compile --use_regional_compilation",
+            marks=pytest.mark.long(reason="compiles each kind of block of Llama 4"),
+        ),
     ],
 )
 def test_a_card_saves_the_whole_model(flags):

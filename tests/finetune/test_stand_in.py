@@ -18,6 +18,7 @@ from tests.support import architectures, tiny
 # A text class under a tower, a whole class with one, a recurrent model, and fused experts.
 SOME = ("qwen3_5", "gemma3", "mamba2", "qwen3_moe")
 TOKENS = torch.arange(5, 21)[None]
+EACH = pytest.mark.long(reason="imports and trains each of about 150 architectures, twice")
 ROUTER = re.compile(r"\.(router|gate|shared_expert_gate)\.")
 
 
@@ -78,13 +79,12 @@ def save_base(kind):
 @pytest.mark.parametrize(
     "kind",
     [
-        kind if kind in SOME else pytest.param(kind, marks=pytest.mark.long)
+        kind if kind in SOME else pytest.param(kind, marks=EACH)
         for kind in MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
         if kind != "xlm"  # It sees the tokens to predict, and is refused.
     ],
 )
-def test_the_result_opens_as_the_base_does_and_gives_the_trained_logits(kind, monkeypatch):
-    monkeypatch.setattr("gc.collect", int)  # It would take half of the time.
+def test_the_result_opens_as_the_base_does_and_gives_the_trained_logits(kind):
     before = save_base(kind)
     assert_stands_in("full", logits(trained(one_step("full")).model), before)
 

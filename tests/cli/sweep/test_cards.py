@@ -58,7 +58,6 @@ def test_a_broken_card_does_not_use_up_the_trials(monkeypatch, capsys):
     assert "Module 0" not in output
 
 
-@pytest.mark.long
 def test_a_job_that_crashes_on_every_card_stops(monkeypatch, capsys):
     monkeypatch.setenv("HABANA_VISIBLE_MODULES", "0,1")
     assert sweep("x: [1]", 20, "--parallel", "2", flags=["--kind", "crash"]) == 2
@@ -66,7 +65,7 @@ def test_a_job_that_crashes_on_every_card_stops(monkeypatch, capsys):
     assert "No trial has worked" in capsys.readouterr().err
 
 
-@pytest.mark.long
+@pytest.mark.long(reason="a fresh interpreter imports torch and loads the SDK")
 def test_without_hl_smi_another_process_asks_the_sdk():
     words = command("x: [1]", 1, "--parallel", "3")
     env = {"GAUDI_SIMULATOR_CARDS": "2"}

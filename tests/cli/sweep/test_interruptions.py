@@ -72,7 +72,6 @@ def test_a_rerun_must_be_the_same_sweep(capsys):
     assert states("sqlite:///moved/study.db") == ["COMPLETE"]
 
 
-@pytest.mark.long
 def test_an_interrupted_grid_still_tries_each_combination_once():
     Path("hold-trial-0").touch(), Path("hold-trial-1").touch()
     words = command("x: [1, 2]\nkind: [fine, other]", 4, "--parallel", "2", "--pruner", "none")

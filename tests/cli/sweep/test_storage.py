@@ -57,9 +57,7 @@ def stored(request):
     return trials()
 
 
-@pytest.mark.parametrize(
-    "left", ["RUNNING", "WAITING", pytest.param("shared", marks=pytest.mark.long)]
-)
+@pytest.mark.parametrize("left", ["RUNNING", "WAITING", "shared"])
 def test_a_study_of_a_past_release_goes_on(stored, left, monkeypatch):
     assert {one.state.name for one in stored} == {"COMPLETE", "PRUNED", "FAIL", "RUNNING"}
     monkeypatch.setattr(optuna_storage, "HEARTBEAT_GRACE_SECONDS", 1)
@@ -86,7 +84,7 @@ def test_a_study_of_a_later_release_or_another_program_is_left_alone(stored, cap
     assert "not from a sweep" in capsys.readouterr().err
 
 
-@pytest.mark.long
+@pytest.mark.long(reason="starts the dashboard's server")
 def test_the_dashboard_opens_the_study():
     assert sweep("kind: [fine, nan]", 2) == 0
     with socket.create_server(("127.0.0.1", 0)) as probe:
@@ -223,7 +221,7 @@ def postgresql():
             run("pg_ctl", "stop", "--mode=immediate")
 
 
-@pytest.mark.long
+@pytest.mark.long(reason="initialises and starts a PostgreSQL server")
 @pytest.mark.parametrize("folders", [("a", "b"), ("a", "a")])
 def test_two_workers_share_a_study_on_postgresql_and_one_is_killed(postgresql, folders):
     url = postgresql.replace("+psycopg", "")
@@ -261,7 +259,7 @@ def test_two_workers_share_a_study_on_postgresql_and_one_is_killed(postgresql, f
     assert main(command(SPACE, 8, "--storage", url.replace("hunter2", "wrong"), out="c")) == 2
 
 
-@pytest.mark.long
+@pytest.mark.long(reason="initialises and starts a PostgreSQL server")
 def test_a_worker_that_loses_the_database_stops_its_trial(postgresql):
     Path("hold-trial-0").touch()
     with started(command(SPACE, 1, "--storage", postgresql)) as worker:

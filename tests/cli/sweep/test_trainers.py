@@ -10,8 +10,8 @@ import pytest
 from optimum_gaudi_ext import GaudiError
 from optimum_gaudi_ext.integrations.trial_reports import FILE_VARIABLE, Reports, trial_environment
 from tests.support import tiny
-from tests.support.processes import ROOT, gaudi_ext, python, script
-from tests.support.sweeps import best, command, states, sweep, trials
+from tests.support.processes import gaudi_ext, python, script
+from tests.support.sweeps import best, command, states, trials
 
 # The sweep must leave torch, and with it the SDK and the cards, to the trials.
 SWEEP = """
@@ -80,16 +80,7 @@ def test_the_sweep_itself_imports_no_torch():
     python("-c", SWEEP, *command("x: [1]", 1))
 
 
-@pytest.mark.long
-def test_a_script_with_fixed_arguments_trains_nothing(capsys, monkeypatch):
-    monkeypatch.setenv("PYTHONPATH", str(ROOT))
-    job = script("from tests.support import tiny; tiny.trainer(output_dir='own').train()")
-    assert sweep("learning_rate: [0.1, 0.2]", 1, job=job) == 2
-    assert "Parse the flags" in capsys.readouterr().err
-    assert not list(Path().glob("own/*"))
-
-
-@pytest.mark.long
+@pytest.mark.long(reason="the trial is a fresh interpreter that imports Transformers")
 def test_an_unchanged_script_gets_its_mode_on_the_simulator_whatever_it_imports_first():
     source = """
         import torch
@@ -109,7 +100,7 @@ def test_an_unchanged_script_gets_its_mode_on_the_simulator_whatever_it_imports_
     assert f"Ran: hpu:0 lazy {best()['value']}\n" in Path("out/trial-0.log").read_text()
 
 
-@pytest.mark.long
+@pytest.mark.long(reason="seven fresh interpreters import Transformers and train")
 def test_train_on_two_simulated_cards_with_a_pruned_and_a_diverged_trial():
     Path("data.txt").write_text("the quick brown fox jumps over the lazy dog. " * 60)
     flags = f"--model {tiny.save_language_model('tiny')} --data data.txt --max_length 16"

@@ -104,7 +104,6 @@ def test_it_stops_if_the_first_few_fail_and_retries_them_once_the_cause_is_fixed
     assert "Warning" not in capsys.readouterr().out
 
 
-@pytest.mark.long
 def test_one_bad_choice_does_not_stop_a_grid():
     assert sweep("kind: [crash, fine]\nx: [3, 2, 1]", 6) == 0
     assert len({tuple(one.params.values()) for one in trials()}) == 6

@@ -1,0 +1,1 @@
+from tests.cli.conftest import _no_garbage_collection  # noqa: F401
