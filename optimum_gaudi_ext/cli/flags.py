@@ -20,6 +20,7 @@ from optimum_gaudi_ext.planning.messages import GaudiError
 from optimum_gaudi_ext.planning.secrets import hide
 from optimum_gaudi_ext.runtime.imports import import_transformers
 
+_TRAIN = "gaudi-ext train"
 _SAMPLE_LENGTH = 100
 _LISTS = ("data", "eval_data", "lora_targets")
 _DTYPES = {"bf16": "bf16", "bfloat16": "bf16", "fp32": "fp32", "float32": "fp32", "auto": None}
@@ -46,11 +47,11 @@ def parse_bool(word: str) -> bool | None:
     return _BOOLEANS.get(word.lower())
 
 
-class _OneMessage(argparse.ArgumentParser):
+class OneMessageParser(argparse.ArgumentParser):
     def error(self, message: str) -> NoReturn:  # The usage text runs to pages.
         # Never the value of a flag that we don't know: it may be a mistyped --hub_token.
         message = re.sub(r"^(ambiguous option: [^=]*)=.*( could match)", r"\1\2", message)
-        raise GaudiError(f"{message}. See `gaudi-ext train --help`.")
+        raise GaudiError(f"{message}. See `{self.prog} --help`.")
 
     def parse_all(
         self, words: list[str], into: argparse.Namespace | None = None
@@ -104,7 +105,7 @@ def parse(argv: list[str]) -> TrainFlags:
 
 def _read(file: str | None, argv: list[str]) -> dict[str, Any]:
     """The flags that are given, with their values."""
-    ours, from_file = _OneMessage(add_help=False, allow_abbrev=False), {}
+    ours, from_file = OneMessageParser(_TRAIN, add_help=False, allow_abbrev=False), {}
     _add_our_flags(ours)
     if file:
         typed = ours.parse_known_args(argv)[0]
@@ -128,7 +129,7 @@ def _read(file: str | None, argv: list[str]) -> dict[str, Any]:
     return _given(parser, words, parser.parse_all(words))
 
 
-def _given(parser: _OneMessage, words: list[str], flags: argparse.Namespace) -> dict[str, Any]:
+def _given(parser: OneMessageParser, words: list[str], flags: argparse.Namespace) -> dict[str, Any]:
     unset = object()
     lists = [name for name in _LISTS if getattr(flags, name)]
     blank = argparse.Namespace(**{name: [] if name in lists else unset for name in vars(flags)})
@@ -137,14 +138,14 @@ def _given(parser: _OneMessage, words: list[str], flags: argparse.Namespace) -> 
 
 
 @functools.cache
-def _whole_parser() -> _OneMessage:
+def _whole_parser() -> OneMessageParser:
     import_transformers()
     from transformers.hf_argparser import HfArgumentParser
 
     from optimum_gaudi_ext.finetune.arguments import TRAINING_DEFAULTS
     from optimum_gaudi_ext.training.arguments import GaudiTrainingArguments
 
-    class Whole(_OneMessage, HfArgumentParser):
+    class Whole(OneMessageParser, HfArgumentParser):
         pass
 
     ours = argparse.ArgumentParser(add_help=False)
@@ -153,7 +154,7 @@ def _whole_parser() -> _OneMessage:
     parser = Whole(
         classes,
         parents=[ours],
-        prog="gaudi-ext train",
+        prog=_TRAIN,
         usage="%(prog)s [FLAGS.yaml] [--model NAME] [--data NAME ...] [any flag below]",
         description="Fine-tune a causal language model on text, prompts and completions, or chats. "
         "A YAML or JSON file of flags may come first; flags after it win.",

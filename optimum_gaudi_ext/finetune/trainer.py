@@ -1,5 +1,6 @@
 """The trainers of a job."""
 
+from dataclasses import replace
 from typing import Any
 
 from torch.nn.functional import pad
@@ -14,7 +15,9 @@ from optimum_gaudi_ext.training.traits import TrainerTraits
 
 
 class JobTrainer(GaudiTrainer):
-    """Writes the job's provenance into each checkpoint, and no path into a published log."""
+    """Writes the job's provenance into each checkpoint, and publishes no path of this machine."""
+
+    gaudi_traits = TrainerTraits(unpublished_files=("training_args.bin",))  # It holds paths.
 
     def __init__(self, provenance: Provenance, **keywords: Any) -> None:
         super().__init__(**keywords)
@@ -29,7 +32,7 @@ class FullBatchTrainer(JobTrainer):
     It does so on the way into the model. By then the rows have been counted, and shared out.
     """
 
-    gaudi_traits = TrainerTraits(fills_batches=True)
+    gaudi_traits = replace(JobTrainer.gaudi_traits, fills_batches=True)
     _rows = 0
 
     def training_step(self, *positional: Any, **keywords: Any) -> Any:

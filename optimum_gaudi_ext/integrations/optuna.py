@@ -8,7 +8,7 @@ import itertools
 import math
 from collections.abc import Iterable
 from contextlib import suppress
-from typing import Any, Literal
+from typing import Any
 
 import optuna
 from optuna.exceptions import UpdateFinishedTrialError
@@ -17,7 +17,6 @@ from optuna.trial import FrozenTrial, TrialState, create_trial
 
 # A flag's name -> its choices, or its range: low, high, log and perhaps step.
 Space = dict[str, list[Any] | dict[str, Any]]
-Direction = Literal["minimize", "maximize"]
 
 TRIALS_BEFORE_PRUNING = 3
 RANDOM_TRIALS = 5

@@ -91,7 +91,6 @@ def test_a_push_publishes_no_local_path(job, rank, monkeypatch, tmp_path):
     assert any(name == "model.safetensors" for name, _ in uploaded) == (rank != "2")
     assert any(name.startswith("runs/") for name, _ in uploaded)
     assert not [name for name, content in uploaded if SECRET.encode() in content]
-    with_path = {name for name, content in uploaded if str(tmp_path).encode() in content}
-    assert with_path <= {"training_args.bin"}
+    assert not [name for name, content in uploaded if str(tmp_path).encode() in content]
     monkeypatch.chdir("out")
     assert AutoModelForCausalLM.from_pretrained(tmp_path / "out").config.model_type == "gpt2"

@@ -84,7 +84,7 @@ def save_base(kind):
         if kind != "xlm"  # It sees the tokens to predict, and is refused.
     ],
 )
-def test_the_result_opens_as_the_base_does_and_gives_the_trained_logits(kind):
+def test_the_result_opens_as_the_base_does_and_gives_the_trained_logits(kind, capsys):
     before = save_base(kind)
     assert_stands_in("full", logits(trained(one_step("full")).model), before)
 
@@ -93,3 +93,5 @@ def test_the_result_opens_as_the_base_does_and_gives_the_trained_logits(kind):
     assert_stands_in("merged", expected, before)
     if kind in SOME:
         assert_adapts("lora", logits(trained(one_step("lora", "--lora_rank 2")).model), before)
+        said = "put it on a Qwen3_5ForConditionalGeneration" in capsys.readouterr().out
+        assert said == (kind == "qwen3_5")

@@ -1,24 +1,17 @@
 """`gaudi-ext estimate --model NAME --card gaudi2|gaudi3 [--cards N] [train's flags] [--json]`."""
 
-import argparse
 import contextlib
 import json
 import sys
-from typing import NoReturn
 
 from optimum_gaudi_ext import simulator
 from optimum_gaudi_ext.cli.estimate.cards import CARDS
-from optimum_gaudi_ext.cli.flags import parsed
+from optimum_gaudi_ext.cli.flags import OneMessageParser, parsed
 from optimum_gaudi_ext.planning.messages import GaudiError
 
 
-class _Parser(argparse.ArgumentParser):
-    def error(self, message: str) -> NoReturn:
-        raise GaudiError(f"{message}. See `gaudi-ext estimate --help`.")
-
-
 def main(argv: list[str]) -> None:
-    parser = _Parser(
+    parser = OneMessageParser(
         prog="gaudi-ext estimate",
         usage="%(prog)s --model NAME --card CARD [--cards N] [--json] [flags of `gaudi-ext train`]",
         description="Say how much memory a `gaudi-ext train` job needs on each card, whether it "
