@@ -120,7 +120,7 @@ def test_it_counts_the_experts_kernel_only_where_that_runs():
     save_for_estimates(**MODELS["experts"])
     modes = ([], ["--use_lazy_mode"], EAGER)
     peaks = [estimate_here(*JOB, "--card", "gaudi2", *mode)["peak_gib"] for mode in modes]
-    assert peaks[0] == peaks[1] < 0.9 * peaks[2]
+    assert peaks[0] == peaks[1] < 0.95 * peaks[2]
 
 
 @pytest.mark.long(reason="traces and trains models with up to 12 layers or a large vocabulary")

@@ -4,6 +4,7 @@ import contextlib
 import datetime
 import io
 import json
+import os
 import re
 import shutil
 from pathlib import Path
@@ -233,10 +234,10 @@ def test_a_restart_keeps_the_commit_of_the_hub_that_it_began_with(job, monkeypat
 
 
 @pytest.mark.hpu
-def test_a_run_keeps_its_precision_on_another_device(job, monkeypatch):
+def test_a_run_keeps_its_precision_on_another_device(job):
     job += ["--lora_rank", "2", "--save_steps", "4", "--output_dir", "out", *EAGER]
     interrupt(job, after_step=6)
-    monkeypatch.setenv("ACCELERATE_USE_CPU", "true")
+    os.environ["ACCELERATE_USE_CPU"] = "true"
     with pytest.warns(GaudiWarning, match="the device was hpu and is cpu"):
         assert main(job) == 0
     assert state_of("out/checkpoint-10")["stateful_callbacks"]["gaudi-ext train"]["dtype"] == "bf16"

@@ -18,7 +18,7 @@ from optimum_gaudi_ext.cli.estimate.recurrences import ShortRows, fold_recurrenc
 from optimum_gaudi_ext.cli.estimate.repeats import skip_repeated_layers
 from optimum_gaudi_ext.modeling import fused_experts
 from optimum_gaudi_ext.planning.inputs import Mode
-from optimum_gaudi_ext.planning.messages import GaudiError
+from optimum_gaudi_ext.planning.messages import GaudiError, in_one_line
 from optimum_gaudi_ext.runtime.attributes import swapped
 from optimum_gaudi_ext.training.arguments import GaudiTrainingArguments
 from optimum_gaudi_ext.training.trainer import GaudiTrainer
@@ -124,7 +124,7 @@ def trace(
         except GaudiError:
             raise
         except Exception as error:
-            cause = f"{type(error).__name__}: {error}".strip().splitlines()[0]
+            cause = in_one_line(error)
             raise GaudiError(
                 f"This model's step can't be traced without its values ({cause}). Use `gaudi-ext "
                 "rehearse --steps 2 train`, with a config of fewer layers."

@@ -25,5 +25,4 @@ def would_pad(trainer: Any) -> bool:
             collator = trainer.get_train_dataloader().collate_fn
         except Exception:  # Our refusal, or the job's own code.
             return False
-    collator = getattr(collator, "data_collator", collator)  # Below Transformers' column filter.
     return isinstance(collator, BucketCollator) and bool(collator.axes)

@@ -2,6 +2,8 @@
 
 import re
 
+from optimum_gaudi_ext.planning.messages import in_one_line
+
 SKIPPED = "Skipping the function"
 _OUTSIDE = "Move it out of the compiled code"
 _UNLESS_COMPILING = "put it under `if not torch.compiler.is_compiling():`"
@@ -66,9 +68,7 @@ def skips_a_function(reason: str) -> bool:
 
 
 def first_error(error: BaseException) -> str:
-    error = getattr(error, "inner_exception", error)
-    first_line = str(error).strip().partition("\n")[0]
-    return f"{type(error).__name__}: {first_line[:300]}"
+    return in_one_line(error)[:300]
 
 
 def for_break(reason: str, inside: str | None) -> tuple[str, str]:
