@@ -26,8 +26,8 @@ def measure_here(size):
         flags = {"max_steps": 2, "per_device_train_batch_size": 1, "save_strategy": "no"}
         args = GaudiTrainingArguments(folder, context_parallel_size=size, **flags)
         tokens = torch.arange(LENGTH) % SHAPE["vocabulary"]
-        rows = [{"input_ids": tokens, "labels": tokens}] * 2
-        trainer = GaudiTrainer(make_model("Llama", SHAPE), args, train_dataset=rows)
+        records = [{"input_ids": tokens, "labels": tokens}] * 2
+        trainer = GaudiTrainer(make_model("Llama", SHAPE), args, train_dataset=records)
         counted = InSteps(trainer)
         trainer.train()
     print("\n" + json.dumps({"peak": counted.peaks[-1]}))

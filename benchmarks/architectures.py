@@ -73,7 +73,7 @@ from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_N
 from tests.support.architectures import build  # noqa: E402
 
 
-def rows():
+def records():
     tokens = torch.randint(3, 100, (2 * STEPS, 16), generator=torch.Generator().manual_seed(0))
     masks = torch.arange(16) < torch.tensor([[16], [11]] * STEPS)
     return [
@@ -95,7 +95,9 @@ class InSteps(transformers.TrainerCallback):
 
 
 def trained(trainer_class, args, model):
-    trainer = trainer_class(copy.deepcopy(model), args, train_dataset=rows(), callbacks=[InSteps()])
+    trainer = trainer_class(
+        copy.deepcopy(model), args, train_dataset=records(), callbacks=[InSteps()]
+    )
     counters.clear()  # The check of kernels is over.
     trainer.train()
     return trainer
@@ -151,7 +153,7 @@ def shallowest(name, fill_unset):
     for given in ({}, {"layer_types": (2 * one_of_each)[:2]}):
         with contextlib.suppress(Exception):
             model = build(name, fill_unset, num_hidden_layers=2, **given)
-            model(**transformers.default_data_collator(rows()[:2]))
+            model(**transformers.default_data_collator(records()[:2]))
             if kinds(model) == kinds(deep):
                 return model
     return deep

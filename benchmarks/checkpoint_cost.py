@@ -52,10 +52,10 @@ def train(system, width, watch):
     config = transformers.GPT2Config(
         vocab_size=512, n_positions=8, n_embd=width, n_layer=4, n_head=4
     )
-    rows = [{"input_ids": [1, 2, 3], "labels": [1, 2, 3]}] * SAVES
+    records = [{"input_ids": [1, 2, 3], "labels": [1, 2, 3]}] * SAVES
     model = transformers.GPT2LMHeadModel(config)
     try:
-        trainer(model, args, train_dataset=rows, callbacks=[watch]).train()
+        trainer(model, args, train_dataset=records, callbacks=[watch]).train()
     finally:
         shutil.rmtree(folder)
     os.sync()

@@ -31,9 +31,9 @@ def peak(config, skipped, compiles):
         args = GaudiTrainingArguments(folder, bf16=True, skip_replacements=skipped, **flags)
         transformers.set_seed(0)
         tokens = torch.randint(config.vocab_size, (ROWS, LENGTH))
-        rows = [{"input_ids": row, "labels": row} for row in tokens]
+        records = [{"input_ids": one, "labels": one} for one in tokens]
         model = transformers.AutoModelForCausalLM.from_config(config)
-        counted = InSteps(trainer := GaudiTrainer(model, args, train_dataset=rows))
+        counted = InSteps(trainer := GaudiTrainer(model, args, train_dataset=records))
         trainer.train()
     return counted.peaks[0]
 

@@ -64,7 +64,7 @@ def train(kind, system, folder, steps):
         return "".join(f" {generator.randrange(1, 512)}" for _ in range(generator.randint(4, 40)))
 
     columns = {"SFT": ["completion"], "DPO": ["chosen", "rejected"], "GRPO": []}[kind]
-    rows = [{name: text() for name in ("prompt", *columns)} for _ in range(4 * steps)]
+    records = [{name: text() for name in ("prompt", *columns)} for _ in range(4 * steps)]
     if kind == "GRPO":
         flags |= {"num_generations": 2, "max_completion_length": NEW_TOKENS}
         options["reward_funcs"] = lambda completions, **_: [len(one) / 99 for one in completions]
@@ -77,7 +77,7 @@ def train(kind, system, folder, steps):
     )
     make_model("Llama", SIZE).save_pretrained(folder)
     trainer = getattr(trl, f"{prefix}{kind}Trainer")(
-        folder, args=args, train_dataset=Dataset.from_list(rows), **options
+        folder, args=args, train_dataset=Dataset.from_list(records), **options
     )
     before, ends = counts(), []
     watch(trainer, on_end=lambda: ends.append(counts()))

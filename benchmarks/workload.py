@@ -56,7 +56,7 @@ def make_model(kind, size):
     return transformers.AutoModelForCausalLM.from_config(config)
 
 
-def make_rows(lengths, size, steps):
+def make_records(lengths, size, steps):
     generator, longest = random.Random(0), size["longest"]
     return [
         {"input_ids": generator.choices(range(1, size["vocabulary"]), k=length)}
@@ -65,10 +65,10 @@ def make_rows(lengths, size, steps):
     ]
 
 
-def collate(rows):
+def collate(records):
     import torch
 
-    tokens = [torch.tensor(row["input_ids"]) for row in rows]
+    tokens = [torch.tensor(record["input_ids"]) for record in records]
     ids = torch.nn.utils.rnn.pad_sequence(tokens, batch_first=True)
     mask = ids != 0
     return {"input_ids": ids, "attention_mask": mask.long(), "labels": ids.masked_fill(~mask, -100)}
@@ -110,7 +110,7 @@ def make_trainer(system, options, size, on_hpu):
 
         ours = {"shape_buckets": options.buckets, "pure_bf16": pure_bf16}
         args = GaudiTrainingArguments(**flags, **gaudi, **ours)
-    rows = make_rows(options.lengths, size, options.steps)
+    records = make_records(options.lengths, size, options.steps)
     model = make_model(options.model, size)
     model = model.bfloat16() if pure_bf16 else model
     if system == "stock" and options.model == "Mixtral":
@@ -120,7 +120,7 @@ def make_trainer(system, options, size, on_hpu):
 
         adapter = peft.LoraConfig(task_type="CAUSAL_LM", target_modules=["q_proj", "v_proj"])
         model = peft.get_peft_model(model, adapter, autocast_adapter_dtype=not pure_bf16)
-    return Trainer(model=model, args=args, train_dataset=rows, data_collator=collate, **extra)
+    return Trainer(model=model, args=args, train_dataset=records, data_collator=collate, **extra)
 
 
 def stand_in_for_torchvision():
@@ -189,7 +189,7 @@ def time_tokens(options, size):
     middle = time.perf_counter()
     trainer.train()  # The same batches again, all compiled by now.
     torch.hpu.synchronize()
-    tokens = sum(len(row["input_ids"]) for row in trainer.train_dataset)
+    tokens = sum(len(record["input_ids"]) for record in trainer.train_dataset)
     return {"cold": tokens / (middle - start), "warm": tokens / (time.perf_counter() - middle)}
 
 

@@ -15,7 +15,7 @@ import torch
 
 from optimum_gaudi_ext.modeling.own_code import home_of
 
-_OURS = ("optimum_gaudi_ext.modeling.", "optimum_gaudi_ext.integrations.")
+_OURS = tuple(f"optimum_gaudi_ext.{x}." for x in ("modeling", "integrations", "training.step"))
 _NEEDED_ANYWHERE = "optimum_gaudi_ext.modeling.mixed_dtypes"
 _SDKS_HOOKS = "habana_frameworks.torch.core.torch_overwrites"
 _SDKS_MARKS = {"names_hook", "custom_name", "checked_parameters", "change_device_placement"}

@@ -42,7 +42,7 @@ def prepare_model(
     check_quantization(model, plan)
     make_room_for(model)
     shared_work.models.update({id(inner): inner for inner in stock_models(model)})
-    no_kernels, rows, left_out = _why_no_kernels(plan, attn_implementation), [], []
+    no_kernels, entries, left_out = _why_no_kernels(plan, attn_implementation), [], []
     layers, dtypes = list(_layers(model)), {weight.dtype for weight in model.parameters()}
     pickling.as_stock([*layers, *_configs(layers)])
     if wrapper := parameter_wrapper():
@@ -62,10 +62,10 @@ def prepare_model(
         reason += f", {replacement.scope}" if replacement.scope else ""
         reason += f", within {outcome.error:.0e} of the stock code" if outcome else ""
         why_not = why_not or "no module of this model matches"
-        rows.append((replacement.name, bool(matched), reason if matched else why_not))
+        entries.append((replacement.name, bool(matched), reason if matched else why_not))
     standing.forget_calls()
     notices = [_LEFT_OUT.format("; and without ".join(left_out))] if left_out else []
-    return replace(plan, replacements=tuple(rows)), notices
+    return replace(plan, replacements=tuple(entries)), notices
 
 
 def uses_fused_attention(model: torch.nn.Module) -> bool | None:

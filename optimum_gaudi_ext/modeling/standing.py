@@ -34,13 +34,13 @@ def as_it_ran(plan: Plan) -> Plan:
 
 
 def with_obstacle(plan: Plan, name: str, why: str | None, in_part: bool = False) -> Plan:
-    """Revises the row of a replacement that was applied. The same plan, if nothing changes."""
+    """Revises the entry of a replacement that was applied. The same plan, if nothing changes."""
     for place, (known, applied, reason) in enumerate(plan.replacements):
         is_revised = known == name and reason.startswith((_NOWHERE, _IN_PART))
         if is_revised or (known == name and applied and why):
             said = (_IN_PART if in_part else _NOWHERE) + why if why else "applied"
             if said != reason:
-                rows = list(plan.replacements)
-                rows[place] = (name, in_part or not why, said)
-                return replace(plan, replacements=tuple(rows))
+                entries = list(plan.replacements)
+                entries[place] = (name, in_part or not why, said)
+                return replace(plan, replacements=tuple(entries))
     return plan

@@ -162,7 +162,7 @@ def name_of(module: Any, model: Any) -> str:
 def tower_weights(model: Any) -> set[str]:
     """Those of a vision or audio tower, which text never reaches.
 
-    None in the decoder is among them, since other rows may run more of it than our tokens do.
+    None in the decoder is among them, since other records may run more of it than our tokens do.
     """
     if model.config.get_text_config() is model.config:
         return set()

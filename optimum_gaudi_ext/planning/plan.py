@@ -45,10 +45,12 @@ class Plan:
         return self.device == "hpu" and self.mixed_precision == "fp8"
 
     def __str__(self) -> str:
-        rows = [(name, _shown(getattr(self, name)), reason) for name, reason in self.reasons]
-        rows += [(name, _shown(applied), why) for name, applied, why in self.replacements]
-        widths = [max((len(row[column]) for row in rows), default=0) for column in (0, 1)]
-        lines = [f"  {name:{widths[0]}}  {value:{widths[1]}}  {why}" for name, value, why in rows]
+        entries = [(name, _shown(getattr(self, name)), reason) for name, reason in self.reasons]
+        entries += [(name, _shown(applied), why) for name, applied, why in self.replacements]
+        widths = [max((len(entry[column]) for entry in entries), default=0) for column in (0, 1)]
+        lines = [
+            f"  {name:{widths[0]}}  {value:{widths[1]}}  {why}" for name, value, why in entries
+        ]
         return "\n".join(["Gaudi plan", *lines])
 
 

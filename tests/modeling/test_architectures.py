@@ -97,11 +97,11 @@ def test_the_supplied_operators_are_torchs_with_their_gradients():
 @pytest.mark.simulated
 def test_packed_rows_make_no_read():
     positions = torch.tensor([0, 1, 2, 3, 4, 0, 1, 2, 0, 1, 2, 3])
-    rows = [
-        {"input_ids": row["input_ids"], "labels": row["input_ids"], "position_ids": positions}
-        for row in tiny.records()
+    records = [
+        {"input_ids": record["input_ids"], "labels": record["input_ids"], "position_ids": positions}
+        for record in tiny.records()
     ]
-    assert reads_in_steps(tiny.model("llama", use_cache=False), {"train_dataset": rows}) == 0
+    assert reads_in_steps(tiny.model("llama", use_cache=False), {"train_dataset": records}) == 0
 
 
 @pytest.mark.simulated
@@ -112,11 +112,12 @@ def test_whisper_makes_no_read():
     sizes |= {f"{name}_token_id": 1 for name in ("pad", "bos", "eos", "decoder_start")}
     sizes |= {"d_model": 16, "encoder_ffn_dim": 16, "decoder_ffn_dim": 16, "num_mel_bins": 8}
     config = transformers.WhisperConfig(**sizes, vocab_size=64, max_source_positions=10)
-    rows = [
-        {"input_features": torch.randn(8, 20), "labels": row["labels"]} for row in tiny.records()
+    records = [
+        {"input_features": torch.randn(8, 20), "labels": record["labels"]}
+        for record in tiny.records()
     ]
     model = transformers.WhisperForConditionalGeneration(config)
-    assert reads_in_steps(model, {"train_dataset": rows}) == 0
+    assert reads_in_steps(model, {"train_dataset": records}) == 0
 
 
 @pytest.mark.simulated
@@ -129,15 +130,15 @@ def test_wav2vec2_reads_only_its_label_check_and_the_lengths_for_spec_augment(re
     settings |= {"mask_feature_prob": 0.2, "mask_feature_length": 2, "num_conv_pos_embeddings": 4}
     torch.manual_seed(0)
     model = transformers.Wav2Vec2ForCTC(transformers.Wav2Vec2Config(**TEXT, **settings))
-    rows = [
+    records = [
         {
             "input_values": torch.randn(400),
             "attention_mask": (torch.arange(400) < 400 - 4 * number).long(),
-            "labels": row["labels"].index_fill(0, torch.tensor(1), 0),  # A blank among them.
+            "labels": record["labels"].index_fill(0, torch.tensor(1), 0),  # A blank among them.
         }
-        for number, row in enumerate(tiny.records())
+        for number, record in enumerate(tiny.records())
     ]
-    assert reads_in_steps(model, {"train_dataset": rows}, learning_rate=rate) == 2
+    assert reads_in_steps(model, {"train_dataset": records}, learning_rate=rate) == 2
 
 
 @pytest.mark.hpu(ranks=2)
@@ -147,9 +148,9 @@ def test_gemma3_trains_on_text_under_ddp_beside_its_vision_tower():
     )
     torch.manual_seed(0)
     model = transformers.Gemma3ForConditionalGeneration(config)
-    rows = [{**row, "token_type_ids": 0 * row["input_ids"]} for row in tiny.records()]
+    records = [{**record, "token_type_ids": 0 * record["input_ids"]} for record in tiny.records()]
     before = copy.deepcopy(model.state_dict())
-    after = tiny.outcome(tiny.trainer(model, options={"train_dataset": rows}, **SGD))["weights"]
+    after = tiny.outcome(tiny.trainer(model, options={"train_dataset": records}, **SGD))["weights"]
     trained = {name for name in before if not torch.equal(before[name], after[name])}
     assert "lm_head.weight" in trained
     assert not any("vision_tower" in name for name in trained)

@@ -150,27 +150,27 @@ def test_in_bf16_it_is_the_stock_loss():
     tiny.assert_same(found, tiny.outcome(stock_loss), tolerance=2e-3)
 
 
-def row(plan, name):
-    return next(row[1:] for row in plan.replacements if row[0] == name)
+def said(plan, name):
+    return next(entry[1:] for entry in plan.replacements if entry[0] == name)
 
 
 @pytest.mark.hpu
 def test_the_plan_says_what_runs():
     logging.getLogger("optimum_gaudi_ext").addHandler(logging.StreamHandler(log := io.StringIO()))
     smoothing = tiny.trainer(label_smoothing_factor=0.1)
-    assert row(smoothing.gaudi_plan, "chunked_loss")[0] is False
+    assert said(smoothing.gaudi_plan, "chunked_loss")[0] is False
 
     hooked = tiny.trainer(tiny.model("llama"))
     with hooked.model.lm_head.register_forward_hook(lambda *_: None):
         hooked.train()
-    assert row(hooked.gaudi_plan, "chunked_loss")[0] is False
+    assert said(hooked.gaudi_plan, "chunked_loss")[0] is False
     hooked.train()
-    assert row(hooked.gaudi_plan, "chunked_loss")[0] is True
-    assert row(hooked.gaudi_plan, "shared_casts")[0] is False, "nothing is cast in fp32"
+    assert said(hooked.gaudi_plan, "chunked_loss")[0] is True
+    assert said(hooked.gaudi_plan, "shared_casts")[0] is False, "nothing is cast in fp32"
 
     biased = tiny.trainer(tiny.model("t5", pad_token_id=0))
-    assert row(biased.gaudi_plan, "fused_attention")[0] is True
+    assert said(biased.gaudi_plan, "fused_attention")[0] is True
     biased.train()
     why = "stands down: attention has a learned bias"
-    assert row(biased.gaudi_plan, "fused_attention") == (False, why)
+    assert said(biased.gaudi_plan, "fused_attention") == (False, why)
     assert log.getvalue().count("fused_attention is not used") == 1

@@ -9,10 +9,12 @@ import transformers
 from peft import LoraConfig, get_peft_model
 
 from optimum_gaudi_ext import GaudiAccelerator, GaudiWarning
+from optimum_gaudi_ext.modeling import self_check
 from optimum_gaudi_ext.modeling.registry import REPLACEMENTS
 from optimum_gaudi_ext.runtime import card
 from optimum_gaudi_ext.simulator import read_counts
 from optimum_gaudi_ext.simulator.counts import is_in_compiled_graph
+from tests.modeling.common import applied
 from tests.modeling.test_chunked_loss import any_size
 from tests.support import architectures, tiny
 from tests.support.counting import breaks
@@ -68,13 +70,22 @@ CASES = {
 
 @pytest.mark.hpu
 def test_every_replacement_is_traceable_and_stays_on():
-    accelerator, applied = GaudiAccelerator(torch_compile=True, mixed_precision="bf16"), set()
+    accelerator, in_use = GaudiAccelerator(torch_compile=True, mixed_precision="bf16"), set()
+    checked, check = set(), self_check.check
+
+    def check_once(replacement, layers, *rest):
+        """Another model would only give it other sizes."""
+        is_new = layers and replacement.name not in checked
+        checked.update([replacement.name] if layers else [])
+        return check(replacement, layers, *rest) if is_new else None
+
     for name, run in CASES.items():
-        run(accelerator)
+        with mock.patch.object(self_check, "check", check_once):
+            run(accelerator)
         assert not breaks(), name
-        applied |= {name for name, is_on, _ in accelerator.gaudi_plan.replacements if is_on}
+        in_use |= applied(accelerator.gaudi_plan)
     everything = {replacement.name for replacement in REPLACEMENTS}
-    assert everything - applied <= NOT_IN_THE_FORWARD_PASS, "add a model that gets it to CASES"
+    assert everything - in_use <= NOT_IN_THE_FORWARD_PASS, "add a model that gets it to CASES"
 
 
 @pytest.mark.simulated

@@ -18,6 +18,7 @@ from optimum_gaudi_ext.modeling.fused_experts import FUSED_EXPERTS
 from optimum_gaudi_ext.modeling.short_routers import SHORT_ROUTERS
 from optimum_gaudi_ext.runtime import card
 from optimum_gaudi_ext.simulator import read_counts
+from tests.modeling.common import applied
 from tests.support import architectures, tiny
 from tests.support.counting import InSteps
 
@@ -168,9 +169,10 @@ def test_lora_on_the_experts_in_bf16(form):
 @pytest.mark.hpu
 @pytest.mark.parametrize("lazy", [True, False], ids=["lazy", "eager"])
 def test_more_experts_than_one_call_takes_and_a_saved_model_is_a_stock_one(lazy):
-    trainer = tiny.trainer(mixture(num_local_experts=70), use_lazy_mode=lazy, **tiny.SGD)
-    assert ("fused_experts", lazy) in [row[:2] for row in trainer.gaudi_plan.replacements]
-    found, expected = tiny.outcome(trainer), tiny.on_cpu(mixture(num_local_experts=70), **tiny.SGD)
+    flags = {**tiny.SGD, "max_steps": 2}
+    trainer = tiny.trainer(mixture(num_local_experts=70), use_lazy_mode=lazy, **flags)
+    assert ("fused_experts" in applied(trainer.gaudi_plan)) == lazy
+    found, expected = tiny.outcome(trainer), tiny.on_cpu(mixture(num_local_experts=70), **flags)
     tiny.assert_same(found, expected, tolerance=1e-4)
     trainer.save_model("saved")
     assert "gaudi" not in Path("saved/config.json").read_text()

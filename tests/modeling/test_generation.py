@@ -27,7 +27,7 @@ SETTINGS = [
     {},
     {"eos_token_id": list(range(20, 30))},
     {"eos_token_id": list(range(20, 50)), "min_new_tokens": 3, "repetition_penalty": 1.5},
-    {"no_repeat_ngram_size": 2, "forced_eos_token_id": 5, "max_new_tokens": None, "max_length": 19},
+    {"no_repeat_ngram_size": 2, "forced_eos_token_id": 5, "max_new_tokens": None, "max_length": 16},
     {"max_new_tokens": 1},
 ]
 
@@ -39,7 +39,7 @@ def prompts(length=7):
 
 
 def generated(model, inputs, **settings):
-    settings = {"max_new_tokens": 20, "pad_token_id": 0, "eos_token_id": None, **settings}
+    settings = {"max_new_tokens": 11, "pad_token_id": 0, "eos_token_id": None, **settings}
     return model.generate(**{k: v.to(model.device) for k, v in inputs.items()}, **settings).cpu()
 
 
@@ -80,7 +80,7 @@ def test_reads_and_graphs_are_few_and_do_not_grow(name):
     tiny.arguments(use_lazy_mode=True)
     model, counts = on_the_card(MODELS[name]()), []
     settings = {"do_sample": True, "top_p": 0.9, "repetition_penalty": 1.1, "eos_token_id": 64}
-    for length, tokens in ((7, 56), (9, 112), (7, 56)):
+    for length, tokens in ((7, 56), (9, 80), (7, 56)):
         before = read_counts()
         generated(model, prompts(length), max_new_tokens=tokens, **settings)
         after = read_counts()

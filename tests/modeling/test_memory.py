@@ -13,7 +13,8 @@ from optimum_gaudi_ext import GaudiAccelerator
 from optimum_gaudi_ext.modeling import chunked_loss
 from optimum_gaudi_ext.modeling.prepare import prepare_model
 from optimum_gaudi_ext.modeling.registry import REPLACEMENTS
-from tests.modeling.test_ordinary_model import MODES, applied, speech
+from tests.modeling.common import MODES, applied, leave_kernels_unchecked
+from tests.modeling.test_ordinary_model import speech
 from tests.support import architectures, tiny
 from tests.support.counting import InSteps
 
@@ -33,6 +34,7 @@ def on_the_card(records):
 def with_large_logits():
     """Built after the SDK has loaded, so in lazy mode it has the SDK's hooks."""
     mock.patch.object(chunked_loss, "LEAST_BYTES", LOGIT_BYTES).start()
+    leave_kernels_unchecked()
     sizes = {"hidden_size": 8, "intermediate_size": 8, "num_attention_heads": 1}
     config = transformers.LlamaConfig(**sizes, num_hidden_layers=1, vocab_size=LOGITS[2])
     return transformers.LlamaForCausalLM(config)
@@ -61,7 +63,8 @@ class Held(transformers.TrainerCallback):
 @pytest.mark.simulated
 @pytest.mark.parametrize("mode", MODES)
 def test_a_trainer_peaks_below_half_of_large_logits_and_is_flat_with_no_garbage_collector(mode):
-    flags = {"bf16": True, "pure_bf16": True, "per_device_train_batch_size": 2, **MODES[mode]}
+    flags = {"bf16": True, "pure_bf16": True, "max_steps": 3, **MODES[mode]}
+    flags["per_device_train_batch_size"] = LOGITS[0]
     tiny.arguments(**flags)
     options = {"train_dataset": full_records(*LOGITS), "callbacks": [held := Held()]}
     counted = InSteps(trainer := tiny.trainer(with_large_logits(), options=options, **flags))
@@ -75,8 +78,7 @@ def test_a_trainer_peaks_below_half_of_large_logits_and_is_flat_with_no_garbage_
 @pytest.mark.simulated
 @pytest.mark.parametrize("mode", MODES)
 def test_a_loop_peaks_below_half_of_large_logits(mode):
-    kernels = ["fused_attention", "fused_rms_norm", "fused_rotary"]  # Their checks are slow.
-    accelerator = GaudiAccelerator(mixed_precision="bf16", skip_replacements=kernels, **MODES[mode])
+    accelerator = GaudiAccelerator(mixed_precision="bf16", **MODES[mode])
     model, batch = accelerator.prepare(with_large_logits()), on_the_card(full_records(*LOGITS))
     torch.hpu.reset_peak_memory_stats()
     held, outputs = torch.hpu.memory_allocated(), model(**batch)
@@ -117,7 +119,7 @@ def olmo2():
     return architectures.build("olmo2", num_hidden_layers=2, use_cache=False)
 
 
-# Without these a model does not run on a card, or runs the same operators in a step.
+# A model does not run on a card without these, or they make no tensor in a step.
 NOTHING_TO_COMPARE = {"real_rotary", "missing_operators", "eager_experts", "no_hub_kernels"}
 NOTHING_TO_COMPARE |= {"static_generation", "tracked_embeddings"}
 OF_EXPERTS = {"static_experts", "fused_experts", "short_routers"}
@@ -146,6 +148,7 @@ def test_no_replacement_raises_the_peak():
     text["attention_mask"] = torch.ones_like(text["labels"])
     sound = {"input_values": torch.randn(2, 4000).to("hpu"), "labels": text["labels"][:, :9] % 64}
     mock.patch.object(chunked_loss, "LEAST_BYTES", 0).start()
+    leave_kernels_unchecked()
     for case, (make, names) in CASES.items():
         given = (make(), sound if case == "speech" else text, plan)
         with_all, in_use = peak(*given, ())

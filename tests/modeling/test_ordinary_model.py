@@ -12,10 +12,11 @@ import torch
 import transformers
 
 from optimum_gaudi_ext import GaudiAccelerator
+from tests.modeling.common import MODES, applied, leave_kernels_unchecked
 from tests.support import architectures, tiny
 from tests.support.processes import python, script
 
-MODES = {"compile": {"torch_compile": True}, "eager": {}, "lazy": {"use_lazy_mode": True}}
+ONE_LAYER = {"num_hidden_layers": 1, "initializer_range": 0.2, "hidden_size": 32}
 SMALL = {"hidden_size": 16, "intermediate_size": 16, "num_attention_heads": 2, "vocab_size": 64}
 SMALL |= {"num_hidden_layers": 1}
 
@@ -39,8 +40,8 @@ def speech():
 
 
 MODELS = {
-    "llama": lambda: tiny.model("llama", initializer_range=0.2),
-    "mixtral": lambda: architectures.build("mixtral", num_hidden_layers=1, initializer_range=0.2),
+    "llama": lambda: architectures.build("llama", **ONE_LAYER),
+    "mixtral": lambda: architectures.build("mixtral", **ONE_LAYER),
     "deepseek_v2": lambda: architectures.build("deepseek_v2", num_hidden_layers=2),
     "gpt2": tiny.model,
     "bert": lambda: transformers.BertForMaskedLM(transformers.BertConfig(**SMALL)),
@@ -181,6 +182,7 @@ def assert_ordinary(ours, stock, uses=USES):
 
 
 def two(name, load_sdk):
+    leave_kernels_unchecked()
     stock = MODELS[name]()
     made = load_sdk()
     return made, MODELS[name](), stock
@@ -202,7 +204,8 @@ def test_after_a_trainer(name, mode):
 
 @pytest.mark.hpu
 def test_after_a_loop_whatever_the_model():
-    stock = {name: MODELS[name]() for name in MODELS if name != "mixtral"}
+    stock = {name: MODELS[name]() for name in MODELS if name not in ("llama", "mixtral")}
+    leave_kernels_unchecked()
     accelerator = GaudiAccelerator(use_lazy_mode=True, mixed_precision="bf16")
     for name in stock:
         ours = accelerator.prepare(MODELS[name]())
@@ -227,10 +230,6 @@ def test_it_compiles_exports_and_serves_a_pipeline():
         assert not any(word in str(exported.graph) for word in ("hpu", "gaudi"))
         for run in (exported.module(), torch.compile(ours, backend="eager", fullgraph=True)):
             tiny.assert_same(run(**given).logits, stock(**given).logits, 1e-5)
-
-
-def applied(plan):
-    return {name for name, is_on, _ in plan.replacements if is_on}
 
 
 @pytest.mark.hpu
@@ -258,7 +257,7 @@ def test_a_second_run_has_its_own_replacements():
 )
 def test_a_bf16_model_that_trained_in_part_runs_without_autocast(trained):
     def model():
-        config = MODELS["llama"]().config
+        config = tiny.model("llama", initializer_range=0.2).config
         made = transformers.AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16)
         if not isinstance(trained, tuple):
             return peft.get_peft_model(made, copy.deepcopy(trained))

@@ -11,6 +11,7 @@ import torch
 from optimum_gaudi_ext import GaudiAccelerator, GaudiError, GaudiWarning
 from optimum_gaudi_ext.runtime import card
 from optimum_gaudi_ext.simulator import read_counts
+from tests.modeling.common import applied
 from tests.support import architectures, tiny
 from tests.support.processes import environment, gaudi_ext, script
 
@@ -40,7 +41,7 @@ def mixture():
 
 
 def in_use(plan):
-    return {name for name, applied, _ in plan.replacements if applied} & KERNELS
+    return applied(plan) & KERNELS
 
 
 @pytest.mark.hpu
@@ -124,6 +125,6 @@ def test_doctor_prints_the_table():
     flags = ("--kernels", "--json", "--bf16", "--torch_compile")
     result = gaudi_ext("doctor", *flags, simulated=True, env=env, status=1)
     report = json.loads(result.stdout)
-    usable = {name: row["usable"] for name, row in report["kernels"].items()}
+    usable = {name: kernel["usable"] for name, kernel in report["kernels"].items()}
     assert usable == {name: name != "fused_rotary" for name in (*KERNELS, "fused_ctc")}
     assert "kernel" in [problem["kind"] for problem in report["problems"]]

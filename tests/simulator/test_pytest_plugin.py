@@ -66,7 +66,7 @@ def test_a_simulator_that_cannot_be_built_fails_only_its_tests():
     assert "needs a C++20 compiler" in output
 
 
-@pytest.mark.long
+@pytest.mark.long(reason="A new interpreter for each test of its suite, and three of them train")
 def test_modes_skips_crashes_and_the_manuals_example_under_xdist():
     manual = (ROOT / "docs/simulator.md").read_text()
     Path("test_own.py").write_text(re.findall(r"```py\n(.*?)```", manual, re.DOTALL)[-1])
