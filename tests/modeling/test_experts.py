@@ -45,7 +45,21 @@ def layer_and_inputs(tokens, count, k, favoured):
 @pytest.mark.parametrize("favoured", [0, 1, 4])
 @pytest.mark.parametrize(("tokens", "count", "k"), [(1, 8, 2), (37, 5, 5), (101, 64, 4), (9, 4, 1)])
 def test_no_routing_drops_a_token(tokens, count, k, favoured):
-    layer, inputs = layer_and_inputs(tokens, count, k, favoured)
+    assert_like_the_loop(*layer_and_inputs(tokens, count, k, favoured))
+
+
+@pytest.mark.parametrize("name", ["gpt_oss", "ergo"], ids=["biased", "ungated and normalised"])
+def test_other_kinds_of_experts(name):
+    layer = next(filter(STATIC_EXPERTS.matches, architectures.build(name).modules()))
+    layer.config._experts_implementation_internal = "eager"
+    for weight in layer.parameters():
+        torch.nn.init.normal_(weight, std=0.1)
+    _, (_, chosen, shares) = layer_and_inputs(23, len(layer.down_proj), 2, favoured=1)
+    x = torch.randn(23, layer.down_proj.shape[-1], requires_grad=True)
+    assert_like_the_loop(layer, (x, chosen, shares))
+
+
+def assert_like_the_loop(layer, inputs):
     leaves = (inputs[0], inputs[2], *layer.parameters())
     found, expected = (
         [result, *torch.autograd.grad(result.square().sum(), leaves)]
