@@ -12,7 +12,6 @@ import math
 import os
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, nullcontext
-from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, ClassVar
 
@@ -43,13 +42,10 @@ from optimum_gaudi_ext.modeling import (
 from optimum_gaudi_ext.modeling.generation import static_cache_settings
 from optimum_gaudi_ext.modeling.generation_config import any_generation_config_saved
 from optimum_gaudi_ext.modeling.introspection import (
-    has_stock_forward,
     is_encoder_decoder,
     stock_model,
 )
 from optimum_gaudi_ext.modeling.loss_form import LossForm, loss_form
-from optimum_gaudi_ext.modeling.own_code import runs_own_code
-from optimum_gaudi_ext.modeling.packing import may_be_packed
 from optimum_gaudi_ext.modeling.versions import require_trainer_support
 from optimum_gaudi_ext.parallel.cpu_group import CpuGroup
 from optimum_gaudi_ext.planning.config import GaudiConfig
@@ -66,7 +62,7 @@ from optimum_gaudi_ext.training.batches.buckets import NO_EFFECT, ShapeBuckets
 from optimum_gaudi_ext.training.batches.packed import PackedBatches
 from optimum_gaudi_ext.training.constructor import bind_arguments, load_models_on_the_cpu
 from optimum_gaudi_ext.training.distributed import engines
-from optimum_gaudi_ext.training.distributed.balance import Loss, RankBalance
+from optimum_gaudi_ext.training.distributed.balance import RankBalance
 from optimum_gaudi_ext.training.distributed.epoch_ends import EpochEnds
 from optimum_gaudi_ext.training.flags.isolation import engine_variables_held
 from optimum_gaudi_ext.training.flags.planner import TrainerPlanner, accelerator_args
@@ -79,6 +75,7 @@ from optimum_gaudi_ext.training.loss.labels import (
 )
 from optimum_gaudi_ext.training.loss.share import LossShare
 from optimum_gaudi_ext.training.loss.smoothing import Smoother
+from optimum_gaudi_ext.training.loss_facts import Loss
 from optimum_gaudi_ext.training.metrics.collector import Metrics
 from optimum_gaudi_ext.training.overriding import Innermost, innermost, outermost, viewed
 from optimum_gaudi_ext.training.step.evaluation_results import joined_at_the_end
@@ -143,11 +140,12 @@ class GaudiTrainerMixin(_Trainer):
         self.__checkpoints = CheckpointManager(self.args, self.__planner.report)
         self.__guard = Guard(self.args, self.__checkpoints)
         self.__epoch_ends = EpochEnds()
-        self.__share, self.__neftune = LossShare(), Neftune()
+        self.__share, self.__neftune = LossShare(self.args), Neftune()
         self.__form, self.__evaluation_losses = LossForm(), EvaluationLosses()
         is_sharded = bool(self.args.deepspeed or self.args.fsdp)
         self.__packed = PackedBatches(self.__planner.report, is_sharded)
-        self.__ddp_is_new = self.__summary_is_next = self.__took_stock_step = False
+        self.__ddp_is_new = self.__summary_is_next = False
+        self.__stock_steps = 0  # How often the Trainer's own `training_step` has run.
         self.__own_count: Any = None  # Of the step's labels, where the Trainer counts none.
         self.__fitted_for: set[bool] = set()  # Whether a loader was, for training or evaluation.
         self.__skipped: tuple[Any, ...] = ()  # The call of the stock skip, and its result.
@@ -546,7 +544,8 @@ class GaudiTrainerMixin(_Trainer):
         rows.note_taken(samples)
         self.__ranks.step_is_even = self.__epoch_ends.is_even(len(samples))
         self.__own_count = None
-        if self.__needs_own_count:
+        is_needed = not (self.model_accepts_loss_kwargs or self.__ranks.has_own_step)
+        if is_needed and self.__loss(self.model).needs_own_count:
             counting = viewed(self, model_accepts_loss_kwargs=True)
             stock = functools.partial(_Stock._get_num_items_in_batch, counting, device=device)
             self.__own_count = self.__count_labels(samples, stock)
@@ -582,18 +581,18 @@ class GaudiTrainerMixin(_Trainer):
         updates, flags = self.accelerator.sync_gradients, self.__flags
         if not self.__is_sharded:  # A callback may have unfrozen some.
             weights.widen_trainable(self.model, self.gaudi_plan, [self.optimizer])
-        if self.__has_router_loss:
+        if self.__loss(model).has_router:
             routers.keep_gradient(self.model, self.gaudi_plan.uses_fp8)
         if flags.use_regional_compilation:
             walks.start_training(self.model)  # The step tells only the compiled copy.
-        self.__took_stock_step, whole = False, copy.copy(inputs)  # A step may pop the labels.
+        before, whole = self.__stock_steps, copy.copy(inputs)  # A step may pop the labels.
         with (
             self.__steps.training(self.model, self.state.global_step, updates),
             self.__ranks.one_all_reduce(model, flags.distribution_strategy == "fast_ddp", updates),
             self.__neftune.measuring(model),
         ):
             loss = step(model, inputs, *rest, **named)
-            if not self.__took_stock_step:
+            if self.__stock_steps == before:
                 self.__note_own_step()
                 loss = self.__after_micro_batch(loss, whole, updates)
         if updates:
@@ -602,7 +601,7 @@ class GaudiTrainerMixin(_Trainer):
 
     def __note_own_step(self) -> None:
         """It may do anything with its loss, so it gets the stock Trainer's batches from now on."""
-        if not self.__ranks.has_own_step:
+        if not (self.__stock_steps or self.__ranks.has_own_step):
             self.__ranks.note_own_step()
             self.__revise_chunked_loss()
             self.__planner.report(self.__steps.masks.unused_by_own_step())
@@ -610,25 +609,24 @@ class GaudiTrainerMixin(_Trainer):
     @innermost("training_step")
     def __stock_step(self, model: Any, inputs: Any, num_items_in_batch: Any = None) -> Any:
         """Makes the stock step's loss this micro-batch's share of the whole step's."""
-        self.__took_stock_step = True
+        self.__stock_steps += 1
         ranks, steps, updates = self.__ranks, self.__steps, self.accelerator.sync_gradients
         accumulation = getattr(self, "current_gradient_accumulation_steps", 1)
         kind, count, seen = self.__loss(model), num_items_in_batch, {}
-        takes_count = kind.takes_count
-        if self.__needs_own_count:
-            kind, seen = replace(kind, takes_count=True), {"model_accepts_loss_kwargs": True}
+        if brings_count := kind.needs_own_count:
+            kind, seen = kind._replace(takes_count=True), {"model_accepts_loss_kwargs": True}
             count = count if self.__own_count is None else self.__own_count
-        looks = compiling.is_on(self.gaudi_plan) and self.__padding_is_unseen
+        looks = compiling.is_on(self.gaudi_plan) and not self.__flags.flash_attention_causal_mask
         with (
-            self.__records_kept_apart(model, inputs) as inputs,
-            steps.masked(self.model, model, inputs, looks=looks) as batch,
+            self.__packed.kept_apart(inputs, kind) as inputs,
+            steps.masked(self.model, model, inputs, looks=looks and kind.sees_no_padding) as batch,
         ):
             whole, share = copy.copy(batch), ranks.rows.batch_share(accumulation, updates)
             with (
                 ranks.scaling(
                     kind, batch, count, accumulation, updates, steps.micro_batch
                 ) as scaling,
-                self.__loss_shared(kind, batch, takes_count, share),
+                self.__share.micro_batch(kind, batch, share, brings_count),
                 steps.loss_alone(model, kind.reads_no_logits),
                 walks.QuickTrain(model),
                 ranks.sequences.sliced(model, batch) as local,
@@ -661,71 +659,6 @@ class GaudiTrainerMixin(_Trainer):
         view = viewed(self, **seen)
         return _Stock.compute_loss(view, model, inputs, return_outputs, num_items_in_batch)
 
-    def __records_kept_apart(self, wrapped: Any, batch: Any) -> Any:
-        # Each way to split rows has its own way to part records.
-        if self.__ranks.splits_rows or not may_be_packed(batch):
-            return nullcontext(batch)
-        return self.__packed.kept_apart(batch, self.model, wrapped, self.__has_router_loss)
-
-    @property
-    def __has_router_loss(self) -> bool:
-        """TRL's trainers turn it on, and weight it, themselves."""
-        is_on: bool | None = getattr(self, "aux_loss_enabled", None)
-        return routers.is_balanced(self.model) if is_on is None else is_on
-
-    @property
-    def __padding_is_unseen(self) -> bool:
-        """Whether nothing but a decoder's loss over the real tokens comes of a step."""
-        loss = self.__loss(self.model)
-        return (
-            not self.__flags.flash_attention_causal_mask
-            and loss.reads_no_logits
-            and not (loss.is_split or self.__has_router_loss)
-            and has_stock_forward(self.model)
-            and self.__form.shifts
-            and not runs_own_code(self.model)
-        )
-
-    @property
-    def __step_is_cut(self) -> bool:
-        return bool(self.args.gradient_accumulation_steps * self.args.world_size > 1)
-
-    @property
-    def __needs_own_count(self) -> bool:
-        """Whether we count the labels for a model that takes no count. `LossShare` applies it."""
-        if self.model_accepts_loss_kwargs or not self.__step_is_cut or self.__ranks.has_own_step:
-            return False
-        loss = self.__loss(self.model)
-        uses_count = loss.is_stock or (loss.scales_for_ranks and has_declared_loss(self))
-        return uses_count and loss.is_rescaled
-
-    def __loss_shared(self, loss: Loss, batch: Any, takes_count: bool, share: float) -> Any:
-        is_needed = self.__step_is_cut or isinstance(self.label_smoother, Smoother)
-        return self.__sharing(loss, batch, takes_count, share) if is_needed else nullcontext()
-
-    @contextmanager
-    def __sharing(self, loss: Loss, batch: Any, takes_count: bool, share: float) -> Iterator[None]:
-        """A loss that is divided by all ranks' labels is multiplied by their number afterwards."""
-        args = self.args
-        ranks = args.world_size if args.average_tokens_across_devices else 1
-        own = getattr(self, "router_aux_loss_coef", None)
-        coefficients = routers.coefficients(self.model) if own is None else {"aux_loss": own}
-        with ExitStack() as stack:
-            brings_count = loss.takes_count and not takes_count
-            stack.enter_context(
-                self.__share.micro_batch(batch, coefficients, share / ranks, brings_count)
-            )
-            if self.__step_is_cut and not loss.is_split and loss.declared_sum is not False:
-                stack.enter_context(
-                    self.__share.taken_by(
-                        loss.wrapped,
-                        shifts=self.__form.shifts,
-                        takes_count=takes_count,
-                        rescales=loss.is_rescaled,
-                    )
-                )
-            yield
-
     def compute_loss_context_manager(self) -> ExitStack:
         """The stock steps enter this around the forward pass, a subclass's `compute_loss` too."""
         stack = super().compute_loss_context_manager()
@@ -745,8 +678,12 @@ class GaudiTrainerMixin(_Trainer):
             takes_count=bool(self.model_accepts_loss_kwargs),
             has_function=self.compute_loss_func is not None,
             declared_sum=getattr(self, "loss_is_scaled_for_ga", None),
-            is_mean_of_labels=self.__form.is_mean_of_labels,
+            form=self.__form,
             is_split=self.__ranks.splits_rows,
+            is_cut=self.args.gradient_accumulation_steps * self.args.world_size > 1,
+            is_declared=self.gaudi_traits.scales_loss_for_ranks and has_declared_loss(self),
+            own_router_switch=getattr(self, "aux_loss_enabled", None),
+            own_router_weight=getattr(self, "router_aux_loss_coef", None),
         )
 
     @outermost("create_optimizer")
@@ -935,13 +872,11 @@ class GaudiTrainerMixin(_Trainer):
         loss = self.__loss(model)
 
         def step(batch: Any, loss_only: bool) -> Any:
-            with self.__loss_shared(loss, batch, loss.takes_count, 1.0):
+            with self.__share.micro_batch(loss, batch):
                 return stock(model, batch, loss_only, *positional, **keywords)
 
         with (
-            nullcontext(inputs)
-            if generates
-            else self.__records_kept_apart(model, inputs) as inputs,
+            nullcontext(inputs) if generates else self.__packed.kept_apart(inputs, loss) as inputs,
             self.__steps.masked(self.model, model, inputs, adds_mask=not generates) as batch,
         ):
             whole = copy.copy(batch)  # A step may pop the labels.

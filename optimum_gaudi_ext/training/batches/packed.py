@@ -1,7 +1,7 @@
 """Gives a model the packed batches of any collator in a form in which it keeps records apart."""
 
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any
 
 from optimum_gaudi_ext.modeling import packing
@@ -10,18 +10,22 @@ from optimum_gaudi_ext.modeling.introspection import (
     outermost_stock_model,
     shifts_labels,
 )
+from optimum_gaudi_ext.training.loss_facts import Loss
 
 
 class PackedBatches:
     def __init__(self, report: Callable[[list[str]], None], is_sharded: bool) -> None:
         self._report, self._is_sharded = report, is_sharded
 
-    @contextmanager
-    def kept_apart(
-        self, batch: Any, model: Any, wrapped: Any, has_router_loss: bool
-    ) -> Iterator[Any]:
+    def kept_apart(self, batch: Any, loss: Loss) -> AbstractContextManager[Any]:
         """Around a step. Yields the batch to use."""
-        inner = outermost_stock_model(model) if packing.may_be_packed(batch) else None
+        # Each way to split rows has its own way to part records.
+        is_ours = not loss.is_split and packing.may_be_packed(batch)
+        return self._kept_apart(batch, loss) if is_ours else nullcontext(batch)
+
+    @contextmanager
+    def _kept_apart(self, batch: Any, loss: Loss) -> Iterator[Any]:
+        model, wrapped, inner = loss.model, loss.wrapped, outermost_stock_model(loss.model)
         if not shifts_labels(inner):
             yield batch
             return
@@ -30,7 +34,7 @@ class PackedBatches:
         if obstacle := packing.obstacle_to_own_mask(inner, runner, batch["input_ids"].shape[-1]):
             yield self._unpacked(batch, is_stock, obstacle)
         else:
-            with packing.own_mask(model, wrapped, batch if has_router_loss else None):
+            with packing.own_mask(model, wrapped, batch if loss.has_router else None):
                 yield batch
 
     def _unpacked(self, batch: Any, with_mask: bool, obstacle: str) -> Any:

@@ -21,50 +21,7 @@ from optimum_gaudi_ext.planning.messages import GaudiError
 from optimum_gaudi_ext.runtime.attributes import swapped
 from optimum_gaudi_ext.training.distributed.context_parallel import ContextParallel, refuse
 from optimum_gaudi_ext.training.distributed.rows import RowSharing
-
-
-@dataclass(frozen=True)
-class Loss:
-    """How a trainer makes its loss."""
-
-    model: Any
-    wrapped: Any  # The model under DDP or `torch.compile`.
-    compute: Callable[[Any, Any], Any]  # Of a batch and a label count.
-    is_stock: bool  # Whether `compute_loss` is the Trainer's own.
-    scales_for_ranks: bool  # The trait of that name.
-    takes_count: bool  # Whether the model is handed `num_items_in_batch`.
-    has_function: bool  # Whether there is a `compute_loss_func`.
-    declared_sum: bool | None  # The Trainer's `loss_is_scaled_for_ga`.
-    is_mean_of_labels: bool  # Whether the model's own loss is.
-    is_split: bool  # Whether ranks or devices share a batch in some other way than by rows.
-
-    @property
-    def is_rescaled(self) -> bool:
-        """Whether we make the model honour the label count: its loss is a mean, used as it is."""
-        is_known = self.is_stock or self.scales_for_ranks or self.declared_sum
-        uses_count = self.declared_sum is not False and not self.has_function
-        return bool(is_known and uses_count and self.is_mean_of_labels and not self.is_split)
-
-    @property
-    def is_mean_of_rows(self) -> bool:
-        """As far as we know, where no label count comes with it."""
-        inner = stock_model(self.model)
-        is_mean = inner is not None and getattr(inner.config, "ctc_loss_reduction", "") != "sum"
-        return self.declared_sum is False or (self.reads_no_logits and is_mean)
-
-    @property
-    def ignores_count(self) -> bool:
-        """CTC's mean is over rows."""
-        return (
-            self.declared_sum is None
-            and not self.is_mean_of_labels
-            and self.is_mean_of_rows
-            and hasattr(stock_model(self.model).config, "ctc_loss_reduction")
-        )
-
-    @property
-    def reads_no_logits(self) -> bool:
-        return self.is_stock and not self.has_function
+from optimum_gaudi_ext.training.loss_facts import Loss
 
 
 @dataclass(frozen=True)

@@ -32,17 +32,21 @@ def for_counting(batch: Any, shifts: bool) -> Any:
     return batch if labels is None else {**batch, "labels": labels, "shift_labels": labels}
 
 
-def has_labels(batch: Any, shifts: bool) -> torch.Tensor | None:
-    """None if it has none of the kind that can be ignored."""
+def has_labels(batch: Any, shifts: bool) -> torch.Tensor | bool | None:
+    """None if it has none of the kind that can be ignored. A tensor if only the card has them."""
     labels = predicted_labels(batch, shifts, anywhere=True)
-    return None if labels is None or labels.is_floating_point() else (labels != IGNORED_LABEL).any()
+    if labels is None or labels.is_floating_point():
+        return None
+    if labels.is_cpu:  # Each step asks, and on so few numbers NumPy is the quicker.
+        return bool((labels.numpy() != IGNORED_LABEL).any())
+    return (labels != IGNORED_LABEL).any()
 
 
 def zero_if_unlabelled(loss: torch.Tensor, batch: Any, shifts: bool) -> torch.Tensor:
     """The mean of no labels is NaN, though its gradient is zero."""
     if (labelled := has_labels(batch, shifts)) is None:
         return loss
-    if labelled.is_cpu:
+    if isinstance(labelled, bool):
         return loss if labelled else loss.nan_to_num()
     return torch.where(labelled.to(loss.device), loss, loss.nan_to_num())
 
@@ -51,7 +55,7 @@ class EvaluationLosses:
     """One batch with no labels would make the whole evaluation's loss NaN."""
 
     def __init__(self) -> None:
-        self._batches: list[tuple[Any, torch.Tensor, int]] = []
+        self._batches: list[tuple[Any, torch.Tensor | bool, int]] = []
 
     def note(self, loss: Any, batch: Any, shifts: bool) -> None:
         if loss is not None and (labelled := has_labels(batch, shifts)) is not None:

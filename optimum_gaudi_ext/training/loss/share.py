@@ -5,44 +5,55 @@ Those that use it still add their router's loss in full, in each micro-batch.
 """
 
 from collections.abc import Iterator, Mapping
-from contextlib import ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from typing import Any
 
 import torch
 
 from optimum_gaudi_ext.modeling.introspection import IGNORED_LABEL
 from optimum_gaudi_ext.training.loss.labels import predicted_labels
+from optimum_gaudi_ext.training.loss_facts import Loss
 
 
 class LossShare:
-    def __init__(self) -> None:
+    def __init__(self, args: Any) -> None:
+        self._args = args
         self.count: Any = None  # What the model was handed last.
         self.shift_labels: Any = None  # The batch's own, which a loss takes before its `labels`.
         self.brings_count = False  # To a model that takes none.
         self._coefficients: Mapping[str, float] = {}
         self._router_share = 1.0
 
-    @contextmanager
     def micro_batch(
-        self, batch: Any, coefficients: Mapping[str, float], router_share: float, brings_count: bool
-    ) -> Iterator[None]:
-        self._coefficients, self._router_share = coefficients, router_share
+        self, loss: Loss, batch: Any, share: float = 1.0, brings_count: bool = False
+    ) -> AbstractContextManager[None]:
+        """`share` is this micro-batch's, of a mean over the step's."""
+        is_needed = loss.is_cut or self._args.label_smoothing_factor
+        return self._shared(loss, batch, share, brings_count) if is_needed else nullcontext()
+
+    @contextmanager
+    def _shared(self, loss: Loss, batch: Any, share: float, brings_count: bool) -> Iterator[None]:
+        # A loss that is divided by all ranks' labels is multiplied by their number afterwards.
+        ranks = self._args.world_size if self._args.average_tokens_across_devices else 1
+        self._coefficients, self._router_share = loss.router_weights, share / ranks
         self.brings_count = brings_count
         self.shift_labels = batch.get("shift_labels") if isinstance(batch, Mapping) else None
+        is_hooked = loss.is_cut and not loss.is_split and loss.declared_sum is not False
         try:
-            yield
+            with self._taken_by(loss) if is_hooked else nullcontext():
+                yield
         finally:
             self._router_share, self.count, self.shift_labels = 1.0, None, None
             self.brings_count = False
 
     @contextmanager
-    def taken_by(
-        self, wrapped: Any, *, shifts: bool, takes_count: bool, rescales: bool
-    ) -> Iterator[None]:
+    def _taken_by(self, loss: Loss) -> Iterator[None]:
         """Hooks on the outermost wrapper, so that they are neither compiled nor captured.
 
-        Without `rescales` we don't know what becomes of the loss, and mend the router's part alone.
+        Unless the loss is rescaled, we don't know what becomes of it, and mend the router's part.
         """
+        wrapped, shifts, rescales = loss.wrapped, loss.form.shifts, loss.is_rescaled
+        takes_count = loss.takes_count and not self.brings_count
         own: Any = None
 
         def before(_: Any, positional: Any, keywords: dict[str, Any]) -> Any:
@@ -64,9 +75,9 @@ class LossShare:
             if self.count is None or not isinstance(output, dict) or output.get("loss") is None:
                 return None
             router = self.router_loss(output)
-            loss = output["loss"] if router is None else output["loss"] - router
-            loss = loss if own is None else self.of_mean(loss, own, self.count)
-            output["loss"] = self.with_router(loss, router, self.count)
+            value = output["loss"] if router is None else output["loss"] - router
+            value = value if own is None else self.of_mean(value, own, self.count)
+            output["loss"] = self.with_router(value, router, self.count)
             return output
 
         with ExitStack() as hooks:
