@@ -626,7 +626,7 @@ class GaudiTrainerMixin(_Trainer):
                 ranks.scaling(
                     kind, batch, count, accumulation, updates, steps.micro_batch
                 ) as scaling,
-                self.__share.micro_batch(kind, batch, share, brings_count),
+                self.__share.micro_batch(kind, batch, share / ranks.factor, brings_count),
                 steps.loss_alone(model, kind.reads_no_logits),
                 walks.QuickTrain(model),
                 ranks.sequences.sliced(model, batch) as local,
@@ -872,7 +872,7 @@ class GaudiTrainerMixin(_Trainer):
         loss = self.__loss(model)
 
         def step(batch: Any, loss_only: bool) -> Any:
-            with self.__share.micro_batch(loss, batch):
+            with self.__share.micro_batch(loss, batch, 1 / self.__ranks.factor):
                 return stock(model, batch, loss_only, *positional, **keywords)
 
         with (

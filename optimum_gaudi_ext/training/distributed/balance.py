@@ -64,6 +64,12 @@ class RankBalance:
         is_known = loss.is_stock or declared or not (loss.takes_count or loss.has_function)
         self.rows.is_on = self.rows.is_possible and is_known and not self.has_own_step
 
+    @property
+    def factor(self) -> int:
+        """A loss that is divided by all ranks' labels is multiplied by this afterwards."""
+        is_applied = self._args.average_tokens_across_devices and not self.skips_factor
+        return int(self._args.world_size) if is_applied else 1
+
     def note_own_step(self) -> None:
         """After its first micro-batch. Only the stock step applies our weights and slices."""
         if self._args.context_parallel_size > 1:

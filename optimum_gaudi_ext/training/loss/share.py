@@ -25,7 +25,7 @@ class LossShare:
         self._router_share = 1.0
 
     def micro_batch(
-        self, loss: Loss, batch: Any, share: float = 1.0, brings_count: bool = False
+        self, loss: Loss, batch: Any, share: float, brings_count: bool = False
     ) -> AbstractContextManager[None]:
         """`share` is this micro-batch's, of a mean over the step's."""
         is_needed = loss.is_cut or self._args.label_smoothing_factor
@@ -33,9 +33,7 @@ class LossShare:
 
     @contextmanager
     def _shared(self, loss: Loss, batch: Any, share: float, brings_count: bool) -> Iterator[None]:
-        # A loss that is divided by all ranks' labels is multiplied by their number afterwards.
-        ranks = self._args.world_size if self._args.average_tokens_across_devices else 1
-        self._coefficients, self._router_share = loss.router_weights, share / ranks
+        self._coefficients, self._router_share = loss.router_weights, share
         self.brings_count = brings_count
         self.shift_labels = batch.get("shift_labels") if isinstance(batch, Mapping) else None
         is_hooked = loss.is_cut and not loss.is_split and loss.declared_sum is not False
