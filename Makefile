@@ -2,9 +2,10 @@
 unexport PYTHONDONTWRITEBYTECODE
 
 BIN := .venv/bin
-PYTEST := -m pytest -q -n 2
-# For the long suites, in which two workers often wait for their children.
-BUSY := -n 3
+PYTEST := -m pytest -q
+# Three on two cores, since a worker often waits for its children.
+WORKERS := -n 3
+SIDE_BY_SIDE := --no-print-directory --jobs 3
 ARGUMENT_TESTS := tests/planning tests/parallel/test_groups.py tests/training/test_arguments.py \
 	tests/training/test_arguments_on_hpu.py tests/training/test_removed_flags.py \
 	tests/training/test_setup_with_mocks.py
@@ -13,7 +14,7 @@ TRAINER_TESTS := tests/test_contracts.py tests/checkpoints/test_contracts.py \
 	tests/parallel/test_context_parallel.py \
 	tests/parallel/test_data_parallel.py tests/training/test_trainer.py \
 	$(addprefix tests/training/test_,trainer_on_hpu.py attention.py buckets.py metrics.py \
-	host_reads.py lazy_mode.py optimizer.py seq2seq.py) \
+	host_reads.py lazy_mode.py optimizer.py seq2seq.py overrides.py upstream.py) \
 	tests/training/test_same_learning.py::test_whatever_form_the_model_has
 # The Python and the torch of the Dockerfile's image, with the Transformers that it installs.
 OWNERS_PYTHON := PYTHONPATH=$(CURDIR)/.venv-5.3/newest .venv-5.3/bin/python
@@ -21,35 +22,54 @@ OWNERS_TESTS := tests/modeling/test_compiling.py tests/simulator/test_compiler.p
 	tests/training/test_compile_mode.py::test_a_loop_falls_back_too_and_strict_refuses \
 	tests/cli/test_rehearse_compiled.py::test_each_break_and_recompilation_has_its_line_and_its_cause
 PEER_TESTS := tests/integrations/test_optimum_habana.py tests/project/test_extras.py
-TEST_ENVIRONMENTS := .venv/.dev .venv-4.55/.ready .venv-5.3/.ready .venv-peer/.ready \
+TEST_ENVIRONMENTS := .venv/.dev .venv-5.3/.ready .venv-4.55/.ready .venv-peer/.ready \
 	.venv-extras/.ready
+# The longest first.
+COMPAT := $(addprefix compat-,programs 5.3 newest peer extras 4.55)
 
-.PHONY: demo environments docs test test-compat test-long bench bench-architectures bench-memory \
-	bench-checkpoints bench-estimate bench-train lint format
+.PHONY: demo environments docs test suite test-compat $(COMPAT) test-long bench \
+	bench-architectures bench-memory bench-checkpoints bench-estimate bench-train lint format
 
 demo: .venv/.base
 	$(BIN)/gaudi-ext train --max_length 128 --max_steps 70 --save_strategy no
 
-# Side by side: an install keeps one core busy.
 environments:
-	$(MAKE) --no-print-directory --jobs 5 $(TEST_ENVIRONMENTS)
+	$(MAKE) $(SIDE_BY_SIDE) $(TEST_ENVIRONMENTS)
 
-test: lint
-	$(BIN)/python $(PYTEST) $(BUSY)
+test: .venv/.dev
+	$(MAKE) $(SIDE_BY_SIDE) lint suite
 
+suite: .venv/.dev
+	$(BIN)/python $(PYTEST) $(WORKERS)
+
+# One run fills the cores while another starts or ends. Most have no workers, to import less.
 test-compat: environments
-	$(BIN)/python $(PYTEST) $(BUSY) -m 'compat and not long and not gaudi'
-	.venv-peer/bin/python $(PYTEST) $(PEER_TESTS)
-	.venv-extras/bin/python $(PYTEST) tests/extras tests/project/test_extras.py
-	.venv-4.55/bin/python $(PYTEST) $(ARGUMENT_TESTS)
+	$(MAKE) $(SIDE_BY_SIDE) --output-sync --keep-going $(COMPAT)
+
+compat-programs: .venv/.dev
+	$(BIN)/python $(PYTEST) $(WORKERS) -m 'compat and not long and not gaudi'
+
+compat-5.3: .venv-5.3/.ready
 	.venv-5.3/bin/python $(PYTEST) $(TRAINER_TESTS)
+
+compat-newest: .venv-5.3/.ready
 	$(OWNERS_PYTHON) $(PYTEST) $(OWNERS_TESTS)
 
+compat-peer: .venv-peer/.ready
+	.venv-peer/bin/python $(PYTEST) $(PEER_TESTS)
+
+compat-extras: .venv-extras/.ready
+	.venv-extras/bin/python $(PYTEST) tests/extras tests/project/test_extras.py
+
+compat-4.55: .venv-4.55/.ready
+	.venv-4.55/bin/python $(PYTEST) $(ARGUMENT_TESTS)
+
 test-long: environments
-	$(BIN)/python $(PYTEST) -m 'long and not gaudi'
-	.venv-peer/bin/python -m pytest -q -m 'long and not gaudi' $(PEER_TESTS)
-	.venv-extras/bin/python -m pytest -q -m 'long and not gaudi' tests/extras
-	$(OWNERS_PYTHON) $(PYTEST) tests/training/test_compile_mode.py tests/cli/test_rehearse_compiled.py
+	$(BIN)/python $(PYTEST) $(WORKERS) -m 'long and not gaudi'
+	.venv-peer/bin/python $(PYTEST) -m 'long and not gaudi' $(PEER_TESTS)
+	.venv-extras/bin/python $(PYTEST) -m 'long and not gaudi' tests/extras
+	$(OWNERS_PYTHON) $(PYTEST) -n 2 tests/training/test_compile_mode.py \
+		tests/cli/test_rehearse_compiled.py
 
 docs: .venv/.base
 	$(BIN)/python -m scripts.flag_reference
@@ -94,11 +114,15 @@ format: .venv/.dev
 .venv/.dev: export DEEPSPEED_VERSION ?= 0.16.1
 .venv/.dev: pyproject.toml scripts/make-venv
 	scripts/make-venv .venv --editable '.[dev]'
+	$(BIN)/python -c 'import optimum_gaudi_ext.trl' # Or each worker compiles the same files at once.
 	touch $@
 
 # The tests import little of what is installed, so Python compiles that as it goes.
 .venv/.dev: export PIP_COMPILE = false
 .venv-%/.ready: export PIP_COMPILE = false
+
+.venv-peer/.ready .venv-extras/.ready .venv-4.55/.ready: private export TORCH_FROM = .venv
+.venv-peer/.ready .venv-extras/.ready .venv-4.55/.ready: | .venv/.dev
 
 # Naming its pins spares pip ten minutes of search. PEFT 1 drops Transformers 4.
 .venv-peer/.ready: pyproject.toml
