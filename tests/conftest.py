@@ -1,4 +1,3 @@
-import collections
 import contextlib
 import functools
 import gc
@@ -40,12 +39,9 @@ def pytest_generate_tests(metafunc):
 
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items):
-    seen = collections.Counter()
     for item in items:
-        if (marker := item.get_closest_marker("sampled")) and not item.get_closest_marker("gaudi"):
-            if seen[item.function] % marker.kwargs["every"]:
-                item.add_marker("long")
-            seen[item.function] += 1
+        if not all(marker.kwargs.get("reason") for marker in item.iter_markers("long")):
+            raise pytest.UsageError(f"Say what makes {item.nodeid} slow, as long(reason=...).")
 
 
 @pytest.fixture(autouse=True)

@@ -25,10 +25,10 @@ def trainer(engine, *callbacks, **flags):
         "zero": lambda: {"deepspeed": zero(int(version)), "use_cpu": True, "optim": "adamw_torch"},
         "fsdp": lambda: {"fsdp": True, "fsdp_config": {"version": int(version)}},
     }[name]()
-    tiny.arguments(**FLAGS, **flags)
+    tiny.arguments(**FLAGS | flags)
     model = tiny.AutoModelForCausalLM.from_pretrained("start")
     options = {"callbacks": list(callbacks), "train_dataset": runs.Noisy(22)}
-    return tiny.trainer(model, options=options, **FLAGS, **flags)
+    return tiny.trainer(model, options=options, **FLAGS | flags)
 
 
 def die_in_a_save(engine):
@@ -44,7 +44,7 @@ def die_in_a_save(engine):
 @pytest.fixture
 def engine(request, fork_server):
     """Its first job has been killed."""
-    tiny.model("llama", dropout=0.1).save_pretrained("start")
+    tiny.model("llama", dropout=0.1, num_hidden_layers=1).save_pretrained("start")
     with pytest.raises(pytest.fail.Exception, match=r"Rank 0 ended with wait status 9|peer"):
         fork_server.run(die_in_a_save, {"engine": request.param}, env=ON_CPU, ranks=2)
     assert get_last_checkpoint("out") == "out/checkpoint-1"
@@ -63,7 +63,7 @@ def spoil_the_gradient(module, inputs, output):
 
 
 def check(engine):
-    expected = runs.ending(trainer(engine, output_dir="unbroken"))
+    expected = runs.ending(trainer(engine, output_dir="unbroken", save_strategy="no"))
     terminate = runs.At(3, lambda **_: os.kill(os.getpid(), signal.SIGTERM))
     with pytest.raises(SystemExit, match="143"):
         trainer(engine, *[terminate] * int(os.environ["RANK"])).train(resume_from_checkpoint=True)
