@@ -79,7 +79,7 @@ def test_a_run_that_died_before_its_first_checkpoint(history):
     assert Path("moved", earlier_runs.FILE).exists() == (history == "from elsewhere")
 
 
-@pytest.mark.long(reason="it resumes from each of about a hundred states")
+@pytest.mark.long(reason="it resumes from each of dozens of states")
 @pytest.mark.without_sdk
 @pytest.mark.parametrize("history", ["anew", "gone back", "from elsewhere", "third"])
 def test_a_kill_at_every_file_operation_of_a_later_run(history):

@@ -210,7 +210,7 @@ def test_a_full_disk_leaves_nothing_of_a_subclasses_save():
     assert os.listdir("out") == ["checkpoint-1"]
 
 
-@pytest.mark.long(reason="it resumes from each of about a hundred states")
+@pytest.mark.long(reason="it resumes from each of dozens of states")
 @pytest.mark.without_sdk
 @pytest.mark.parametrize(("writer", "step"), [("on_save", 1), ("on_save", 2), ("_save", 2)])
 def test_a_kill_at_every_file_operation_of_such_a_save(writer, step):

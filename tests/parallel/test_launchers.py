@@ -11,7 +11,7 @@ import pytest
 
 from optimum_gaudi_ext.cli.main import main
 from tests.support import jobs
-from tests.support.processes import environment, free_port, gaudi_ext, script
+from tests.support.processes import NO_EXTRAS, environment, free_port, gaudi_ext, script
 
 pytestmark = pytest.mark.compat
 THREE_IMPORTS = pytest.mark.long(reason="the launcher and each rank import torch anew")
@@ -43,11 +43,11 @@ def test_the_same_script_equals_one_process(launcher, device):
     if launcher == "mpirun" and not shutil.which("mpirun") and not os.environ.get("CI"):
         pytest.skip("needs Open MPI")
     jobs.store_one_process("llama")
-    port = free_port()
+    port, extras = free_port(), {} if launcher == "deepspeed" else NO_EXTRAS
     command = LAUNCHERS[launcher].format(bin=BIN, port=port).split()
     result = subprocess.run(
-        [*command, script(JOB, extras=False)],
-        env=environment(device == "hpu", {"MASTER_PORT": str(port)}),
+        [*command, script(JOB)],
+        env=environment(device == "hpu", {"MASTER_PORT": str(port), **extras}),
         capture_output=True,
         text=True,
         timeout=600,
@@ -70,7 +70,7 @@ def test_a_dying_rank_ends_the_job_with_its_error_and_leaves_no_process():
         time.sleep(3600)
     """
     error = gaudi_ext(
-        "run", "--cards", "2", script(code, extras=False), simulated=True, status=1
+        "run", "--cards", "2", script(code), env=NO_EXTRAS, simulated=True, status=1
     ).stderr
     assert "KeyError: 'only on rank one'" in error
     assert "rank 1 failed first" in error
@@ -90,7 +90,7 @@ def test_sigterm_ends_the_launcher_with_143_after_a_save(signalled):
         flags = {{"dataloader_num_workers": 1, "dataloader_persistent_workers": True}}
         tiny.trainer(options=options, use_cpu=True, max_steps=10**6, **flags).train()
     """
-    error = gaudi_ext("run", "--cards", "2", script(code, extras=False), status=143).stderr
+    error = gaudi_ext("run", "--cards", "2", script(code), env=NO_EXTRAS, status=143).stderr
     (checkpoint,) = Path("out").iterdir()
     assert f"Stopped by SIGTERM. Saved {checkpoint}." in error
     assert "Traceback" not in error

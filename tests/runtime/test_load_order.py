@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 
 from tests.support.cases import config_file
-from tests.support.processes import gaudi_ext, python, script
+from tests.support.processes import NO_EXTRAS, gaudi_ext, python, script
 
 pytestmark = pytest.mark.compat
 TRAIN = """
@@ -102,7 +102,7 @@ def test_the_list_files_are_private_outlive_a_forked_child_and_go_at_exit():
         paths = [*files, os.path.dirname(files[0])]
         print(json.dumps({path: os.stat(path).st_mode & 0o77 for path in paths}))
     """
-    access_for_others = json.loads(python(script(code, extras=False), simulated=True).stdout)
+    access_for_others = json.loads(python(script(code), env=NO_EXTRAS, simulated=True).stdout)
     assert list(access_for_others.values()) == [0, 0, 0]
     assert not any(Path(path).exists() for path in access_for_others)
 
@@ -120,6 +120,6 @@ def test_an_empty_package_of_the_sdks_name_is_no_sdk(left):
         except GaudiError as error:
             print(error)
     """
-    *_, steps, error = python(script(code, extras=False)).stdout.splitlines()
+    *_, steps, error = python(script(code), env=NO_EXTRAS).stdout.splitlines()
     assert steps == "4"
     assert "the Gaudi SDK is incomplete" in error

@@ -18,6 +18,7 @@ from filelock import FileLock
 from optimum_gaudi_ext import simulator
 
 ROOT = Path(__file__).parents[2]
+NO_EXTRAS = {"TESTS_HIDE_EXTRAS": "1"}  # As in a base install, which starts sooner.
 _SESSION_ENVIRONMENT = dict(os.environ)
 
 
@@ -44,10 +45,8 @@ def python(*arguments, simulated=False, env=None, status=0):
     return result
 
 
-def script(source, name="script.py", extras=True):
-    """With no `extras` it runs as in a base install, and starts in two thirds of the time."""
-    hiding = "import sys; sys.modules.update(datasets=None, deepspeed=None, peft=None)\n"
-    Path(name).write_text(("" if extras else hiding) + textwrap.dedent(source))
+def script(source, name="script.py"):
+    Path(name).write_text(textwrap.dedent(source))
     return name
 
 

@@ -23,7 +23,7 @@ from optimum_gaudi_ext import (
 from optimum_gaudi_ext.simulator import read_counts
 from tests.support import tiny
 from tests.support.cases import config_file
-from tests.support.processes import python, script
+from tests.support.processes import NO_EXTRAS, python, script
 
 # The fused AdamW differs from torch's only in where epsilon enters, so keep that out of sight.
 ADAM = {"adam_epsilon": 1e-12, "adam_beta1": 0.8, "weight_decay": 0.1}
@@ -221,7 +221,7 @@ def test_a_lazy_checkpoint_resumes_exactly_and_opens_with_no_sdk():
         print(torch.load("out/checkpoint-2/training_args.bin", weights_only=False).gaudi_plan.mode)
         assert "habana_frameworks.torch" not in sys.modules
     """
-    assert python(script(reader, extras=False), env={"PT_HPU_AUTOLOAD": "0"}).stdout == "lazy\n"
+    assert python(script(reader), env={"PT_HPU_AUTOLOAD": "0", **NO_EXTRAS}).stdout == "lazy\n"
 
 
 @pytest.mark.hpu
