@@ -176,7 +176,8 @@ def on_two_cards(request):
 def test_so_it_is_on_two_cards(on_two_cards):
     words, found = on_two_cards
     measured = measured_peak(*words)
-    assert found == pytest.approx(measured, rel=0.1)
+    # FSDP's rule errs on the safe side, which shows where as little else is held as under LoRA.
+    assert 0.9 * measured < found < (1.15 if "--lora_rank" in words else 1.1) * measured
 
 
 @pytest.mark.long(reason="two ranks train under DeepSpeed, with the profiler on")

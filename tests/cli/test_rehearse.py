@@ -13,12 +13,13 @@ from optimum_gaudi_ext.cli.rehearse.record import Record, SourceLine, Step
 from optimum_gaudi_ext.cli.rehearse.sources import counts_on_autoload
 from optimum_gaudi_ext.simulator import Counts
 from tests.cli.train_jobs import rehearse_here
-from tests.support.processes import gaudi_ext, script
+from tests.support.processes import NO_EXTRAS, gaudi_ext, script
 
 LAZY = {"PT_HPU_LAZY_MODE": "1"}
 
 
-def rehearse(*words, **options):
+def rehearse(*words, env=None, **options):
+    options["env"] = NO_EXTRAS | (env or {})
     result = gaudi_ext("rehearse", "--report", "report.json", *words, **options)
     return json.loads(Path("report.json").read_text()), result
 

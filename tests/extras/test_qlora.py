@@ -80,7 +80,7 @@ def test_the_train_command_in_4_bits_on_the_cpu_trains_every_adapter():
 )
 @pytest.mark.simulated
 def test_the_train_command_in_4_bits_merges_and_takes_what_estimate_says():
-    save_for_estimates(hidden_size=256, intermediate_size=768)
+    save_for_estimates(hidden_size=256, intermediate_size=768, num_hidden_layers=6)
     job = ["--model", "model", "--max_length", 32, "--lora_rank", 4, "--load_in_4bit", "--merge"]
     job += ["--gradient_checkpointing", "--per_device_eval_batch_size", 4]
     measured = measured_peak(*job, "--learning_rate", 1e-2)

@@ -138,6 +138,8 @@ def test_on_the_cpu(kind, flags):
 @pytest.mark.parametrize("kind", [kind for kind in WINDOWED if kind not in ("gemma3", "mistral")])
 def test_a_model_with_a_window_is_packed(kind):
     """The two others are in `test_on_the_hpu`."""
+    if kind not in MODEL_FOR_CAUSAL_LM_MAPPING_NAMES:
+        pytest.skip("this release of Transformers lacks the model")
     # Transformers 5.3 counts Llama 4's chunks from the start of a row.
     check(kind, packed=kind != "llama4" or TRANSFORMERS_RELEASE >= (5, 4))
 
