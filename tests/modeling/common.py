@@ -4,8 +4,6 @@ from unittest import mock
 
 from optimum_gaudi_ext.modeling import self_check
 
-MODES = {"compile": {"torch_compile": True}, "eager": {}, "lazy": {"use_lazy_mode": True}}
-
 
 def applied(plan):
     return {name for name, is_on, _ in plan.replacements if is_on}

@@ -13,7 +13,7 @@ from optimum_gaudi_ext import GaudiAccelerator
 from optimum_gaudi_ext.modeling import chunked_loss
 from optimum_gaudi_ext.modeling.prepare import prepare_model
 from optimum_gaudi_ext.modeling.registry import REPLACEMENTS
-from tests.modeling.common import MODES, applied, leave_kernels_unchecked
+from tests.modeling.common import applied, leave_kernels_unchecked
 from tests.modeling.test_ordinary_model import speech
 from tests.support import architectures, tiny
 from tests.support.counting import InSteps
@@ -61,9 +61,9 @@ class Held(transformers.TrainerCallback):
 
 
 @pytest.mark.simulated
-@pytest.mark.parametrize("mode", MODES)
+@pytest.mark.parametrize("mode", tiny.MODES)
 def test_a_trainer_peaks_below_half_of_large_logits_and_is_flat_with_no_garbage_collector(mode):
-    flags = {"bf16": True, "pure_bf16": True, "max_steps": 3, **MODES[mode]}
+    flags = {"bf16": True, "pure_bf16": True, "max_steps": 3, **tiny.MODES[mode]}
     flags["per_device_train_batch_size"] = LOGITS[0]
     tiny.arguments(**flags)
     options = {"train_dataset": full_records(*LOGITS), "callbacks": [held := Held()]}
@@ -76,9 +76,9 @@ def test_a_trainer_peaks_below_half_of_large_logits_and_is_flat_with_no_garbage_
 
 
 @pytest.mark.simulated
-@pytest.mark.parametrize("mode", MODES)
+@pytest.mark.parametrize("mode", tiny.MODES)
 def test_a_loop_peaks_below_half_of_large_logits(mode):
-    accelerator = GaudiAccelerator(mixed_precision="bf16", **MODES[mode])
+    accelerator = GaudiAccelerator(mixed_precision="bf16", **tiny.MODES[mode])
     model, batch = accelerator.prepare(with_large_logits()), on_the_card(full_records(*LOGITS))
     torch.hpu.reset_peak_memory_stats()
     held, outputs = torch.hpu.memory_allocated(), model(**batch)

@@ -12,7 +12,7 @@ import torch
 import transformers
 
 from optimum_gaudi_ext import GaudiAccelerator
-from tests.modeling.common import MODES, applied, leave_kernels_unchecked
+from tests.modeling.common import applied, leave_kernels_unchecked
 from tests.support import architectures, tiny
 from tests.support.processes import python, script
 
@@ -193,7 +193,7 @@ def two(name, load_sdk):
     ("name", "mode"), [("llama", "compile"), ("mixtral", "eager"), ("mixtral", "lazy")]
 )
 def test_after_a_trainer(name, mode):
-    flags = {"bf16": True, "max_steps": 1, **MODES[mode]}
+    flags = {"bf16": True, "max_steps": 1, **tiny.MODES[mode]}
     _, ours, stock = two(name, lambda: tiny.arguments(**flags))
     trainer = tiny.trainer(ours, **flags)
     trainer.train()
