@@ -11,6 +11,7 @@ from pathlib import Path
 from safetensors import SafetensorError
 
 from optimum_gaudi_ext.planning.messages import GaudiError
+from optimum_gaudi_ext.runtime.files import write_atomically
 
 PARTIAL = ".partial-"  # Whatever starts with this is unfinished, once its job is dead.
 _SWITCH = ".switch"
@@ -65,10 +66,7 @@ def replace_file(file: Path, content: bytes | None) -> None:
     if content is None:
         file.unlink()
     else:
-        draft = file.with_name(f"{PARTIAL}{file.name}")
-        draft.write_bytes(content)
-        sync(draft)
-        os.replace(draft, file)
+        write_atomically(file, content, f"{PARTIAL}{file.name}")
     sync(file.parent)
 
 

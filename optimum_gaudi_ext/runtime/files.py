@@ -5,9 +5,9 @@ from pathlib import Path
 from uuid import uuid4
 
 
-def write_atomically(file: Path, content: bytes) -> None:
+def write_atomically(file: Path, content: bytes, draft: str | None = None) -> None:
     """A reader finds the old file or the new one, even if we are killed, or others write too."""
-    temporary = file.with_name(f".gaudi-{uuid4().hex}.tmp")
+    temporary = file.with_name(draft or f".gaudi-{uuid4().hex}.tmp")
     with temporary.open("wb") as stream:
         stream.write(content)
         stream.flush()

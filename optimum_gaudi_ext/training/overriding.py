@@ -26,6 +26,7 @@ class Innermost(Trainer):
 
 def innermost(name: str) -> Callable[[_Method], _Method]:
     def register(method: _Method) -> _Method:
+        method.__name__ = name  # A bound method is pickled by it.
         setattr(Innermost, name, method)
         return method
 
