@@ -96,8 +96,8 @@ class _Watch:
         if not self._flags[_NEEDED]:  # At exit, Python ends its workers this way and waits.
             os._exit(0)
 
-    def __call__(self, rows: Any) -> Any:
-        batch = self._collate(rows)
+    def __call__(self, records: Any) -> Any:
+        batch = self._collate(records)
         if self._generators and not self._flags[_USED_RNG]:  # noqa: SIM102
             if to_plain(self._generators.read()) != self._first_states:
                 self._flags[_USED_RNG] = True

@@ -8,7 +8,7 @@ from typing import Any
 
 @dataclass(frozen=True)
 class DataRank:
-    """One rank's place among the `size` ranks that get different rows."""
+    """One rank's place among the `size` ranks that get different records."""
 
     rank: int
     size: int

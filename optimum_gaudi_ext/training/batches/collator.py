@@ -82,13 +82,13 @@ class BucketCollator:
             axis.lengths, axis.seen = choose_lengths(axis.seen, self._rules.limit), []
         self.axes = list(axes.values())
 
-    def __call__(self, rows: Any) -> Any:
-        batch = self.collate(rows)
+    def __call__(self, records: Any) -> Any:
+        batch = self.collate(records)
         if not self.axes:
             return batch
         batch = self.lengthened(batch)
-        if self._rules.full_batch and len(rows) < self._rules.full_batch:
-            _add_filler(batch, len(rows), self._rules.full_batch - len(rows))
+        if self._rules.full_batch and len(records) < self._rules.full_batch:
+            _add_filler(batch, len(records), self._rules.full_batch - len(records))
         return batch
 
     def lengthened(self, plain: Mapping[str, Any]) -> dict[str, Any]:

@@ -10,8 +10,8 @@ from typing import Any
 import numpy as np
 import torch
 
-MAX_ROWS = 100_000
-STREAMED_ROWS = 4_000
+MAX_RECORDS = 100_000
+STREAMED_RECORDS = 4_000
 _SHUFFLED_BATCHES = 200
 
 
@@ -37,9 +37,9 @@ def sample_batches(
     dataset: Any, collate: Callable[[Any], Any], batch_size: int, shuffled: bool
 ) -> Iterator[Any]:
     if isinstance(dataset, torch.utils.data.IterableDataset):
-        stream = itertools.islice(dataset, STREAMED_ROWS)
-        while rows := list(itertools.islice(stream, batch_size)):
-            yield collate(rows)
+        stream = itertools.islice(dataset, STREAMED_RECORDS)
+        while records := list(itertools.islice(stream, batch_size)):
+            yield collate(records)
         return
     if isinstance(dataset, torch.utils.data.ConcatDataset):  # Its parts may not mix in a batch.
         for part in dataset.datasets:
@@ -47,8 +47,8 @@ def sample_batches(
         return
     for indices in _index_batches(len(dataset), batch_size, shuffled):
         yield collate([dataset[index] for index in indices])
-    if len(dataset) > MAX_ROWS:
-        yield from (collate([dataset[index]]) for index in _longest_rows(dataset))
+    if len(dataset) > MAX_RECORDS:
+        yield from (collate([dataset[index]]) for index in _longest_records(dataset))
 
 
 def _index_batches(size: int, batch_size: int, shuffled: bool) -> Iterator[list[int]]:
@@ -57,13 +57,13 @@ def _index_batches(size: int, batch_size: int, shuffled: bool) -> Iterator[list[
     passes = -(-_SHUFFLED_BATCHES * batch_size // max(size, 1)) if shuffled else 1
     for _ in range(passes):
         order = list(range(size))
-        if shuffled or size > MAX_ROWS:
-            order = generator.sample(range(size), min(size, MAX_ROWS))
+        if shuffled or size > MAX_RECORDS:
+            order = generator.sample(range(size), min(size, MAX_RECORDS))
         yield from (order[start : start + batch_size] for start in range(0, len(order), batch_size))
 
 
-def _longest_rows(dataset: Any) -> list[int]:
-    """What a sample could miss. An Arrow table of `datasets` tells it without decoding rows."""
+def _longest_records(dataset: Any) -> list[int]:
+    """What a sample could miss. An Arrow table of `datasets` tells it without decoding them."""
     if not hasattr(dataset, "with_format"):
         return []
     longest = []

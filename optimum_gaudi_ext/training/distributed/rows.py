@@ -110,8 +110,8 @@ class RowSharing:
             # The collator merges or doubles rows, so they can't be cut from its result.
             mine, data = self.data_rank.real_rows(left, size), loader.dataset
             first = len(data) - left + (self.data_rank.rank * size if mine else 0)
-            rows = [data[index] for index in range(first, first + max(mine, 1))]
-            real = send_to_device(loader.collate_fn(rows), self._args.device)
+            records = [data[index] for index in range(first, first + max(mine, 1))]
+            real = send_to_device(loader.collate_fn(records), self._args.device)
         else:
             mine, left = self._real_rows_of_filled(batch, size)
             if not left:

@@ -26,8 +26,8 @@ class RequireRightPadding:
     collate: Callable[[Any], Any]
     mask_key: str
 
-    def __call__(self, rows: Any) -> Any:
-        batch = self.collate(rows)
+    def __call__(self, records: Any) -> Any:
+        batch = self.collate(records)
         mask = _mask_of(batch, self.mask_key)
         if mask is not None and _follows_padding(mask, batch.get("labels")):
             raise GaudiError(
