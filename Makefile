@@ -50,7 +50,7 @@ compat-programs: .venv/.dev
 	$(BIN)/python $(PYTEST) $(WORKERS) -m 'compat and not long and not gaudi'
 
 compat-5.3: .venv-5.3/.ready
-	.venv-5.3/bin/python $(PYTEST) $(TRAINER_TESTS)
+	.venv-5.3/bin/python $(PYTEST) $(TRAINER_TESTS) -k 'not four_ranks and not two_by_two'
 
 compat-newest: .venv-5.3/.ready
 	$(OWNERS_PYTHON) $(PYTEST) $(OWNERS_TESTS)

@@ -82,6 +82,10 @@ def make(kind, ours=True, lora=False, rewards=(reward,), **flags):
     return getattr(module, f"{prefix}{kind}Trainer")(model, args=args, **options)
 
 
+def trls_class(trainer):
+    return next(base for base in type(trainer).__mro__ if base.__module__.startswith("trl."))
+
+
 def logs(trainer, **options):
     with mock.patch("torch.multinomial", sample):
         trainer.train(**options)
@@ -163,7 +167,7 @@ def test_on_two_ranks(kind_on_two_ranks):
 def test_with_buckets_the_graphs_settle(kind, flags):
     flags = {"max_steps": 30, "logging_steps": 10, "bf16": True, "shape_buckets": 2, **flags}
     counted = InSteps(trainer := make(kind, **flags))
-    base, shapes = type(trainer).__bases__[-1], []
+    base, shapes = trls_class(trainer), []
 
     def training_step(self, model, inputs, *rest, own=base.training_step):
         loss = own(self, model, inputs, *rest)
@@ -256,7 +260,7 @@ def reads_of_the_rest(kind):
     counted, excused = InSteps(trainer := make(kind, rewards=(reward, "scorer"), **flags)), [0] * 3
     trainer.model.generation_config.use_cache = False  # The stock loop would warn.
     trainer.model.generate = apart(trainer.model.generate)
-    base = type(trainer).__bases__[-1]
+    base = trls_class(trainer)
     with mock.patch.object(base, "_calculate_rewards", apart(base._calculate_rewards)):
         trainer.train()
     assert "clip_ratio/high_max" in trainer.state.log_history[0]
