@@ -78,10 +78,11 @@ def test_any_combination_learns_what_plain_torch_does(case):
     """The second step is short: it has a record and no more on the last of its micro-batches."""
     kind, accumulation, ranks = case["kind"], case["accumulation"], case["ranks"]
     tiny.arguments(**(mode := tiny.MODES[case["mode"]]))
-    # Compiling takes seconds for each layer. The recurrent model needs one of each kind.
-    layers = 1 if case["mode"] == "compile" and kind != "recurrent" else 2
+    # Compiling takes seconds for each layer, and for each token of a recurrence.
+    smaller = (2, 4) if kind == "recurrent" else (1, 9)
+    layers, longest = smaller if case["mode"] == "compile" else (2, 9)
     build = functools.partial(oracle.build, kind, case["lora"], num_hidden_layers=layers)
-    records = oracle.records(2 * ranks * (accumulation + (accumulation > 1)) + 1)
+    records = oracle.records(2 * ranks * (accumulation + (accumulation > 1)) + 1, longest=longest)
     expected = oracle.after_steps(
         build(), steps_of(records, accumulation, ranks), case["smoothing"]
     )
