@@ -94,7 +94,7 @@ class Stream(torch.utils.data.IterableDataset):
 def test_other_sources_keep_every_token(source, monkeypatch):
     import datasets
 
-    monkeypatch.setattr(sampling, "MAX_ROWS", 6)
+    monkeypatch.setattr(sampling, "MAX_RECORDS", 6)
     data = Stream() if source == "stream" else datasets.Dataset.from_list(tiny.uneven_records())
     options = {**tiny.causal_options(), "train_dataset": data}
     workers = int(source == "workers")
