@@ -20,14 +20,14 @@ class EpochIterator:
     each: Callable[[Any], Any]  # What the trainer makes of a batch on its way out.
 
     def __init__(self, loader: Any, number: int, generators: Generators, workers: Workers) -> None:
-        self._loader, self.number = loader, number
+        self.loader, self.number = loader, number
         self._generators, self._workers = generators, workers
         self._streams = isinstance(getattr(loader, "dataset", None), IterableDataset)
         self._stream: Stream | None = None
 
     def begin(self, skipped: int) -> None:
         """The Trainer skips batches itself, for a checkpoint that has no position."""
-        starts_workers = self._workers.ready(self._loader, used_before=self.number > 0)
+        starts_workers = self._workers.ready(self.loader, used_before=self.number > 0)
         states = self._generators.read()
         self.begin_at(Feed(skipped, starts_workers, states, states))
 
@@ -54,7 +54,7 @@ class EpochIterator:
     @property
     def is_used_up(self) -> bool:
         try:
-            return self.batches >= len(self._loader)
+            return self.batches >= len(self.loader)
         except TypeError:
             return False
 
@@ -71,9 +71,9 @@ class EpochIterator:
     def fetch_again(self) -> None:
         """What leads up to where it began. The generators are left for the caller."""
         begun = self._begun
-        _set_epoch(self._loader, self.number)
+        _set_epoch(self.loader, self.number)
         self.batches = self._skippable(begun.batches)
-        loader = skip_first_batches(self._loader, self.batches) if self.batches else self._loader
+        loader = skip_first_batches(self.loader, self.batches) if self.batches else self.loader
         if not begun.starts_workers:
             start_workers(loader)
         _set_epoch(loader, self.number)
@@ -91,7 +91,7 @@ class EpochIterator:
 
     def _skippable(self, batches: int) -> int:
         """How many need not be loaded: none, if loading them moves a stream or a worker on."""
-        workers = getattr(self._loader, "num_workers", None)
+        workers = getattr(self.loader, "num_workers", None)
         if self._streams or workers is None or self._workers.used_rng:
             return 0
         skipped = max(batches - 2, 0)

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Collection, Iterator
 from contextlib import ExitStack, contextmanager, suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -19,12 +19,13 @@ from optimum_gaudi_ext.checkpoints.folder import Fault, Folder, find_fault
 from optimum_gaudi_ext.checkpoints.model_files import staged_model
 from optimum_gaudi_ext.checkpoints.place import Place
 from optimum_gaudi_ext.checkpoints.progress import Progress, Restorable
-from optimum_gaudi_ext.checkpoints.record import Logs, ResumeRecord, Setup
+from optimum_gaudi_ext.checkpoints.record import ResumeRecord
 from optimum_gaudi_ext.checkpoints.resume import Resume
 from optimum_gaudi_ext.checkpoints.workers import Workers, catch_up
 from optimum_gaudi_ext.parallel.cpu_group import CpuGroup
 from optimum_gaudi_ext.planning.messages import GaudiError, report
 from optimum_gaudi_ext.runtime.attributes import swapped
+from optimum_gaudi_ext.runtime.saving import portable_pickles
 
 _EARLIER_RUN = (
     "{} is from an earlier run, and get_last_checkpoint would take it over this run's. It is kept "
@@ -206,8 +207,8 @@ class CheckpointManager:
                 push(str(target))
 
     @contextmanager
-    def writing(self, state: Any, control: Any, setup: Setup, logs: Logs | None) -> Iterator[None]:
-        """Within `saving`, around the Trainer's own part."""
+    def writing(self, state: Any, control: Any, record: ResumeRecord) -> Iterator[None]:
+        """Within `saving`, around the Trainer's own part. `record` has what the trainer knows."""
         save = self._save
         assert save is not None
         folder, step = self.folder, state.global_step
@@ -224,14 +225,13 @@ class CheckpointManager:
                 save.error = None
                 raise error
             batching = self.resume.batching
-            ResumeRecord(
-                setup,
-                self._kept_step,
-                self._earlier_runs,
-                batching.batch_rows if batching else None,
-                batching.one_reader if batching else None,
-                self.progress.position(control) if self.progress else None,
-                logs,
+            replace(
+                record,
+                kept_step=self._kept_step,
+                earlier_runs=self._earlier_runs,
+                batch_rows=batching.batch_rows if batching else None,
+                one_reader=batching.one_reader if batching else None,
+                position=self.progress.position(control) if self.progress else None,
             ).write(place, self._args.process_index)
         self.saved_step, self._last_used = step, folder
         self._damaged_steps -= {step}
@@ -242,8 +242,11 @@ class CheckpointManager:
         return self._save.place if self._save else None
 
     @contextmanager
-    def saving_model(self, target: Path, in_place: bool) -> Iterator[Path]:
-        """Yields where to write, so that `target` holds the old model or the new at any moment."""
+    def saving_model(self, target: Path, in_place: bool, is_own: bool) -> Iterator[Path]:
+        """Yields where to write, so that `target` holds the old model or the new at any moment.
+
+        A subclass's own `_save` may make other paths of it, so that gets the real one.
+        """
         if self._save and self._save.place:
             try:
                 with disk.write_errors_explained(target):
@@ -258,7 +261,10 @@ class CheckpointManager:
                     target.mkdir(parents=True, exist_ok=True)
                 if not (rank or (self._claimed and target.samefile(self._claimed.path))):
                     notices = stack.enter_context(disk.locked(target))
-                target = stack.enter_context(staged_model(target, rank))
+                if is_own and not manifest.is_ours(target):
+                    stack.enter_context(portable_pickles())
+                else:
+                    target = stack.enter_context(staged_model(target, rank))
             yield target
         self._report_once(notices)  # Only now, or --gaudi_strict would cost the model.
 

@@ -66,7 +66,17 @@ class Progress(TrainerCallback):
             self._parts.load_logs(self._saved_logs)
 
     def on_epoch_begin(self, args: Any, state: Any, control: Any, **keywords: Any) -> None:
-        loader, saved = keywords["train_dataloader"], self._saved
+        self._epoch_ended = self._data_ended = False
+        self._restore_callbacks(state)  # Their on_train_begin and --eval_on_start changed them.
+        self._states_due, self._generators_due = False, bool(self._saved)
+        self._epoch, self._taken = None, self._place.batches
+        self.follow(keywords["train_dataloader"])
+        control.should_training_stop |= bool(self._saved and self._taken and self._finished)
+
+    def follow(self, loader: Any) -> None:
+        """The loader that this epoch reads."""
+        if self._epoch and self._epoch.loader is loader:
+            return
         self._workers.watch(loader)
         self._sampler, (collator, dataset, evaluation) = sampler_of(loader), self._parts.holders
         self._generators = Generators(
@@ -78,15 +88,10 @@ class Progress(TrainerCallback):
             loader_dataset=getattr(loader, "dataset", None),
         )
         self._epoch = EpochIterator(loader, self._place.epoch, self._generators, self._workers)
-        self._epoch_ended = self._data_ended = False
-        self._restore_callbacks(state)  # Their on_train_begin and --eval_on_start changed them.
-        self._states_due, self._generators_due = False, bool(saved)
-        self._taken = self._place.batches
-        if saved and self._place.batches:
+        if (saved := self._saved) and self._place.batches:
             self._epoch.begin_at(saved.feed)
             if self._finished or saved.feed_ended or self._epoch.is_used_up:
                 self._epoch.source = iter(())
-            control.should_training_stop |= self._finished
         else:
             self._restore_generators()
             self._epoch.begin(self._place.batches)

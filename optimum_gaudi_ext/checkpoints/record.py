@@ -16,7 +16,7 @@ from optimum_gaudi_ext.checkpoints.manifest import record_file
 States = dict[str, tuple[str, Any]]
 
 _SETUP_KEYS = {"world_size": "world size", "records": "number of rows"}
-_LEFT_OUT_IF_UNSET = ("batch_rows", "one_reader", "due")
+_LEFT_OUT_IF_UNSET = ("batch_rows", "one_reader", "own_step", "due")
 
 
 @dataclass(frozen=True)
@@ -91,6 +91,7 @@ class ResumeRecord:
     earlier_runs: dict[str, str] = field(default_factory=dict)
     batch_rows: int | None = None  # In one batch of all ranks together.
     one_reader: bool | None = None  # Whether all the records of a stream pass through one rank.
+    own_step: bool | None = None  # Whether `training_step` was seen to leave the stock one out.
     # Unset if the save was not in an epoch that we followed. The step then gives the place.
     position: Position | None = None
     logs: Logs | None = None

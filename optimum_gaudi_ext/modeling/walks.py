@@ -3,6 +3,7 @@
 from typing import Any
 
 import torch
+from torch.nn import Module
 from transformers.modeling_utils import PreTrainedModel
 
 
@@ -15,6 +16,27 @@ def modules_of(model: torch.nn.Module) -> list[Any]:
                 seen.add(id(child))
                 modules.append(child)  # type: ignore[arg-type]
     return modules
+
+
+def parameters_of(model: torch.nn.Module) -> list[Any]:
+    """`model.parameters()`, in its order, which decides the last bits of a norm."""
+    kind = type(model)
+    if (
+        kind.parameters is not Module.parameters
+        or kind.named_parameters is not Module.named_parameters
+    ):
+        return list(model.parameters())
+    found: dict[int, Any] = {}
+    left: list[Any] = [model]
+    seen = {id(None)}
+    while left:
+        if id(module := left.pop()) not in seen:
+            seen.add(id(module))
+            for weight in module._parameters.values():
+                found[id(weight)] = weight
+            left += reversed(module._modules.values())
+    found.pop(id(None), None)
+    return list(found.values())
 
 
 def start_training(model: torch.nn.Module) -> None:

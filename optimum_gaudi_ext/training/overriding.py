@@ -9,6 +9,7 @@ beside its plain overrides, the mixin has two other kinds:
 
 import functools
 from collections.abc import Callable, Collection
+from types import MethodType
 from typing import Any, TypeVar
 from weakref import WeakKeyDictionary
 
@@ -54,11 +55,19 @@ def arrange(cls: type, noted: Collection[str]) -> None:
         cls.__bases__ = tuple(bases)
     for name in {*_outermost, *noted}:
         if hasattr(cls, name) and getattr(cls, name) not in _wrappers:
-            setattr(cls, name, _wrapper(cls, name))
+            setattr(cls, name, _wrapper(cls, name, vars(cls).get(name)))
 
 
-def _wrapper(cls: Any, name: str) -> Callable[..., Any]:
-    own, ours = vars(cls).get(name), _outermost.get(name)
+def wrap_assigned(trainer: Any, noted: Collection[str]) -> None:
+    """Scripts also assign methods later, to the class or to the trainer itself."""
+    arrange(kind := type(trainer), noted)
+    for name in {*_outermost, *noted} & vars(trainer).keys():
+        if getattr(own := vars(trainer)[name], "__func__", _wrapper) not in _wrappers:
+            vars(trainer)[name] = MethodType(_wrapper(kind, name, staticmethod(own)), trainer)
+
+
+def _wrapper(cls: Any, name: str, own: Any) -> Callable[..., Any]:
+    ours = _outermost.get(name)
 
     @functools.wraps(getattr(cls, name))
     def method(self: Any, *positional: Any, **keywords: Any) -> Any:

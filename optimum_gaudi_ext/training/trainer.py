@@ -27,7 +27,7 @@ from optimum_gaudi_ext.checkpoints.hub import private_files_left_out
 from optimum_gaudi_ext.checkpoints.manager import CheckpointManager
 from optimum_gaudi_ext.checkpoints.place import Place
 from optimum_gaudi_ext.checkpoints.progress import Restorable
-from optimum_gaudi_ext.checkpoints.record import Logs, Setup
+from optimum_gaudi_ext.checkpoints.record import Logs, ResumeRecord, Setup
 from optimum_gaudi_ext.integrations.trial_reports import in_a_sweep, require_a_real_trial
 from optimum_gaudi_ext.modeling import (
     chunked_loss,
@@ -89,6 +89,7 @@ else:
     _Trainer = object
 
 _Call = Callable[..., Any]
+_UNKNOWN_FORM = LossForm()
 _Stock: Any = Trainer  # An innermost override calls its functions, with a view of the trainer.
 
 
@@ -98,6 +99,7 @@ class GaudiTrainerMixin(_Trainer):
     gaudi_traits: ClassVar[TrainerTraits] = TrainerTraits()
     args: GaudiTrainingArguments
     model: Any
+    __args: Any = None
 
     # Setting up
 
@@ -119,6 +121,7 @@ class GaudiTrainerMixin(_Trainer):
             gaudi_config,
         )
         given = call.named
+        self.__args = object.__new__(type(given["args"]))  # The parts'. It shares `args`' values.
         self.args = given["args"]
         if isinstance(given.get("model"), str):
             load_models_on_the_cpu(self.args)
@@ -137,14 +140,15 @@ class GaudiTrainerMixin(_Trainer):
         self.__evaluated: dict[Any, Any] = {}  # Within an evaluation, a model's compiled form.
         self.__will_train = given.get("train_dataset") is not None
         self.__optimizing = optimizer.FusedOptimizer()
-        self.__checkpoints = CheckpointManager(self.args, self.__planner.report)
-        self.__guard = Guard(self.args, self.__checkpoints)
+        self.__checkpoints = CheckpointManager(self.__args, self.__planner.report)
+        self.__guard = Guard(self.__args, self.__checkpoints)
         self.__epoch_ends = EpochEnds()
-        self.__share, self.__neftune = LossShare(self.args), Neftune()
-        self.__form, self.__evaluation_losses = LossForm(), EvaluationLosses()
+        self.__share, self.__neftune = LossShare(self.__args), Neftune()
+        self.__form, self.__evaluation_losses = _UNKNOWN_FORM, EvaluationLosses()
         is_sharded = bool(self.args.deepspeed or self.args.fsdp)
         self.__packed = PackedBatches(self.__planner.report, is_sharded)
         self.__ddp_is_new = self.__summary_is_next = False
+        self.__is_new = False  # Whether this run is the first to prepare the model.
         self.__stock_steps = 0  # How often the Trainer's own `training_step` has run.
         self.__own_count: Any = None  # Of the step's labels, where the Trainer counts none.
         self.__fitted_for: set[bool] = set()  # Whether a loader was, for training or evaluation.
@@ -172,13 +176,17 @@ class GaudiTrainerMixin(_Trainer):
     def __facts(self) -> upstream.Facts:
         plain = None if self.__is_sharded or self.model_wrapped is not self.model else self.model
         objects = {"trainer": self, "plain model": plain}
-        objects["autocast model"] = plain if self.accelerator.native_amp else None
-        return upstream.Facts(
-            overriding.called_names(self), set.union(*self.__overridden()), objects
-        )
+        objects["autocast model"] = plain if self.accelerator.native_amp and self.__is_new else None
+        overridden = self.__overridden_anywhere()
+        if self.is_deepspeed_enabled:  # It loads its own files.
+            overridden.add(upstream.AN_ENGINE)
+        return upstream.Facts(overriding.called_names(self), overridden, objects)
 
     def __overridden(self) -> tuple[set[str], set[str]]:
         return overriding.overridden_names(self, GaudiTrainerMixin, self.gaudi_traits.stock_saving)
+
+    def __overridden_anywhere(self) -> set[str]:
+        return set.union(*self.__overridden())
 
     def __revise_chunked_loss(self) -> None:
         if self.model is None or self.gaudi_plan.device != "hpu":
@@ -206,8 +214,10 @@ class GaudiTrainerMixin(_Trainer):
         self.__planner.report(notices)
 
     def __setattr__(self, name: str, value: Any) -> None:
-        """TRL builds, moves and even runs its reference model before its constructor returns."""
-        if name in self.gaudi_traits.extra_models and hasattr(self, "gaudi_plan"):
+        if name == "args" and self.__args is not None:
+            self.__args.__dict__ = vars(value)
+        # TRL builds, moves and even runs its reference model before its constructor returns.
+        elif name in self.gaudi_traits.extra_models and hasattr(self, "gaudi_plan"):
             self.__prepare_extra(value)
         super().__setattr__(name, value)
 
@@ -233,15 +243,16 @@ class GaudiTrainerMixin(_Trainer):
         built = super()._build_accelerator_args(**kwargs)
         return accelerator_args(built, self.args, self.gaudi_plan, self.model)
 
-    def create_accelerator_and_postprocess(self) -> None:
+    @outermost("create_accelerator_and_postprocess")
+    def __with_accelerator(self, create: _Call) -> None:
         # The first hook that sees the model: TRL and PEFT have made it, and it has not moved yet.
-        super().create_accelerator_and_postprocess()
+        create()
         if not self.is_deepspeed_enabled:  # Transformers 5.3 has it divide the loss a second time.
             self.accelerator.gradient_accumulation_steps = 1
         if compiling.is_on(self.gaudi_plan):
             self.__planner.report(engines.choose_regions(self.accelerator))
         load_models_on_the_cpu(self.args)  # For a reference model, which is loaded after this.
-        self.__ranks = RankBalance(self.args, self.accelerator, self.get_tp_size() > 1)
+        self.__ranks = RankBalance(self.__args, self.accelerator, self.get_tp_size() > 1)
         self.__buckets = ShapeBuckets(autocast=self.accelerator.mixed_precision != "no")
         if self.model is not None:
             self.__prepare_trained(self.model)
@@ -279,11 +290,11 @@ class GaudiTrainerMixin(_Trainer):
     @functools.cached_property
     def __steps(self) -> StepRunner:
         """Made at its first use, which may be in the constructor of another library's trainer."""
-        return StepRunner(self.args, self.gaudi_plan, self.__flags, self.gaudi_config)
+        return StepRunner(self.__args, self.gaudi_plan, self.__flags, self.gaudi_config)
 
     @functools.cached_property
     def __metrics(self) -> Metrics:
-        return Metrics(self.args, self.__flags, self.gaudi_traits.fills_batches)
+        return Metrics(self.__args, self.__flags, self.gaudi_traits.fills_batches)
 
     @outermost("_move_model_to_device")
     def __move(self, move: _Call, model: Any, *rest: Any, **named: Any) -> Any:
@@ -301,7 +312,8 @@ class GaudiTrainerMixin(_Trainer):
 
     # A run
 
-    def train(
+    @innermost("train")
+    def __run(
         self,
         resume_from_checkpoint: Any = None,
         trial: Any = None,
@@ -323,7 +335,7 @@ class GaudiTrainerMixin(_Trainer):
                 self.__epoch_ends_agreed(),
                 self.__neftune.running(),
             ):
-                output = super().train(checkpoint, trial, *positional, **keywords)
+                output: TrainOutput = _Stock.train(self, checkpoint, trial, *positional, **keywords)
         except (NotFiniteError, search.PrunedOnFirstRank) as ending:
             if self.hp_search_backend != HPSearchBackend.OPTUNA:
                 raise
@@ -333,9 +345,7 @@ class GaudiTrainerMixin(_Trainer):
                 self.objective = math.nan  # Which Optuna records as a failure.
             self.callback_handler.on_train_end(self.args, self.state, self.control)
             return TrainOutput(self.state.global_step, math.nan, {})
-        if checkpoint and isinstance(output, TrainOutput):
-            return output._replace(training_loss=output.metrics["train_loss"])
-        return output
+        return output._replace(training_loss=output.metrics["train_loss"]) if checkpoint else output
 
     @contextmanager
     def __upstream_watched(self, resumes: bool) -> Iterator[None]:
@@ -348,6 +358,8 @@ class GaudiTrainerMixin(_Trainer):
 
     def __start_run(self, resumes: bool) -> None:
         """Scripts edit the arguments, the config and the model after making the trainer."""
+        overriding.wrap_assigned(self, upstream.CALLED)
+        self.__args.__dict__ = vars(self.args)  # A pickled trainer's have come apart.
         args, model, is_first = self.args, self.model, not self.__steps.has_stepped
         only_evaluated = is_first and self.is_deepspeed_enabled and self.deepspeed is not None
         loads = resumes or args.load_best_model_at_end
@@ -370,6 +382,7 @@ class GaudiTrainerMixin(_Trainer):
         if is_first and wraps and not self.__is_sharded:
             vars(model).pop("_is_accelerate_prepared", None)
             self.model_wrapped = self.accelerator.unwrap_model(model, keep_fp32_wrapper=False)
+        self.__is_new = not hasattr(model, "_is_accelerate_prepared")
 
     @property
     def __is_sharded(self) -> bool:
@@ -384,7 +397,15 @@ class GaudiTrainerMixin(_Trainer):
         self.__epoch_ends.start(self.__checkpoints.folder.group, dataloader)
         rows = self.get_total_train_batch_size(args) // args.gradient_accumulation_steps
         rows = self._train_batch_size if self.accelerator.split_batches else rows
-        return self.__checkpoints.resume.plan_steps(values, dataloader, rows, self.__setup())
+        resume = self.__checkpoints.resume
+        values = resume.plan_steps(values, dataloader, rows, self.__setup())
+        if (
+            resume.record
+            and resume.record.own_step
+            and "training_step" in self.__overridden_anywhere()
+        ):
+            self.__ranks.note_own_step()  # Its first batch may be the epoch's short one.
+        return values
 
     def __setup(self) -> Setup:
         return settings.describe(self.args, self.train_dataset, self.accelerator.mixed_precision)
@@ -412,15 +433,19 @@ class GaudiTrainerMixin(_Trainer):
         place = checkpoints.begin(self.state, Place(*by_step), handler, parts)
         return place.epoch, place.batches
 
-    def _run_epoch(self, *positional: Any, **keywords: Any) -> None:
-        """A callback that saves in `on_step_end` does so before that step's log and evaluation."""
-        if (due := self.__guard.due) and (progress := self.__checkpoints.progress):
+    @innermost("_run_epoch")
+    def __stock_epoch(self, *positional: Any, **keywords: Any) -> None:
+        given = inspect.signature(_Stock._run_epoch).bind(self, *positional, **keywords).arguments
+        if progress := self.__checkpoints.progress:
+            progress.follow(given["train_dataloader"])  # A subclass may have brought another.
+        # A callback that saves in `on_step_end` does so before that step's log and evaluation.
+        if progress and (due := self.__guard.due):
             self.__guard.due = None
             vars(self.control).update(due)
             names = ("model", "trial", "epoch", "ignore_keys_for_eval", "start_time")
             with progress.generators_restored(self.control):
-                self._maybe_log_save_evaluate(self._tr_loss, None, *(keywords[n] for n in names))
-        super()._run_epoch(*positional, **keywords)  # type: ignore[no-untyped-call]
+                self._maybe_log_save_evaluate(self._tr_loss, None, *(given[n] for n in names))
+        _Stock._run_epoch(self, *positional, **keywords)
 
     @contextmanager
     def __epoch_ends_agreed(self) -> Iterator[None]:
@@ -547,8 +572,8 @@ class GaudiTrainerMixin(_Trainer):
         is_needed = not (self.model_accepts_loss_kwargs or self.__ranks.has_own_step)
         if is_needed and self.__loss(self.model).needs_own_count:
             counting = viewed(self, model_accepts_loss_kwargs=True)
-            stock = functools.partial(_Stock._get_num_items_in_batch, counting, device=device)
-            self.__own_count = self.__count_labels(samples, stock)
+            count_own = functools.partial(self.__count_labels, counting, device=device)
+            self.__own_count = self.__ranks.count_labels(samples, count_own)
         return samples, count
 
     def __fetched(self, batch: Any) -> Any:
@@ -557,20 +582,24 @@ class GaudiTrainerMixin(_Trainer):
         self.__steps.masks.loaded(batch)
         return batch
 
-    def _get_num_items_in_batch(self, batch_samples: list[Any], device: torch.device) -> Any:
-        stock = functools.partial(super()._get_num_items_in_batch, device=device)
-        return self.__count_labels(batch_samples, stock)
+    @outermost("_get_num_items_in_batch")
+    def __any_count(self, count: _Call, batch_samples: Any, *rest: Any, **named: Any) -> Any:
+        return self.__ranks.count_labels(batch_samples, lambda some: count(some, *rest, **named))
 
-    def __count_labels(self, samples: list[Any], stock: _Call) -> Any:
-        is_even = self.__epoch_ends.is_even(len(samples))
-        if self.__loss(self.model).ignores_count:
+    @innermost("_get_num_items_in_batch")
+    def __stock_count(self, batch_samples: list[Any], device: torch.device) -> Any:
+        return self.__count_labels(self, batch_samples, device)
+
+    def __count_labels(self, view: Any, samples: list[Any], device: torch.device) -> Any:
+        is_even, form = self.__epoch_ends.is_even(len(samples)), self.__form
+        if not form.is_mean_of_labels and self.__loss(self.model).ignores_count:
             return None
-        is_known, shifts = self.__form != LossForm(), self.__form.shifts
 
-        def of_predicted(batches: list[Any]) -> Any:
-            return stock([for_counting(one, shifts) for one in batches] if is_known else batches)
+        def count(batches: list[Any]) -> Any:
+            if form != _UNKNOWN_FORM:
+                batches = [for_counting(one, form.shifts) for one in batches]
+            return _Stock._get_num_items_in_batch(view, batches, device)
 
-        count = functools.partial(self.__ranks.count_labels, count=of_predicted)
         return self.__steps.count_labels(samples, count) if is_even else count(samples)
 
     # A training step
@@ -601,7 +630,7 @@ class GaudiTrainerMixin(_Trainer):
 
     def __note_own_step(self) -> None:
         """It may do anything with its loss, so it gets the stock Trainer's batches from now on."""
-        if not (self.__stock_steps or self.__ranks.has_own_step):
+        if not (self.__stock_steps or self.__steps.has_stepped):
             self.__ranks.note_own_step()
             self.__revise_chunked_loss()
             self.__planner.report(self.__steps.masks.unused_by_own_step())
@@ -680,7 +709,7 @@ class GaudiTrainerMixin(_Trainer):
             declared_sum=getattr(self, "loss_is_scaled_for_ga", None),
             form=self.__form,
             is_split=self.__ranks.splits_rows,
-            is_cut=self.args.gradient_accumulation_steps * self.args.world_size > 1,
+            is_cut=self.args.gradient_accumulation_steps * self.__ranks.size > 1,
             is_declared=self.gaudi_traits.scales_loss_for_ranks and has_declared_loss(self),
             own_router_switch=getattr(self, "aux_loss_enabled", None),
             own_router_weight=getattr(self, "router_aux_loss_coef", None),
@@ -714,11 +743,14 @@ class GaudiTrainerMixin(_Trainer):
             optimizer.accept_the_sdks_state(made)
         return made
 
-    def _clip_grad_norm(self, model: torch.nn.Module) -> Any:
-        norm = None
+    @innermost("_clip_grad_norm")
+    def __stock_clip(self, model: Any) -> Any:
+        held, norm = walks.parameters_of(model), None
         if self.gaudi_plan.fused_clip_norm:
-            norm = self.__optimizing.clip(model.parameters(), self.args.max_grad_norm)
-        return super()._clip_grad_norm(model) if norm is None else norm  # type: ignore[no-untyped-call]
+            norm = self.__optimizing.clip(held, self.args.max_grad_norm)
+        if norm is not None:
+            return norm
+        return _Stock._clip_grad_norm(self, viewed(model, parameters=lambda: iter(held)))
 
     def _get_grad_norm(self, model: Any, grad_norm: Any = None) -> Any:
         return self.__guard.note_norm(super()._get_grad_norm(model, grad_norm))  # type: ignore[no-untyped-call]
@@ -803,7 +835,7 @@ class GaudiTrainerMixin(_Trainer):
     def _evaluate(self, *positional: Any, **keywords: Any) -> dict[str, float]:
         """Every rank comes here, whatever a subclass makes of `evaluate`."""
         self.__guard.check_log()
-        overridden = "evaluate" in set.union(*self.__overridden())
+        overridden = "evaluate" in self.__overridden_anywhere()
         with self.__own_writes("on_evaluate", overridden):
             return super()._evaluate(*positional, **keywords)
 
@@ -920,7 +952,8 @@ class GaudiTrainerMixin(_Trainer):
 
     def _save_checkpoint(self, model: Any, trial: Any, *rest: Any, **named: Any) -> None:
         logs = self.__guard.before_save(model, self.control, self.__overflowed())
-        with self.__checkpoints.writing(self.state, self.control, self.__setup(), logs):
+        record = ResumeRecord(self.__setup(), own_step=self.__ranks.has_own_step or None, logs=logs)
+        with self.__checkpoints.writing(self.state, self.control, record):
             super()._save_checkpoint(model, trial, *rest, **named)
 
     @innermost("_save_checkpoint")
@@ -933,25 +966,23 @@ class GaudiTrainerMixin(_Trainer):
             seen["state"] = viewed(self.state, best_global_step=None)
         _Stock._save_checkpoint(viewed(self, **seen), *positional, **keywords)
 
-    def save_model(self, output_dir: str | None = None, _internal_call: bool = False) -> None:
+    @innermost("save_model")
+    def __save_model(self, output_dir: str | None = None, _internal_call: bool = False) -> None:
         args, target = self.args, Path(str(output_dir or self.args.output_dir))
         engines.forget_secrets(self.deepspeed)
         in_place = not args.should_save or engines.saves_zero_shards(self.deepspeed)
+        is_own = "_save" in self.__overridden_anywhere()
         with ExitStack() as stack:
-            folder = stack.enter_context(self.__checkpoints.saving_model(target, in_place))
+            folder = stack.enter_context(self.__checkpoints.saving_model(target, in_place, is_own))
             stack.enter_context(any_generation_config_saved(stock_model(self.model)))
             if args.should_save and not self.__planner.config_left_on_hub:
                 self.gaudi_config.save_pretrained(str(folder))
             # Transformers 5.27 writes weights on rank 0 alone, even with --save_on_each_node.
             if self.__checkpoints.saves_for_its_node and (inner := stock_model(self.model)):
                 stack.enter_context(swapped(inner, "should_save_on_this_rank", bool))
-            super().save_model(str(folder), _internal_call=True)
+            _Stock.save_model(self.__uncompiled(), str(folder), _internal_call=True)
         if args.push_to_hub and not (_internal_call or self.__checkpoints.writing_to):
             self.push_to_hub(commit_message="Model save", revision=args.hub_revision)
-
-    @innermost("save_model")
-    def __stock_save_model(self, *positional: Any, **keywords: Any) -> None:
-        _Stock.save_model(self.__uncompiled(), *positional, **keywords)
 
     @innermost("_save")
     def __stock_save_files(self, *positional: Any, **keywords: Any) -> None:

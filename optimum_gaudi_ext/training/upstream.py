@@ -47,6 +47,7 @@ class Name:
     by: By | None = None
     set_on: str | None = None
     is_minor: bool = False  # No result rests on it.
+    callers: tuple[str, ...] = ()  # If a subclass has its own of one, that need not call it.
 
     @property
     def package(self) -> str:
@@ -60,7 +61,10 @@ def _trainers(name: str, lost: str, by: By | None = None, **rest: Any) -> Name:
     return Name("transformers.trainer:Trainer", name, lost, by, **rest)
 
 
+AN_ENGINE = "an engine"
+_RENAMED = "loading weights that were saved under other names"
 _SAVES, _RESUME, _LOSS = "whole saves", "an exact resume", "the right loss for a step"
+_PREPARE = "_prepare_for_training"
 _MODEL = "transformers.modeling_utils:PreTrainedModel"
 _ACCELERATOR = "accelerate.accelerator:Accelerator"
 
@@ -69,7 +73,12 @@ OF_ARGUMENTS = (
 )
 OF_TRAINERS = (
     # We override these.
-    _trainers("_build_accelerator_args", "the planned precision", By.BUILT),
+    _trainers(
+        "_build_accelerator_args",
+        "the planned precision",
+        By.BUILT,
+        callers=("create_accelerator_and_postprocess",),
+    ),
     _trainers("create_accelerator_and_postprocess", "preparing the model", By.BUILT),
     _trainers("_move_model_to_device", "tied weights in lazy mode"),
     _trainers("call_model_init", "preparing the model of a model_init"),
@@ -78,20 +87,20 @@ OF_TRAINERS = (
     _trainers("_init_training_state", _RESUME, By.START),
     _trainers("_run_epoch", _RESUME, By.STEP),
     _trainers("get_batch_samples", "the position in the data", By.STEP),
-    _trainers("_get_num_items_in_batch", _LOSS),
+    _trainers("_get_num_items_in_batch", _LOSS, By.STEP, callers=("get_batch_samples",)),
     _trainers("training_step", _LOSS, By.STEP),
     _trainers("compute_loss_context_manager", "HPU graphs and the chunked loss", is_minor=True),
     _trainers("_clip_grad_norm", "fused clipping", is_minor=True),
     _trainers("_get_grad_norm", "a log's norm after a callback's save", By.STEP, is_minor=True),
     _trainers("_maybe_log_save_evaluate", "stopping on NaN and SIGTERM", By.NEXT_STEP),
     _trainers("_evaluate", "an evaluation's own files in a checkpoint"),
-    _trainers("_save_checkpoint", _SAVES, By.SAVE),
+    _trainers("_save_checkpoint", _SAVES, By.SAVE, callers=("_maybe_log_save_evaluate",)),
     _trainers("_save", "the names of a compiled model's saved weights"),
     _trainers("_save_optimizer_and_scheduler", "the names of a compiled model's saved weights"),
     _trainers("_push_from_checkpoint", "pushing only whole checkpoints"),
-    _trainers("_load_from_checkpoint", "loading weights that were saved under other names"),
-    _trainers("_load_best_model", "loading weights that were saved under other names"),
-    _trainers("_load_optimizer_and_scheduler", _RESUME, By.RESUME),
+    _trainers("_load_from_checkpoint", _RENAMED, By.RESUME, callers=(_PREPARE, AN_ENGINE)),
+    _trainers("_load_best_model", _RENAMED),
+    _trainers("_load_optimizer_and_scheduler", _RESUME, By.RESUME, callers=(_PREPARE,)),
     _trainers("_load_rng_state", _RESUME),
     _trainers("_finalize_training", "checking the best checkpoint", By.END),
     _trainers("_hp_search_setup", "a trial's values"),
@@ -100,7 +109,7 @@ OF_TRAINERS = (
     _trainers("_get_output_dir", _SAVES),
     _trainers("_save_rng_state", _SAVES),
     _trainers("_save_scaler", _SAVES),
-    _trainers("_issue_warnings_after_load", "loading weights that were saved under other names"),
+    _trainers("_issue_warnings_after_load", _RENAMED),
     _trainers("_prepare_inputs", _LOSS),
     # We read or set these.
     _trainers("model_accepts_loss_kwargs", _LOSS, By.BUILT, set_on="trainer"),
@@ -221,8 +230,8 @@ class RunCheck(TrainerCallback):
             return
         self._left.remove(by)
         called, overridden, objects = self._facts()
-        skipped = not_called(by, called)
-        if skipped and overridden & {"train", *_LOOP, *(one.name for one in skipped)}:
+        skipped = [one for one in not_called(by, called) if not overridden & {*one.callers}]
+        if skipped and overridden & _LOOP:
             self._left.clear()
             notice = (
                 f"This trainer's own code does not call {', '.join(map(str, skipped))}. So it may "

@@ -1,5 +1,6 @@
 """A subclass that is right on the stock Trainer is right on ours, wherever it stands."""
 
+import copy
 import itertools
 import shutil
 from dataclasses import dataclass
@@ -7,6 +8,7 @@ from dataclasses import dataclass
 import pytest
 import torch
 import transformers
+from accelerate import Accelerator, skip_first_batches
 from safetensors.torch import load_file
 from transformers import Trainer, TrainingArguments
 
@@ -18,7 +20,14 @@ from optimum_gaudi_ext import (
     GaudiWarning,
 )
 from tests.support import jobs, runs, tiny
-from tests.support.overrides import METHODS, WithoutSuper, WithSuper, subclass
+from tests.support.overrides import (
+    METHODS,
+    Shortening,
+    WithoutSuper,
+    WithSuper,
+    reversed_loader,
+    subclass,
+)
 
 KINDS = {"with super": WithSuper, "without": WithoutSuper}
 FLAGS = {
@@ -117,9 +126,12 @@ def test_compiled(kind, place):
 
 
 @pytest.mark.without_sdk(ranks=2)
-@pytest.mark.parametrize(("names", "records"), [(OF_STEPS, 32), (("training_step",), 21)])
+@pytest.mark.parametrize(
+    ("names", "records"),
+    [(OF_STEPS[::2] + OF_STEPS[3:], 32), (["training_step"], 21), (["training_step"], 13)],
+)
 def test_own_steps_on_two_ranks(names, records):
-    """Of 21 records, the last batch would leave a rank idle."""
+    """The last batch of 21 or 13 records would leave a rank idle. That of 13 follows the resume."""
     own = subclass(WithoutSuper, names, Trainer)
     sizes = {"per_device_train_batch_size": 2, "per_device_eval_batch_size": 2, "use_cpu": True}
     found = [
@@ -176,6 +188,106 @@ class ReadsAhead(Trainer):
         ]
         self.ahead = batches[num_batches:]
         return super().get_batch_samples(iter(batches), num_batches, device)
+
+
+class Curriculum(Trainer):
+    def _run_epoch(self, *, train_dataloader, **rest):
+        super()._run_epoch(train_dataloader=reversed_loader(self, self.train_dataset), **rest)
+
+
+class AssignsItsSkip(Trainer):
+    def __init__(self, *positional, **keywords):
+        super().__init__(*positional, **keywords)
+        self.get_resumed_dataloader = lambda *given: Shortening(skip_first_batches(*given))
+
+
+class TrainsByKeywords(Trainer):
+    def train(self, **keywords):
+        self.skipped = int(keywords.get("resume_from_checkpoint") is True)
+        return super().train(**keywords)
+
+
+class ExportsAtTheEnd(Trainer):
+    def save_model(self, output_dir=None, _internal_call=False):
+        super().save_model(output_dir, _internal_call)
+        self.saves = int(not _internal_call and output_dir == "final")
+
+    def _save(self, output_dir=None, state_dict=None):
+        super()._save(output_dir, state_dict)
+        self.seen = int(output_dir == "final")
+
+
+class CountsItself(Trainer):
+    def _get_num_items_in_batch(self, batches, place):
+        counts = [batch["labels"][:, 1:].ne(-100).sum() for batch in batches]
+        return self.accelerator.gather(sum(counts)).sum() if counts else None
+
+
+class ClipsItself(Trainer):
+    def _clip_grad_norm(self, model):
+        return torch.nn.utils.clip_grad_norm_(model.parameters(), 0.1, norm_type=1)
+
+
+class MakesItsAccelerator(Trainer):
+    def create_accelerator_and_postprocess(self):
+        self.accelerator = Accelerator()
+        self.gather_function = self.accelerator.gather_for_metrics
+        self.is_deepspeed_enabled = self.is_fsdp_enabled = False
+
+
+@pytest.mark.parametrize(
+    "own", [Curriculum, AssignsItsSkip, TrainsByKeywords, ExportsAtTheEnd, MakesItsAccelerator]
+)
+def test_so_do_overrides_that_the_docs_do_not_name(own):
+    assert_like_stock(own)
+
+
+@pytest.mark.hpu
+def test_own_clipping_is_not_replaced_by_the_kernel():
+    assert_like_stock(ClipsItself, resumes=False, max_grad_norm=1.0)
+
+
+@pytest.mark.without_sdk(ranks=2)
+@pytest.mark.parametrize("place", [in_front, behind])
+def test_an_own_count_on_two_ranks(place):
+    flags = {**tiny.SGD, "use_cpu": True, "max_steps": 1}
+    found = jobs.results(tiny.trainer(model(), place(CountsItself), **flags))
+    stock = CountsItself(
+        model(),
+        TrainingArguments(**tiny.FLAGS | flags),
+        train_dataset=tiny.records(),
+        eval_dataset=tiny.records(8),
+    )
+    tiny.assert_same(found, jobs.results(stock), 2e-5)
+
+
+class InTwoStages(Trainer):
+    def train(self):
+        for self.args.output_dir in ("first", "second"):
+            super().train()
+
+
+@pytest.mark.parametrize("place", [in_front, behind])
+def test_each_stage_saves_in_its_own_folder_by_the_arguments_of_that_moment(place):
+    trainer = tiny.trainer(
+        model(), place(InTwoStages), max_steps=2, save_total_limit=1, **runs.EVERY_STEP
+    )
+    trainer.args = copy.copy(trainer.args)
+    trainer.args.save_total_limit = None
+    trainer.train()
+    assert runs.steps_in("first") == runs.steps_in("second") == [1, 2]
+
+
+class SavesItself(Trainer):
+    def _maybe_log_save_evaluate(self, *_, **__):
+        self.save_model("own")
+        self.callback_handler.on_save(self.args, self.state, self.control)
+
+
+def test_neither_an_own_save_nor_a_model_that_trained_before_is_blamed_on_upstream():
+    network = model()
+    assert tiny.trainer(network, behind(SavesItself), max_steps=1).train().global_step == 1
+    assert tiny.trainer(network, max_steps=1, use_cpu=True, bf16=True).train().global_step == 1
 
 
 class WatchesTheSkip(Trainer):

@@ -9,7 +9,7 @@ from optimum_gaudi_ext.cli.rehearse.places import frames, module_of
 
 def trainer_in() -> Any:
     ours = (f for f in frames() if module_of(f) == "optimum_gaudi_ext.training.trainer")
-    return next((f.f_locals["self"] for f in ours if f.f_code.co_name == "train"), None)
+    return next((f.f_locals["self"] for f in ours if f.f_code.co_name == "__run"), None)
 
 
 def would_pad(trainer: Any) -> bool:

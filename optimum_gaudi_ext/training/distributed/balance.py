@@ -42,6 +42,7 @@ class RankBalance:
 
     def __init__(self, args: Any, accelerator: Any, tensor_parallel: bool) -> None:
         self._args, self._accelerator = args, accelerator
+        self.size: int = args.world_size
         self.rows = RowSharing(args, accelerator, tensor_parallel)
         self.sequences = ContextParallel(args, accelerator.mixed_precision != "no")
         others = args.parallelism_config or tensor_parallel or args.n_gpu > 1
@@ -68,7 +69,7 @@ class RankBalance:
     def factor(self) -> int:
         """A loss that is divided by all ranks' labels is multiplied by this afterwards."""
         is_applied = self._args.average_tokens_across_devices and not self.skips_factor
-        return int(self._args.world_size) if is_applied else 1
+        return self.size if is_applied else 1
 
     def note_own_step(self) -> None:
         """After its first micro-batch. Only the stock step applies our weights and slices."""

@@ -20,6 +20,7 @@ class RowSharing:
 
     def __init__(self, args: Any, accelerator: Any, tensor_parallel: bool) -> None:
         self._args, self._accelerator = args, accelerator
+        self._is_alone = args.world_size == 1
         own_layout = args.parallelism_config or accelerator.split_batches or tensor_parallel
         self.is_on = self.is_possible = args.world_size > 1 and not own_layout
         size = args.context_parallel_size
@@ -62,7 +63,7 @@ class RowSharing:
 
     def note_taken(self, batches: list[Any]) -> None:
         """A subclass may have made other micro-batches of those that it fetched."""
-        if self._args.world_size == 1:
+        if self._is_alone:
             self._sizes = list(map(_rows_in, batches)) if len(batches) > 1 else []
         elif len(batches) != len(self._sizes):
             self._sizes = []
