@@ -623,7 +623,8 @@ class GaudiTrainerMixin(_Trainer):
             loss = step(model, inputs, *rest, **named)
             if self.__stock_steps == before:
                 self.__note_own_step()
-                loss = self.__after_micro_batch(loss, whole, updates)
+                self.__count_work(whole, updates)
+                loss = zero_if_unlabelled(loss, whole, self.__form.shifts)
         if updates:
             self.__own_count = None
         return loss
@@ -666,15 +667,16 @@ class GaudiTrainerMixin(_Trainer):
                 step = functools.partial(_Stock.training_step, viewed(self, **seen), model)
                 if self.__ddp_is_new:
                     self.__ddp_is_new = False
-                    loading.warm_up_ddp(model, lambda: step(copy.copy(local), scaling.count))
-                loss = scaling.result(step(local, scaling.count))
-            return self.__after_micro_batch(loss, whole, updates, inputs)
+                    loading.warm_up_ddp(model, lambda: step(copy.copy(local), scaling.labels))
+                loss = scaling.result(step(local, scaling.labels))
+            self.__count_work(inputs, updates)
+            return (
+                loss if scaling.is_labelled else zero_if_unlabelled(loss, whole, kind.form.shifts)
+            )
 
-    def __after_micro_batch(self, loss: Any, batch: Any, updates: bool, given: Any = None) -> Any:
+    def __count_work(self, batch: Any, updates: bool) -> None:
         is_repeat = updates and self.__ranks.rows.is_idle
-        counted = batch if given is None else given
-        self.__metrics.count(counted, self.model, self.processing_class, self.state, is_repeat)
-        return zero_if_unlabelled(loss, batch, self.__form.shifts)
+        self.__metrics.count(batch, self.model, self.processing_class, self.state, is_repeat)
 
     @innermost("compute_loss")
     def __stock_loss(

@@ -3,8 +3,7 @@
 import math
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, nullcontext
-from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 import torch.distributed as dist
@@ -24,13 +23,13 @@ from optimum_gaudi_ext.training.distributed.rows import RowSharing
 from optimum_gaudi_ext.training.loss_facts import Loss
 
 
-@dataclass(frozen=True)
-class Scaling:
+class Scaling(NamedTuple):
     """What one rank's step is to do: use this label count, and divide a mean loss by `divisor`."""
 
-    count: Any
+    labels: Any
     divisor: Any = None
     weight: torch.Tensor | None = None
+    is_labelled: bool = False  # Whether the batch is known to have a label.
 
     def result(self, loss: torch.Tensor) -> torch.Tensor:
         """The mean of no labels is NaN."""
@@ -108,18 +107,20 @@ class RankBalance:
         self, loss: Loss, batch: Any, count: Any, accumulation: int, updates: bool, place: int
     ) -> Iterator[Scaling]:
         """Around the forward and backward pass of the micro-batch at this `place` in its step."""
-        if (
-            torch.is_tensor(count)
-            and not loss.is_split
-            and (count.is_cpu or not surely_labelled(_labels_of(batch)) or "shift_labels" in batch)
-        ):
-            count = count.clamp(min=1)
+        is_labelled = False
+        if torch.is_tensor(count) and not loss.is_split:
+            if count.is_cpu:
+                is_labelled = not loss.is_cut and bool(count)
+            elif surely_labelled(_labels_of(batch)):
+                is_labelled = "shift_labels" not in batch
+            count = count if is_labelled else count.clamp(min=1)
         is_mean = (count is None or loss.declared_sum is False) and loss.is_mean_of_rows
         by_size = self.rows.size_weight(place) if is_mean and not loss.declared_sum else 1.0
         if not self.rows.is_on:
             # It would multiply the loss by 1 on the card.
             with swapped(self, "skips_factor", self._is_one_card and loss.is_stock):
-                yield Scaling(count, None if by_size == 1 else accumulation / by_size)
+                divisor = None if by_size == 1 else accumulation / by_size
+                yield Scaling(count, divisor, is_labelled=is_labelled)
             return
         self._measure(loss, batch)
         by_rows = self.rows.last_batch_weight if updates else 1.0

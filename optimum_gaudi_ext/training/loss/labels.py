@@ -37,9 +37,8 @@ def has_labels(batch: Any, shifts: bool) -> torch.Tensor | bool | None:
     labels = predicted_labels(batch, shifts, anywhere=True)
     if labels is None or labels.is_floating_point():
         return None
-    if labels.is_cpu:  # Each step asks, and on so few numbers NumPy is the quicker.
-        return bool((labels.numpy() != IGNORED_LABEL).any())
-    return (labels != IGNORED_LABEL).any()
+    found = (labels != IGNORED_LABEL).any()
+    return bool(found) if found.is_cpu else found
 
 
 def zero_if_unlabelled(loss: torch.Tensor, batch: Any, shifts: bool) -> torch.Tensor:
