@@ -17,7 +17,7 @@ from unittest import mock
 
 LOG_EVERY = 10
 COMPILED_STEPS = 4
-CPU_PAIRS, CPU_STEPS = 60, 20
+CPU_PAIRS, CPU_STEPS = 180, 20
 SIZES = {
     "least": {"layers": 2, "width": 32, "heads": 4, "vocabulary": 64, "longest": 16, "batch": 4},
     "tiny": {"layers": 2, "width": 64, "heads": 4, "vocabulary": 512, "longest": 128, "batch": 4},

@@ -25,7 +25,6 @@ from optimum_gaudi_ext.checkpoints.workers import Workers, catch_up
 from optimum_gaudi_ext.parallel.cpu_group import CpuGroup
 from optimum_gaudi_ext.planning.messages import GaudiError, report
 from optimum_gaudi_ext.runtime.attributes import swapped
-from optimum_gaudi_ext.runtime.saving import portable_pickles
 
 _EARLIER_RUN = (
     "{} is from an earlier run, and get_last_checkpoint would take it over this run's. It is kept "
@@ -242,11 +241,8 @@ class CheckpointManager:
         return self._save.place if self._save else None
 
     @contextmanager
-    def saving_model(self, target: Path, in_place: bool, is_own: bool) -> Iterator[Path]:
-        """Yields where to write, so that `target` holds the old model or the new at any moment.
-
-        A subclass's own `_save` may make other paths of it, so that gets the real one.
-        """
+    def saving_model(self, target: Path, in_place: bool) -> Iterator[Path]:
+        """Yields where to write, so that `target` holds the old model or the new at any moment."""
         if self._save and self._save.place:
             try:
                 with disk.write_errors_explained(target):
@@ -261,10 +257,7 @@ class CheckpointManager:
                     target.mkdir(parents=True, exist_ok=True)
                 if not (rank or (self._claimed and target.samefile(self._claimed.path))):
                     notices = stack.enter_context(disk.locked(target))
-                if is_own and not manifest.is_ours(target):
-                    stack.enter_context(portable_pickles())
-                else:
-                    target = stack.enter_context(staged_model(target, rank))
+                target = stack.enter_context(staged_model(target, rank))
             yield target
         self._report_once(notices)  # Only now, or --gaudi_strict would cost the model.
 

@@ -973,9 +973,8 @@ class GaudiTrainerMixin(_Trainer):
         args, target = self.args, Path(str(output_dir or self.args.output_dir))
         engines.forget_secrets(self.deepspeed)
         in_place = not args.should_save or engines.saves_zero_shards(self.deepspeed)
-        is_own = "_save" in self.__overridden_anywhere()
         with ExitStack() as stack:
-            folder = stack.enter_context(self.__checkpoints.saving_model(target, in_place, is_own))
+            folder = stack.enter_context(self.__checkpoints.saving_model(target, in_place))
             stack.enter_context(any_generation_config_saved(stock_model(self.model)))
             if args.should_save and not self.__planner.config_left_on_hub:
                 self.gaudi_config.save_pretrained(str(folder))

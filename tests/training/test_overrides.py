@@ -4,6 +4,7 @@ import copy
 import itertools
 import shutil
 from dataclasses import dataclass
+from pathlib import Path
 
 import pytest
 import torch
@@ -210,11 +211,15 @@ class TrainsByKeywords(Trainer):
 class ExportsAtTheEnd(Trainer):
     def save_model(self, output_dir=None, _internal_call=False):
         super().save_model(output_dir, _internal_call)
-        self.saves = int(not _internal_call and output_dir == "final")
+        if not _internal_call:
+            self.saves = int(Path(f"{output_dir}-average/weights").read_text())
+            shutil.rmtree(f"{output_dir}-average")
 
     def _save(self, output_dir=None, state_dict=None):
         super()._save(output_dir, state_dict)
-        self.seen = int(output_dir == "final")
+        if Path(output_dir).name == "final":
+            Path(f"{output_dir}-average").mkdir()
+            Path(f"{output_dir}-average/weights").write_text("7")
 
 
 class CountsItself(Trainer):
