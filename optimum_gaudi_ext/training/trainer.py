@@ -670,9 +670,10 @@ class GaudiTrainerMixin(_Trainer):
                     loading.warm_up_ddp(model, lambda: step(copy.copy(local), scaling.labels))
                 loss = scaling.result(step(local, scaling.labels))
             self.__count_work(inputs, updates)
-            return (
-                loss if scaling.is_labelled else zero_if_unlabelled(loss, whole, kind.form.shifts)
-            )
+            if not (scaling.is_labelled and kind.is_stock):  # An own loss may change the labels.
+                loss = zero_if_unlabelled(loss, whole, kind.form.shifts)
+        steps.cut_graph()  # Before a subclass reads the loss.
+        return loss
 
     def __count_work(self, batch: Any, updates: bool) -> None:
         is_repeat = updates and self.__ranks.rows.is_idle
@@ -916,7 +917,8 @@ class GaudiTrainerMixin(_Trainer):
             whole = copy.copy(batch)  # A step may pop the labels.
             results = self.__ranks.evaluate(step, loss, batch, prediction_loss_only)
             self.__evaluation_losses.note(results[0], whole, self.__form.shifts)
-            return results
+        self.__steps.cut_graph()
+        return results
 
     @innermost("prediction_step")
     def __stock_prediction(

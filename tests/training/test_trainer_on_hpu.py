@@ -60,13 +60,16 @@ def test_each_mode_trains_like_the_cpu_with_the_fused_kernels(mode):
 def test_lazy_mode_cuts_the_graph_after_backward_update_and_each_evaluation_batch():
     pending = []
 
-    def watched(step, name):
-        def call(*positional, **keywords):
-            result = step(*positional, **keywords)
-            pending.append((name, read_counts().pending_operators))
-            return result
+    class Watched(GaudiTrainer):
+        def training_step(self, *args):
+            loss = super().training_step(*args)
+            pending.append(("backward", read_counts().pending_operators))
+            return loss
 
-        return call
+        def prediction_step(self, *args, **kwargs):
+            outputs = super().prediction_step(*args, **kwargs)
+            pending.append(("evaluation", read_counts().pending_operators))
+            return outputs
 
     class Witness(TrainerCallback):
         def on_step_end(self, *args, **kwargs):
@@ -75,9 +78,7 @@ def test_lazy_mode_cuts_the_graph_after_backward_update_and_each_evaluation_batc
     # The fused kernels cut the graph themselves, which would hide a missing cut of ours.
     options = {"gaudi_config": GaudiConfig(), "callbacks": [Witness()]}
     flags = {"use_lazy_mode": True, "max_steps": 1, "gradient_accumulation_steps": 2}
-    trainer = tiny.trainer(options=options, **flags)
-    trainer.training_step = watched(trainer.training_step, "backward")
-    trainer.prediction_step = watched(trainer.prediction_step, "evaluation")
+    trainer = tiny.trainer(None, Watched, options, **flags)
     trainer.train()
     trainer.evaluate()
     assert pending == [("backward", 0)] * 2 + [("update", 0)] + [("evaluation", 0)] * 2
