@@ -230,7 +230,7 @@ def test_each_change_that_it_offers_does_fit(flags, expected):
         assert flag in " ".join(change["flags"])
         again = estimate_here(*words, *change["flags"])
         assert again["fits"]
-        assert again["peak_gib"] == change["peak_gib"]
+        assert again["peak_gib"] == pytest.approx(change["peak_gib"], abs=1e-4)  # It prints 0.01.
 
 
 @pytest.mark.compat
