@@ -1,6 +1,7 @@
 """DeepSpeed, through API that Intel's fork (0.14 and later) has too."""
 
 import copy
+import functools
 import json
 import os
 import pkgutil
@@ -109,6 +110,25 @@ def is_zero3(config: Any) -> bool:
         return bool(config and HfDeepSpeedConfig(given).is_zero3())
     except (OSError, ValueError, AttributeError):  # Whoever uses the config says what is wrong.
         return False
+
+
+def await_gathers_on_the_cpu(plugin: Any, device: torch.device) -> None:
+    """DeepSpeed 0.16 waits only for the last gather of a module's weights.
+
+    A card runs them in order, but gloo does not, and ZeRO-3 would load or save unwritten memory.
+    """
+    if device.type != "cpu" or getattr(plugin, "zero_stage", None) != 3:
+        return
+    from deepspeed import comm
+
+    if not isinstance(gather := comm.all_gather_into_tensor, functools.partial):
+        comm.all_gather_into_tensor = functools.partial(_awaited, gather)
+
+
+def _awaited(gather: Any, *positional: Any, **keywords: Any) -> Any:
+    if (work := gather(*positional, **keywords)) is not None:
+        work.wait()
+    return work
 
 
 def promote_to_leaves(model: torch.nn.Module) -> bool:

@@ -13,6 +13,7 @@ from torch.utils.data import DataLoader, SequentialSampler
 
 from optimum_gaudi_ext.checkpoints.accelerator_states import SafeStates
 from optimum_gaudi_ext.checkpoints.generators import sampler_of
+from optimum_gaudi_ext.integrations.deepspeed import await_gathers_on_the_cpu
 from optimum_gaudi_ext.modeling import (
     chunked_loss,
     compiling,
@@ -73,6 +74,7 @@ class GaudiAccelerator(SafeStates, Accelerator):  # type: ignore[misc]
                 f"This accelerator is planned for {self.gaudi_plan.device}, but Accelerate's state "
                 f"is on {self.device}. Make it before any other Accelerator or PartialState."
             )
+        await_gathers_on_the_cpu(self.deepspeed_plugin, self.device)
         launcher.require_one_job(self.num_processes, "cpu=True")
         timeout: timedelta | None = getattr(self.init_handler, "timeout", None)
         self._cpu_group = CpuGroup(timeout)

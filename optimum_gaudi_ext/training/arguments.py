@@ -16,6 +16,7 @@ from transformers.training_args import TrainingArguments
 from transformers.training_args_seq2seq import Seq2SeqTrainingArguments
 
 from optimum_gaudi_ext.integrations import optimum_habana
+from optimum_gaudi_ext.integrations.deepspeed import await_gathers_on_the_cpu
 from optimum_gaudi_ext.modeling.versions import TRANSFORMERS_RELEASE
 from optimum_gaudi_ext.parallel.groups import ensure_groups
 from optimum_gaudi_ext.planning.messages import GaudiError, report
@@ -91,6 +92,7 @@ class GaudiArgumentsMixin(GaudiFields, RemovedFields, _StockArguments):  # type:
                 optimum_habana.prepare_engines(self)
         environment.hold(flag_variables(self) | (optimum_habana.variables(self) if adapted else {}))
         defaults.record()
+        await_gathers_on_the_cpu(self.deepspeed_plugin, self.device)  # Before a model is loaded.
         if self.attn_implementation == FUSED_ATTENTION and TRANSFORMERS_RELEASE >= (5,):
             from optimum_gaudi_ext.modeling import attention
 

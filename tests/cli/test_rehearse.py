@@ -207,14 +207,14 @@ FAULTY_TRAINER = """
 
     class Own(GaudiTrainer):
         def compute_loss(self, model, inputs, **options):
-            loss = model(**inputs).loss
+            loss = model(**inputs).loss  # fault: new_graphs
             if os.environ["RANK"] == "1":
                 float(loss.detach())  # fault: host_read
             return loss
 
     options = {**tiny.causal_options(), "train_dataset": tiny.uneven_records(99, longest=60)}
     flags = {"max_steps": 99, "per_device_train_batch_size": 1, "use_lazy_mode": True}
-    tiny.trainer(None, Own, options, **flags).train()  # fault: new_graphs
+    tiny.trainer(None, Own, options, **flags).train()
 """
 
 

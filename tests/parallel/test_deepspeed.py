@@ -181,3 +181,14 @@ def test_static_experts_and_the_chunked_loss(stage):
     with loss_chunked_on_the_cpu(made.model):
         found = tiny.outcome(made)
     jobs.assert_like_one_process(found)
+
+
+@pytest.mark.without_sdk(env={"DS_ACCELERATOR": "cpu"})
+def test_each_of_zero_3s_gathers_is_waited_for_on_the_cpu():
+    from deepspeed import comm
+
+    work = mock.Mock()
+    comm.all_gather_into_tensor = lambda *_, **__: work
+    tiny.arguments(use_cpu=True, deepspeed=zero(3))
+    assert comm.all_gather_into_tensor(None, None, async_op=True) is work
+    work.wait.assert_called_once()
