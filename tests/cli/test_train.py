@@ -379,7 +379,7 @@ def test_ctrl_c_ends_a_rehearsal_of_train_with_its_report(job, cards):
 
 
 @pytest.mark.long(reason="downloads and trains a real model")
-@pytest.mark.simulated
+@pytest.mark.simulated(env={"TEST_SECONDS": "900"})
 def test_rehearse_train_with_the_real_model_and_text():
     check_lazy_rehearsal(
         "train", "--max_length", "128", "--max_steps", "12", "--sample_length", "8"

@@ -29,7 +29,7 @@ import transformers
 from optimum_gaudi_ext.runtime.imports import sdk_held_back
 from tests.support import tiny
 
-SECONDS_PER_TEST = 300
+SECONDS_PER_TEST = 300  # Unless a marker sets TEST_SECONDS.
 OF_ENGINES = ("checkpoints", "integrations", "parallel", "runtime")  # Folders of tests.
 
 
@@ -67,7 +67,8 @@ def start_rank(job, environment, log):
     try:
         os.dup2(log.fileno(), 1)
         os.dup2(log.fileno(), 2)
-        faulthandler.dump_traceback_later(SECONDS_PER_TEST, exit=True)
+        seconds = int(environment.get("TEST_SECONDS", SECONDS_PER_TEST))
+        faulthandler.dump_traceback_later(seconds, exit=True)
         os.environ.update(environment)
         run_test(*job)
         status = 0
