@@ -28,9 +28,10 @@ def parameter_wrapper() -> Any:
 def let_parameters_go() -> None:
     """Lazy mode's weight sharing holds each parameter for good. Turning it off would break ties."""
     wrapper = parameter_wrapper()
-    if type(getattr(wrapper, "db", None)) is dict:
+    # Held past the assignment: a parameter that died within it would look up the freed dict.
+    if type(held := getattr(wrapper, "db", None)) is dict:
         registry = _Registry()
-        registry.update(wrapper.db.copy())
+        registry.update(held.copy())
         wrapper.db = registry
 
 
