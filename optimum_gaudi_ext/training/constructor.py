@@ -42,19 +42,28 @@ def bind_arguments(
     # A constructor may pass them on without naming them.
     found = (v for v in (*positional, *keywords.values()) if isinstance(v, TrainingArguments))
     given = named["args"] = named.get("args") or next(found, None)
-    plain = issubclass(arguments_class, GaudiTrainingArguments)
     if given is None:
         named["args"] = arguments_class(output_dir="tmp_trainer")
         if "args" in names:
             call.arguments["args"] = named["args"]
         else:
             call = signature.bind(*positional, **{**keywords, "args": named["args"]})
-    elif not isinstance(given, GaudiArgumentsMixin if plain else arguments_class):
+    elif not (
+        isinstance(given, GaudiArgumentsMixin) and isinstance(given, _stock(arguments_class))
+    ):
         raise GaudiError(
             f"{trainer_name} needs {arguments_class.__name__}, which choose the device and the "
             f"mode, but got {type(given).__name__}. The flags are the same."
         )
     return ParentCall(call.args, call.kwargs, named), config
+
+
+def _stock(arguments_class: type[Any]) -> type[Any]:
+    """The class that it adds the Gaudi flags to, such as `SFTConfig`."""
+    if issubclass(arguments_class, GaudiTrainingArguments):
+        return TrainingArguments
+    bases = (one for one in arguments_class.__mro__ if not issubclass(one, GaudiArgumentsMixin))
+    return next(one for one in bases if issubclass(one, TrainingArguments))
 
 
 def load_models_on_the_cpu(args: Any) -> None:
