@@ -1,13 +1,19 @@
 """Takes a trainer's arguments in optimum-habana's order and names, as well as in today's."""
 
+import functools
 import inspect
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any, NamedTuple
 
+from transformers.modeling_utils import PreTrainedModel
 from transformers.training_args import TrainingArguments
 
 from optimum_gaudi_ext.planning.config import GaudiConfig
 from optimum_gaudi_ext.planning.messages import GaudiError
+from optimum_gaudi_ext.planning.plan import Plan
 from optimum_gaudi_ext.training.arguments import GaudiArgumentsMixin, GaudiTrainingArguments
+from optimum_gaudi_ext.training.flags.servers import refuse_vllm
 
 
 class ParentCall(NamedTuple):
@@ -55,6 +61,8 @@ def bind_arguments(
             f"{trainer_name} needs {arguments_class.__name__}, which choose the device and the "
             f"mode, but got {type(given).__name__}. The flags are the same."
         )
+    if named["args"].gaudi_plan.device == "hpu":
+        refuse_vllm(named["args"])
     return ParentCall(call.args, call.kwargs, named), config
 
 
@@ -66,8 +74,23 @@ def _stock(arguments_class: type[Any]) -> type[Any]:
     return next(one for one in bases if issubclass(one, TrainingArguments))
 
 
-def load_models_on_the_cpu(args: Any) -> None:
-    """TRL's trainers load models by name, with a device map and Hub kernels that refuse the HPU."""
-    for name, given in vars(args).items() if args.gaudi_plan.device == "hpu" else ():
-        if name.endswith("model_init_kwargs"):  # A teacher has its own.
-            setattr(args, name, {"device_map": None, "use_kernels": False, **(given or {})})
+@contextmanager
+def models_loaded_on_the_cpu(plan: Plan) -> Iterator[None]:
+    """TRL's trainers load models by name, with a device map and Hub kernels that refuse the HPU.
+
+    Their `model_init_kwargs` are no hook for this: each has other rules for what these may hold.
+    """
+    stock = vars(PreTrainedModel)["from_pretrained"]
+
+    @functools.wraps(stock.__func__)
+    def from_pretrained(cls: type, *positional: Any, **keywords: Any) -> Any:
+        if keywords.get("device_map") == "auto":
+            keywords["device_map"] = None
+        return stock.__func__(cls, *positional, **{"use_kernels": False, **keywords})
+
+    if plan.device == "hpu":
+        PreTrainedModel.from_pretrained = classmethod(from_pretrained)  # type: ignore[assignment,method-assign]
+    try:
+        yield
+    finally:
+        PreTrainedModel.from_pretrained = stock  # type: ignore[method-assign]

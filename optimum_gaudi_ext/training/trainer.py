@@ -60,7 +60,7 @@ from optimum_gaudi_ext.training.arguments import (
 )
 from optimum_gaudi_ext.training.batches.buckets import NO_EFFECT, ShapeBuckets
 from optimum_gaudi_ext.training.batches.packed import PackedBatches
-from optimum_gaudi_ext.training.constructor import bind_arguments, load_models_on_the_cpu
+from optimum_gaudi_ext.training.constructor import bind_arguments, models_loaded_on_the_cpu
 from optimum_gaudi_ext.training.distributed import engines
 from optimum_gaudi_ext.training.distributed.balance import RankBalance
 from optimum_gaudi_ext.training.distributed.epoch_ends import EpochEnds
@@ -123,8 +123,6 @@ class GaudiTrainerMixin(_Trainer):
         given = call.named
         self.__args = object.__new__(type(given["args"]))  # The parts'. It shares `args`' values.
         self.args = given["args"]
-        if isinstance(given.get("model"), str):
-            load_models_on_the_cpu(self.args)
         own_optimizer = (
             given.get("optimizers", (None, None))[0] is not None
             or given.get("optimizer_cls_and_kwargs") is not None
@@ -156,7 +154,7 @@ class GaudiTrainerMixin(_Trainer):
         for name in self.gaudi_traits.extra_models:  # A subclass may have set them already.
             self.__prepare_extra(getattr(self, name, None))
 
-        with engine_variables_held(self.args):
+        with engine_variables_held(self.args), models_loaded_on_the_cpu(self.gaudi_plan):
             super().__init__(*call.positional, **call.keywords)
         upstream.RunCheck(self.__facts, self.__planner.report).at(upstream.By.BUILT, theirs)
         if type(self.label_smoother) is LabelSmoother:
@@ -251,7 +249,6 @@ class GaudiTrainerMixin(_Trainer):
             self.accelerator.gradient_accumulation_steps = 1
         if compiling.is_on(self.gaudi_plan):
             self.__planner.report(engines.choose_regions(self.accelerator))
-        load_models_on_the_cpu(self.args)  # For a reference model, which is loaded after this.
         self.__ranks = RankBalance(self.__args, self.accelerator, self.get_tp_size() > 1)
         self.__buckets = ShapeBuckets(autocast=self.accelerator.mixed_precision != "no")
         if self.model is not None:
