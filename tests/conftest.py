@@ -10,9 +10,17 @@ import pytest
 
 os.environ.setdefault("OMP_NUM_THREADS", "1")  # Tests run side by side.
 os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo")
+os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"  # TRL's trainers report each use.
+# For each process that we start: a heap that grows in huge pages, and keeps what is freed.
+os.environ.setdefault(
+    "GLIBC_TUNABLES",
+    f"glibc.malloc.hugetlb=1:glibc.malloc.top_pad={64 << 20}:"
+    f"glibc.malloc.mmap_threshold={32 << 20}:glibc.malloc.trim_threshold={256 << 20}",
+)
 
 import tests.support.site.sitecustomize  # noqa: F401
 from tests.support.processes import ForkServer
+from tests.support.stack import with_room
 
 HOST_MARKERS = ("simulated", "hpu", "without_sdk")
 SDK_INSTALLED = importlib.util.find_spec("habana_frameworks") is not None
@@ -71,10 +79,11 @@ def _leaves_no_state(tmp_path, monkeypatch):
 def pytest_pyfunc_call(pyfuncitem):
     """Loading the SDK can't be undone, so a marked test's body runs in processes of its own."""
     marker = next(filter(None, map(pyfuncitem.get_closest_marker, HOST_MARKERS)), None)
+    function, fixtures = pyfuncitem.obj, pyfuncitem.funcargs
     if marker is None:
-        return None
-    server = pyfuncitem.funcargs["_servers"](pyfuncitem.funcargs["host"])
-    server.run(pyfuncitem.function, pyfuncitem.funcargs, **marker.kwargs)
+        with_room(function, **{name: fixtures[name] for name in pyfuncitem._fixtureinfo.argnames})
+    else:
+        fixtures["_servers"](fixtures["host"]).run(pyfuncitem.function, fixtures, **marker.kwargs)
     return True
 
 

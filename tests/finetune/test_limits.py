@@ -117,7 +117,8 @@ CASES = WORST | {
 
 def capped(limit, *words, size=2 * 10**9):
     """The exit status, the peak in MB, and what was printed."""
-    result = python("-c", CAPPED, limit, str(size), "train", *words, env={"OMP_NUM_THREADS": "1"})
+    env = {"OMP_NUM_THREADS": "1", "GLIBC_TUNABLES": ""}  # A user's heap.
+    result = python("-c", CAPPED, limit, str(size), "train", *words, env=env)
     status, peak = map(int, result.stdout.split()[-2:])
     return status, peak, result.stdout + result.stderr
 

@@ -1,4 +1,8 @@
-"""The other end of `processes.ForkServer`."""
+"""The other end of `processes.ForkServer`.
+
+Each level does once what all below it would: the server imports torch, a copy of it serves one of
+pytest's workers, a copy of that loads a file of tests, and a copy of that is a rank of one test.
+"""
 
 import ast
 import atexit
@@ -17,6 +21,7 @@ import tempfile
 import traceback
 import types
 import warnings
+from multiprocessing.connection import Connection
 from pathlib import Path
 
 import pytest  # noqa: F401  Each test would.
@@ -27,35 +32,32 @@ import torch
 import transformers
 
 from optimum_gaudi_ext.runtime.imports import sdk_held_back
+from optimum_gaudi_ext.simulator.build import native_library
 from tests.support import tiny
+from tests.support.stack import with_room
 
 SECONDS_PER_TEST = 300  # Unless a marker sets TEST_SECONDS.
-OF_ENGINES = ("checkpoints", "integrations", "parallel", "runtime")  # Folders of tests.
 
 
 @functools.cache
-def read(file):
-    """Its code with pytest's asserts, and the text that says what each of its functions needs."""
-    source = Path(file).read_text()
-    tree, lines = ast.parse(source), source.splitlines()
-    texts = {}
-    for node in tree.body:
-        if isinstance(node, ast.FunctionDef):
-            first = min(part.lineno for part in (node, *node.decorator_list))
-            own = "\n".join(lines[first - 1 : node.end_lineno])
-            texts[node.name] = source if Path(file).parent.name in OF_ENGINES else own
-    rewrite_asserts(tree, source.encode(), file)
-    return compile(tree, file, "exec"), texts
+def compiled(file):
+    """With pytest's asserts."""
+    tree = ast.parse(source := Path(file).read_bytes())
+    rewrite_asserts(tree, source, file)
+    return compile(tree, file, "exec")
+
+
+@functools.cache
+def load(file):
+    module = sys.modules["forked_test"] = types.ModuleType("forked_test")
+    module.__file__ = file
+    exec(compiled(file), vars(module))
+    return module
 
 
 def run_test(file, name, keywords, folder):
-    code, texts = read(file)
-    if b"deepspeed" not in (texts[name].encode() + keywords).lower():
-        sys.modules["deepspeed"] = None  # As in a base install. Accelerate would import it.
-    module = sys.modules["forked_test"] = types.ModuleType("forked_test")
-    module.__file__ = file
+    module = load(file)
     os.chdir(folder)
-    exec(code, vars(module))
     warnings.simplefilter("error", GaudiWarning)
     getattr(module, name)(**pickle.loads(keywords))
 
@@ -99,44 +101,81 @@ def run_ranks(job, environments):
         return failures
 
 
-def warm_up(compiling):
+def warm_up(simulated):
     """Do once what each rank would do first. None of it loads the SDK or starts autograd."""
     from transformers.conversion_mapping import get_checkpoint_conversion_mapping
 
     get_checkpoint_conversion_mapping("llama")  # A first save builds this table.
-    if compiling:  # Dynamo reads its rules, and the source of each file that it meets.
-        for name in ("networkx", "torch._inductor.compile_fx"):
-            importlib.import_module(name)
-        tokens = torch.ones(2, 4, dtype=torch.long)
-        with sdk_held_back():
-            torch.compile(tiny.model("llama"), backend="eager")(input_ids=tokens, use_cache=False)
-            torch.compile(lambda x: x + 1, backend="aot_eager")(tokens)
-            torch.compiler.reset()
-        torch._dynamo.utils.counters.clear()
+    if not simulated:
+        return
+    for name in ("networkx", "torch._inductor.compile_fx"):
+        importlib.import_module(name)
+    # These only fill dynamo's debug logs, and take a tenth of a compilation even if those are off.
+    torch._dynamo.symbolic_convert.get_funcname = lambda *_: None
+    torch._dynamo.guards.profile_guard_manager = lambda *_: 0.0
+    torch._dynamo.side_effects.get_stack_above_dynamo = traceback.StackSummary
+    tokens = torch.ones(2, 4, dtype=torch.long)
+    with sdk_held_back():  # Dynamo reads its rules, and the source of each file that it meets.
+        model = tiny.model("llama", num_hidden_layers=1)
+        torch.compile(model, backend="eager")(input_ids=tokens, use_cache=False)
+        torch.compile(lambda x: x + 1, backend="aot_eager")(tokens)
+        torch.compiler.reset()
+    torch._dynamo.utils.counters.clear()
+    torch.ops.load_library(native_library())
+    torch.ops.gaudi_simulator.register_operators()
 
 
-def serve(connection):
-    with connection.makefile("rwb") as stream:
-        while stream.peek(1):
-            job, environments = pickle.load(stream)
-            read(job[0])
-            gc.freeze()  # Or each rank's collector would touch, and so copy, every page.
-            pickle.dump(run_ranks(job, environments), stream)
-            stream.flush()
+def serve_file(connection, file, environment, has_deepspeed):
+    os.environ.update(environment)
+    with contextlib.suppress(BaseException):  # Each test will meet the error again, and report it.
+        if not has_deepspeed:
+            sys.modules["deepspeed"] = None  # As in a base install. Accelerate would import it.
+        elif environment.get("DS_ACCELERATOR") == "cpu":  # On a Gaudi, it would load the SDK.
+            importlib.import_module("deepspeed")
+        load(file)
+    sys.stdout.flush()
+    gc.freeze()  # Or each rank's collector would touch, and so copy, every page.
+    with contextlib.suppress(EOFError):
+        for job, environments in iter(connection.recv, None):
+            connection.send(run_ranks((file, *job), environments))
+
+
+def serve_worker(connection):
+    with contextlib.suppress(EOFError):
+        while True:
+            file, *setting = connection.recv()
+            compiled(file)
+            if os.waitpid(in_copy(serve_file, connection, file, *setting), 0)[1]:
+                return
+
+
+def in_copy(act, *arguments):
+    if pid := os.fork():
+        return pid
+    try:
+        act(*arguments)
+    except BaseException:
+        traceback.print_exc()
+        os._exit(1)
+    os._exit(0)
+
+
+def serve(listener, host):
+    if not transformers.__version__.startswith("4."):  # There, we have only the arguments.
+        warm_up(host == "simulator")
+    gc.freeze()
+
+    def serve_alone(connection):
+        listener.close()
+        serve_worker(connection)
+
+    copies = []
+    while listener in select.select([listener, sys.stdin], [], [])[0]:
+        with Connection(listener.accept()[0].detach()) as connection:
+            copies.append(in_copy(serve_alone, connection))
+    os.waitpid(copies[0], 0)  # That of the worker that started us, and is now leaving.
+    os._exit(0)
 
 
 if __name__ == "__main__":
-    listener = socket.socket(fileno=int(sys.argv[1]))
-    if not transformers.__version__.startswith("4."):  # There, we have only the arguments.
-        warm_up(compiling=sys.argv[2] == "simulator")
-    # Each of pytest's workers gets a copy, which serves it until it hangs up.
-    copies = []
-    while listener in select.select([listener, sys.stdin], [], [])[0]:
-        with listener.accept()[0] as connection:
-            copies.append(os.fork())
-            if not copies[-1]:
-                listener.close()
-                serve(connection)
-                os._exit(0)
-    os.waitpid(copies[0], 0)  # That of the worker that started us, and is now leaving.
-    os._exit(0)
+    with_room(serve, socket.socket(fileno=int(sys.argv[1])), sys.argv[2])

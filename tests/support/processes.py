@@ -10,6 +10,7 @@ import socket
 import subprocess
 import sys
 import textwrap
+from multiprocessing.connection import Connection
 from pathlib import Path
 
 import pytest
@@ -19,6 +20,7 @@ from optimum_gaudi_ext import simulator
 
 ROOT = Path(__file__).parents[2]
 NO_EXTRAS = {"TESTS_HIDE_EXTRAS": "1"}  # As in a base install, which starts sooner.
+_OF_ENGINES = ("checkpoints", "integrations", "parallel", "runtime")  # Folders of tests.
 _SESSION_ENVIRONMENT = dict(os.environ)
 
 
@@ -83,12 +85,12 @@ class ForkServer:
 
     def __init__(self, host, folder):
         address, self._process = str(folder / f"{host}.socket"), None
-        self._lock, self._socket = FileLock(folder / f"{host}.lock"), socket.socket(socket.AF_UNIX)
+        self._lock, client = FileLock(folder / f"{host}.lock"), socket.socket(socket.AF_UNIX)
         with self._lock:
-            if self._socket.connect_ex(address):
+            if client.connect_ex(address):
                 self._start(host, address)
-                self._socket.connect(address)
-        self._stream = self._socket.makefile("rwb")
+                client.connect(address)
+        self._connection, self._setting = Connection(client.detach()), None
 
     def _start(self, host, address):
         Path(address).unlink(missing_ok=True)
@@ -103,23 +105,32 @@ class ForkServer:
 
     def run(self, function, fixtures, env=None, ranks=1):
         keywords = {name: fixtures[name] for name in inspect.signature(function).parameters}
-        port = free_port()
-        environments = [
-            {**(env or {}), **(_rank_variables(rank, ranks, port) if ranks > 1 else {})}
-            for rank in range(ranks)
-        ]
-        job = (inspect.getfile(function), function.__name__, pickle.dumps(keywords), os.getcwd())
-        pickle.dump((job, environments), self._stream)
-        self._stream.flush()
-        if failures := pickle.load(self._stream):
+        keywords, port = pickle.dumps(keywords), free_port()
+        self._enter(inspect.getfile(function), env or {}, _names_deepspeed(function, keywords))
+        each = [_rank_variables(rank, ranks, port) if ranks > 1 else {} for rank in range(ranks)]
+        self._connection.send(((function.__name__, keywords, os.getcwd()), each))
+        if failures := self._connection.recv():
             pytest.fail("\n".join(failures), pytrace=False)
 
+    def _enter(self, *setting):
+        """Tests that follow one another in a file, and agree in these, share its imports."""
+        if setting != self._setting:
+            if self._setting:
+                self._connection.send(None)
+            self._connection.send(setting)
+            self._setting = setting
+
     def close(self):
-        self._stream.close()
-        self._socket.close()
+        self._connection.close()
         if self._process:
             with self._lock:
                 self._process.communicate()
+
+
+def _names_deepspeed(function, keywords):
+    file = Path(inspect.getfile(function))
+    source = file.read_text() if file.parent.name in _OF_ENGINES else inspect.getsource(function)
+    return b"deepspeed" in (source.encode() + keywords).lower()
 
 
 def _rank_variables(rank, ranks, port):

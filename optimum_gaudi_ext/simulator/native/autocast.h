@@ -47,8 +47,6 @@ inline void register_autocast(const c10::Dict<std::string, int64_t>& policies) {
   for (const auto& entry : policies) {
     autocast_policies()["aten::" + entry.key()] = static_cast<Policy>(entry.value());
   }
-  new_library("_", c10::DispatchKey::AutocastHPU)->fallback(torch::CppFunction::makeFallthrough());
-
   auto* aten = new_library("aten", c10::DispatchKey::AutocastHPU);
   auto& dispatcher = c10::Dispatcher::singleton();
   for (const auto& name : dispatcher.getAllOpNames()) {

@@ -114,6 +114,6 @@ struct HPUHooks final : HPUHooksInterface {
   Generator getNewGenerator(DeviceIndex) const override { return simulator::new_generator(); }
 };
 
-REGISTER_HPU_HOOKS(HPUHooks)
+inline void register_hpu_hooks() { REGISTER_HPU_HOOKS(HPUHooks) }
 
 }  // namespace at
