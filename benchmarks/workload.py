@@ -8,6 +8,9 @@ import dataclasses
 import importlib.util
 import itertools
 import json
+import multiprocessing
+import operator
+import os
 import random
 import statistics
 import sys
@@ -17,7 +20,7 @@ from unittest import mock
 
 LOG_EVERY = 10
 COMPILED_STEPS = 4
-CPU_PAIRS, CPU_STEPS = 180, 20
+CPU_PAIRS, CPU_TURNS = 9, 20
 SIZES = {
     "least": {"layers": 2, "width": 32, "heads": 4, "vocabulary": 64, "longest": 16, "batch": 4},
     "tiny": {"layers": 2, "width": 64, "heads": 4, "vocabulary": 512, "longest": 128, "batch": 4},
@@ -194,19 +197,48 @@ def time_tokens(options, size):
 
 
 def compare_on_cpu(options, size):
-    """Our step's CPU time over stock's. Short runs side by side share the machine's drift."""
-    options.steps, ratios = CPU_STEPS + 1, []
-    for pair in range(CPU_PAIRS):
-        seconds = {}
-        for system in ("stock", "ours")[:: 1 if pair % 2 else -1]:
-            trainer, ends = make_trainer(system, options, size, on_hpu=False), []
-            watch(trainer, on_end=lambda ends=ends: ends.append(time.process_time()))
-            trainer.train()
-            steps = sorted(end - start for start, end in itertools.pairwise(ends))
-            seconds[system] = steps[CPU_STEPS // 10 - 1]  # Other work only ever adds time.
-        ratios.append(seconds["ours"] / seconds["stock"])
-    thirds = [statistics.median(ratios[first::3]) for first in range(3)]
-    return {"median": statistics.median(ratios), "low": min(thirds), "high": max(thirds)}
+    """Our CPU time over stock's. Two runs take short turns on one core, and share its drift."""
+    os.sched_setaffinity(0, {max(os.sched_getaffinity(0))})
+    systems, options.steps = ["stock", "ours"], 1
+    for system in systems:  # For the imports.
+        make_trainer(system, options, size, on_hpu=False).train()
+    options.steps, pairs = (CPU_TURNS + 1) * LOG_EVERY, []
+    for _ in range(CPU_PAIRS):
+        systems.reverse()
+        pipes = {system: in_turns(system, options, size) for system in systems}
+        seconds = {system: [] for system in systems}
+        for _, (system, pipe) in itertools.product(range(CPU_TURNS + 1), pipes.items()):
+            pipe.send("go")
+            seconds[system].append(pipe.recv())
+        for process in multiprocessing.active_children():
+            process.kill()
+            process.join()
+        ratios = list(map(operator.truediv, seconds["ours"], seconds["stock"]))
+        pairs.append(statistics.median(ratios[1:]))  # The first turn builds the trainer.
+    thirds = [statistics.median(pairs[first::3]) for first in range(3)]
+    return {"median": statistics.median(pairs), "low": min(thirds), "high": max(thirds)}
+
+
+def in_turns(system, options, size):
+    """A pipe to a run that waits for each turn of a log's steps, and answers with its CPU time."""
+    ours, theirs = multiprocessing.Pipe()
+
+    def run():
+        def end_step():
+            nonlocal start
+            if trainer.state.global_step % LOG_EVERY == 0:
+                theirs.send(time.process_time() - start)
+                theirs.recv()
+                start = time.process_time()
+
+        theirs.recv()
+        start, trainer = time.process_time(), make_trainer(system, options, size, on_hpu=False)
+        watch(trainer, on_end=end_step)
+        trainer.train()
+
+    multiprocessing.get_context("fork").Process(target=run, daemon=True).start()
+    theirs.close()
+    return ours
 
 
 if __name__ == "__main__":

@@ -158,8 +158,8 @@ class Progress(TrainerCallback):
 
     def position(self, control: Any) -> Position | None:
         """None if a subclass reads ahead, or by itself. Then only the step tells the place."""
-        epoch, has_ended = self._epoch, self._data_ended and self._epoch_ended
-        if not (epoch and self._is_followed and (has_ended or epoch.batches == self._taken)):
+        epoch = self._epoch
+        if not (epoch and self._is_followed and (self._data_ended or epoch.batches == self._taken)):
             return None
         return Position(
             epoch=epoch.number,

@@ -8,14 +8,15 @@ from transformers.modeling_utils import PreTrainedModel
 
 
 def modules_of(model: torch.nn.Module) -> list[Any]:
-    """In no set order. `modules()` takes several times as long, as it makes up their names."""
-    modules, seen = [model], {id(model), id(None)}
-    for module in modules:
-        for child in module._modules.values():
-            if id(child) not in seen:
-                seen.add(id(child))
-                modules.append(child)  # type: ignore[arg-type]
-    return modules
+    """`model.modules()`, which takes several times as long, as it makes up their names."""
+    found: dict[int, Any] = {id(None): None}
+    left: list[Any] = [model]
+    while left:
+        if (key := id(module := left.pop())) not in found:
+            found[key] = module
+            if children := module._modules:
+                left += reversed(children.values())
+    return list(found.values())[1:]
 
 
 def parameters_of(model: torch.nn.Module) -> list[Any]:
@@ -26,15 +27,7 @@ def parameters_of(model: torch.nn.Module) -> list[Any]:
         or kind.named_parameters is not Module.named_parameters
     ):
         return list(model.parameters())
-    found: dict[int, Any] = {}
-    left: list[Any] = [model]
-    seen = {id(None)}
-    while left:
-        if id(module := left.pop()) not in seen:
-            seen.add(id(module))
-            for weight in module._parameters.values():
-                found[id(weight)] = weight
-            left += reversed(module._modules.values())
+    found = {id(w): w for module in modules_of(model) for w in module._parameters.values()}
     found.pop(id(None), None)
     return list(found.values())
 

@@ -1,9 +1,11 @@
 """The optimizer: the SDK's fused AdamW and clipping, and the marks that models put on weights."""
 
+import functools
 import re
 from collections.abc import Iterable
 from typing import Any
 
+import accelerate.optimizer
 import torch
 
 from optimum_gaudi_ext.parallel.parameters import (
@@ -15,6 +17,7 @@ from optimum_gaudi_ext.parallel.parameters import (
 )
 from optimum_gaudi_ext.planning.messages import GaudiError
 from optimum_gaudi_ext.runtime import card
+from optimum_gaudi_ext.runtime.attributes import swapped
 
 _WRAPPER_NAMES = re.compile(r"(_fsdp_wrapped_module|_checkpoint_wrapped_module|_orig_mod)\.")
 
@@ -150,3 +153,9 @@ def _steps_per_group(optimizer: torch.optim.Optimizer, saved: dict[str, Any]) ->
         groups.append({**optimizer.defaults, **group, "step": max([group.get("step", 0), *steps])})
     state = {index: {**moments, "step": 0} for index, moments in saved["state"].items()}
     return {**saved, "state": state, "param_groups": groups}
+
+
+def one_search_for_lomo() -> swapped:
+    """Around a run. Accelerate searches all of `sys.path` for that package, twice in each step."""
+    search = vars(accelerate.optimizer).get("is_lomo_available", bool)
+    return swapped(accelerate.optimizer, "is_lomo_available", functools.cache(search))

@@ -9,7 +9,7 @@ beside its plain overrides, the mixin has two other kinds:
 
 import functools
 from collections.abc import Callable, Collection
-from types import MethodType
+from types import FunctionType, MethodType
 from typing import Any, TypeVar
 from weakref import WeakKeyDictionary
 
@@ -106,8 +106,11 @@ def overridden_names(
 
 def defined_by(cls: type) -> set[str]:
     """Its own names, without those that `arrange` has added."""
-    ours = [method for method, hides in _wrappers.items() if not hides]
-    return {name for name, value in vars(cls).items() if not any(value is one for one in ours)}
+    return {
+        name
+        for name, value in vars(cls).items()
+        if not isinstance(value, FunctionType) or _wrappers.get(value, True)
+    }
 
 
 class _View:

@@ -175,10 +175,8 @@ class GaudiTrainerMixin(_Trainer):
         plain = None if self.__is_sharded or self.model_wrapped is not self.model else self.model
         objects = {"trainer": self, "plain model": plain}
         objects["autocast model"] = plain if self.accelerator.native_amp and self.__is_new else None
-        overridden = self.__overridden_anywhere()
-        if self.is_deepspeed_enabled:  # It loads its own files.
-            overridden.add(upstream.AN_ENGINE)
-        return upstream.Facts(overriding.called_names(self), overridden, objects)
+        called, overridden = overriding.called_names(self), self.__overridden_anywhere()
+        return upstream.Facts(called, overridden, objects, self.is_deepspeed_enabled)
 
     def __overridden(self) -> tuple[set[str], set[str]]:
         return overriding.overridden_names(self, GaudiTrainerMixin, self.gaudi_traits.stock_saving)
@@ -331,6 +329,7 @@ class GaudiTrainerMixin(_Trainer):
                 self.__guard.running(handler, self.__loss_sums, bool(self.accelerator.scaler)),
                 self.__epoch_ends_agreed(),
                 self.__neftune.running(),
+                optimizer.one_search_for_lomo(),
             ):
                 output: TrainOutput = _Stock.train(self, checkpoint, trial, *positional, **keywords)
         except (NotFiniteError, search.PrunedOnFirstRank) as ending:

@@ -48,6 +48,7 @@ class Name:
     set_on: str | None = None
     is_minor: bool = False  # No result rests on it.
     callers: tuple[str, ...] = ()  # If a subclass has its own of one, that need not call it.
+    with_deepspeed: bool = True  # Whether it is called under DeepSpeed too.
 
     @property
     def package(self) -> str:
@@ -61,7 +62,6 @@ def _trainers(name: str, lost: str, by: By | None = None, **rest: Any) -> Name:
     return Name("transformers.trainer:Trainer", name, lost, by, **rest)
 
 
-AN_ENGINE = "an engine"
 _RENAMED = "loading weights that were saved under other names"
 _SAVES, _RESUME, _LOSS = "whole saves", "an exact resume", "the right loss for a step"
 _PREPARE = "_prepare_for_training"
@@ -98,7 +98,9 @@ OF_TRAINERS = (
     _trainers("_save", "the names of a compiled model's saved weights"),
     _trainers("_save_optimizer_and_scheduler", "the names of a compiled model's saved weights"),
     _trainers("_push_from_checkpoint", "pushing only whole checkpoints"),
-    _trainers("_load_from_checkpoint", _RENAMED, By.RESUME, callers=(_PREPARE, AN_ENGINE)),
+    _trainers(
+        "_load_from_checkpoint", _RENAMED, By.RESUME, callers=(_PREPARE,), with_deepspeed=False
+    ),
     _trainers("_load_best_model", _RENAMED),
     _trainers("_load_optimizer_and_scheduler", _RESUME, By.RESUME, callers=(_PREPARE,)),
     _trainers("_load_rng_state", _RESUME),
@@ -212,6 +214,7 @@ class Facts(NamedTuple):
     called: Collection[str]
     overridden: set[str]  # What its subclasses define.
     objects: Mapping[str, Any]
+    uses_deepspeed: bool
 
 
 class RunCheck(TrainerCallback):
@@ -229,8 +232,9 @@ class RunCheck(TrainerCallback):
         if by not in self._left:
             return
         self._left.remove(by)
-        called, overridden, objects = self._facts()
-        skipped = [one for one in not_called(by, called) if not overridden & {*one.callers}]
+        called, overridden, objects, uses_deepspeed = self._facts()
+        due = (one for one in not_called(by, called) if one.with_deepspeed or not uses_deepspeed)
+        skipped = [one for one in due if not overridden & {*one.callers}]
         if skipped and overridden & _LOOP:
             self._left.clear()
             notice = (

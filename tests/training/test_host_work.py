@@ -1,6 +1,7 @@
 """What a step leaves out, on the card and on the host, with the same results."""
 
 import copy
+import importlib.util
 from unittest import mock
 
 import pytest
@@ -8,6 +9,7 @@ import torch
 from transformers import TrainerCallback
 
 from optimum_gaudi_ext import GaudiTrainer
+from optimum_gaudi_ext.modeling import walks
 from optimum_gaudi_ext.modeling.rotary_angles import FP32_ROTARY_ANGLES
 from optimum_gaudi_ext.runtime import card
 from optimum_gaudi_ext.simulator import read_counts
@@ -56,6 +58,23 @@ def test_the_flops_are_stocks_with_one_count_of_the_weights_for_each_log():
     stock.train()
     assert ours.state.total_flos == stock.state.total_flos > 0
     assert count.call_args_list.count(mock.call(exclude_embeddings=True)) == 2
+
+
+def test_a_run_searches_for_lomo_once_where_stock_does_so_at_each_step():
+    def searches(trainer):
+        with mock.patch.object(importlib.util, "find_spec", wraps=importlib.util.find_spec) as find:
+            trainer.train()
+        return find.call_args_list.count(mock.call("lomo_optim"))
+
+    ours, stock = (searches(make(use_cpu=True)) for make in (tiny.trainer, tiny.stock_trainer))
+    assert stock - ours == 2 * 4 - 1
+
+
+def test_the_quick_walks_are_torchs_in_its_order():
+    model = tiny.model("t5")  # It shares layers and weights.
+    model.register_module("nothing", None)
+    assert walks.modules_of(model) == list(model.modules())
+    assert list(map(id, walks.parameters_of(model))) == list(map(id, model.parameters()))
 
 
 def test_each_step_trains_every_layer_and_calls_a_train_of_your_own():

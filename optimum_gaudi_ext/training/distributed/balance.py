@@ -49,7 +49,7 @@ class RankBalance:
         self._is_one_card = args.world_size == 1 and not self.splits_rows
         self._is_one_card &= args.device.type == "hpu"
         self._ignores_count: bool | None = None  # Whether the loss takes the count to no effect.
-        self._counts_per_rank = self._gathers_loss = self._has_counted = False
+        self._gathers_loss = self._has_counted = False
         self.skips_factor = False  # Whether the stock loss must not be multiplied by the ranks.
         self.has_own_step = False  # Whether a subclass's `training_step` leaves the stock one out.
         # If not, the ranks have unequal numbers of micro-batches, and can't meet in each of them.
@@ -87,7 +87,7 @@ class RankBalance:
             return None
         # Each rank of a sequence group counts the same whole rows.
         ranks, whole = self._args.context_parallel_size, self.sequences.whole_batch
-        ranks *= self._args.world_size if self._counts_per_rank else 1
+        ranks *= self._args.world_size if self.skips_factor else 1
         total = count([whole] if whole else batches)
         return total if total is None or ranks == 1 else total / ranks
 
@@ -185,7 +185,7 @@ class RankBalance:
         if not (self.rows.is_on and self._args.average_tokens_across_devices and loss.is_stock):
             yield False
             return
-        with swapped(self, "skips_factor", True), swapped(self, "_counts_per_rank", True):
+        with swapped(self, "skips_factor", True):
             yield True
 
     def _measure(self, loss: Loss, batch: Any) -> None:
