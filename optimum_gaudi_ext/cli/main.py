@@ -4,20 +4,19 @@ import importlib
 import os
 import signal
 import sys
-import warnings
 from collections.abc import Sequence
 
 from optimum_gaudi_ext import __version__
+from optimum_gaudi_ext.cli import messages
 from optimum_gaudi_ext.cli.flags import Parser
-from optimum_gaudi_ext.planning.messages import GaudiError, GaudiWarning
-from optimum_gaudi_ext.planning.secrets import hide
+from optimum_gaudi_ext.planning.messages import GaudiError
 
 COMMANDS = {
     "train": "fine-tune a causal language model on your own data",
     "estimate": "say whether a `train` job fits a card, from the model's config alone",
-    "run": "run a script so that its flags decide the Gaudi mode, whatever it imports first",
+    "run": "run a script, a module or a command such as `trl sft` on a Gaudi, unchanged",
     "doctor": "check this host, and show the plan that flags would give",
-    "rehearse": "run a script, or `train`, on a simulated Gaudi, and say what will be slow",
+    "rehearse": "run the same on a simulated Gaudi, and say what will be slow",
     "sweep": "search hyperparameters with Optuna, one process per trial",
 }
 
@@ -31,13 +30,12 @@ def main(argv: Sequence[str] | None = None) -> int:
         commands.add_parser(name, help=summary)
     command = parser.parse_args(argv[:1]).command
 
-    _shorten_our_warnings(argv)
+    messages.shorten_our_warnings(argv)
     try:
         # Imported late: each command decides when torch may load.
         importlib.import_module(f"optimum_gaudi_ext.cli.{command}").main(argv[1:])
     except GaudiError as error:
-        print(f"gaudi-ext: error: {hide(str(error), argv)}", file=sys.stderr)
-        return 2
+        return messages.show_error(error, argv)
     except (KeyboardInterrupt, BrokenPipeError) as error:
         if command in ("run", "rehearse"):  # In a user's script, the place is of interest.
             raise
@@ -47,20 +45,3 @@ def main(argv: Sequence[str] | None = None) -> int:
         print("gaudi-ext: interrupted.", file=sys.stderr)
         return 128 + signal.SIGINT
     return 0
-
-
-def _shorten_our_warnings(argv: list[str]) -> None:
-    standard = warnings.formatwarning
-
-    def shortened(
-        message: Warning | str,
-        category: type[Warning],
-        filename: str,
-        lineno: int,
-        line: str | None = None,
-    ) -> str:
-        if issubclass(category, GaudiWarning):
-            return f"gaudi-ext: warning: {hide(str(message), argv)}\n"
-        return standard(message, category, filename, lineno, line)
-
-    warnings.formatwarning = shortened  # The documented hook for this.

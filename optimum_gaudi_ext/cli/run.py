@@ -1,17 +1,14 @@
-"""`gaudi-ext run [--cards N] script.py [flags]`."""
+"""`gaudi-ext run [--cards N] [Gaudi flags] PROGRAM [its flags]`."""
 
-import argparse
 import os
-import runpy
 import signal
 import sys
-from pathlib import Path
 
-from optimum_gaudi_ext.cli.flags import Parser, checked_script, parse_bool
-from optimum_gaudi_ext.planning.inputs import SdkMode
+from optimum_gaudi_ext.cli import program, train
+from optimum_gaudi_ext.cli.flags import Parser
 from optimum_gaudi_ext.planning.messages import GaudiError
-from optimum_gaudi_ext.runtime import environment
-from optimum_gaudi_ext.runtime.imports import ModeForEarlyLoad, import_transformers, sdk_held_back
+from optimum_gaudi_ext.runtime import environment, launcher
+from optimum_gaudi_ext.runtime.imports import sdk_held_back
 
 _TORCHRUN_OPTIONS = (
     *("nnodes", "node_rank", "master_addr", "master_port", "local_addr", "max_restarts"),
@@ -24,32 +21,32 @@ _SECONDS_TO_SAVE = "600"  # Torchrun's own 30 would cut a large checkpoint short
 def main(argv: list[str]) -> None:
     parser = Parser(
         prog="gaudi-ext run",
-        description="Run a script so that its own training arguments decide the Gaudi mode and "
-        "the autocast lists, whatever it imports first.",
+        usage=program.USAGE,
+        description="Run a training program on a Gaudi, unchanged. Its arguments, trainers and "
+        "Accelerator get what our classes give.",
+        epilog=program.EPILOG,
     )
     parser.add_argument("--cards", type=int, help="processes on this machine, one per card")
     for name in _TORCHRUN_OPTIONS:
         spellings = dict.fromkeys((f"--{name}", f"--{name.replace('_', '-')}"))
         parser.add_argument(*spellings, help="with --cards, passed to torchrun")
-    parser.add_argument("script", help="a Python file")
-    parser.add_argument("flags", nargs="*", default=[], help="passed to the script as they are")
-    ours = own_words(argv)
-    options, flags = parser.parse_args(argv[:ours]), argv[ours:]
-    script = checked_script(options.script)
+    options, job = program.parse(parser, argv)
     passed = [f"--{name}={value}" for name in _TORCHRUN_OPTIONS if (value := vars(options)[name])]
+    # The program may start torchrun too.
+    environment.write({_GRACE_VARIABLE: os.environ.get(_GRACE_VARIABLE, _SECONDS_TO_SAVE)})
     if options.cards is not None:
-        sys.exit(launch(options.cards, passed, ["optimum_gaudi_ext", "run", script, *flags]))
+        job.require_one_launcher()
+        sys.exit(launch(options.cards, passed, ["optimum_gaudi_ext", "run", *job.as_words()]))
     if passed:
         raise GaudiError(f"{passed[0]} needs --cards, the number of processes on this machine.")
-    run_script(script, flags)
+    start(job)
 
 
-def own_words(argv: list[str]) -> int:
-    """How many words are ours: the options, each with one value, and then the script."""
-    index = 0
-    while index < len(argv) and argv[index].startswith("-"):
-        index += 1 if "=" in argv[index] else 2
-    return index + 1
+def start(job: program.Program, rehearsal_dir: str | None = None) -> None:
+    if job.is_train:
+        train.main([*job.words[1:], *job.flag_words], rehearsal_dir)
+    else:
+        job.start(waits=rehearsal_dir is not None)
 
 
 def launch(cards: int, options: list[str], module: list[str]) -> int:
@@ -59,6 +56,8 @@ def launch(cards: int, options: list[str], module: list[str]) -> int:
     """
     if cards < 1:
         raise GaudiError(f"--cards must be 1 or more, not {cards}.")
+    if launcher.is_a_rank_of_torchrun():
+        raise GaudiError("A launcher has started this process already. Drop it, or --cards.")
     on_this_machine = [
         "--rdzv_backend=c10d",
         "--rdzv_endpoint=127.0.0.1:0",
@@ -70,7 +69,6 @@ def launch(cards: int, options: list[str], module: list[str]) -> int:
         from torch.distributed import run as torchrun
         from torch.distributed.elastic.multiprocessing import SignalException
         from torch.distributed.elastic.multiprocessing.errors import ChildFailedError
-    environment.write({_GRACE_VARIABLE: os.environ.get(_GRACE_VARIABLE, _SECONDS_TO_SAVE)})
     try:
         torchrun.run(
             torchrun.parse_args([f"--nproc_per_node={cards}", *(options or on_this_machine), *rank])
@@ -84,30 +82,3 @@ def launch(cards: int, options: list[str], module: list[str]) -> int:
         print(f"gaudi-ext: rank {first} failed first, with status {how.exitcode}.", file=sys.stderr)
         return int(how.exitcode) if how.exitcode > 0 else 1
     return 0
-
-
-def run_script(script: str, flags: list[str]) -> None:
-    if mode := mode_in_flags(flags):
-        sys.meta_path.insert(0, ModeForEarlyLoad(mode))
-    # A script that builds no Gaudi arguments has only autoload to bring it the SDK.
-    if os.environ.get("PT_HPU_AUTOLOAD") != "1":
-        import_transformers()
-    sys.argv = [script, *flags]
-    sys.path.insert(0, str(Path(script).resolve().parent))
-    runpy.run_path(script, run_name="__main__")
-
-
-def mode_in_flags(flags: list[str]) -> SdkMode | None:
-    """The SDK mode that a command line plainly asks for."""
-    parser = argparse.ArgumentParser(add_help=False, allow_abbrev=False)
-    for name in ("use_lazy_mode", "torch_compile", "torch_compile_backend", "torch_compile_mode"):
-        parser.add_argument(f"--{name}", f"--{name.replace('_', '-')}", nargs="?", const="true")
-    given = {
-        name: parse_bool(value) is not False
-        for name, value in vars(parser.parse_known_args(flags)[0]).items()
-        if value is not None
-    }
-    lazy = given.pop("use_lazy_mode", None)
-    if lazy is False or any(given.values()):
-        return "eager"
-    return "lazy" if lazy else None

@@ -4,7 +4,8 @@ from collections.abc import Mapping
 from dataclasses import asdict, dataclass, fields, replace
 from typing import Any
 
-from optimum_gaudi_ext.planning.config import GaudiConfig, default_config
+from optimum_gaudi_ext.planning import config_file
+from optimum_gaudi_ext.planning.config import GaudiConfig, default_config, fill_from_file
 from optimum_gaudi_ext.planning.decision import Decision
 from optimum_gaudi_ext.planning.device import decide_device, must_force_cpu, wants_cpu
 from optimum_gaudi_ext.planning.fused import decide_fused_adam, decide_fused_clip_norm
@@ -61,6 +62,16 @@ def plan_to_data(plan: Plan) -> dict[str, Any]:
 def plan_from_data(data: Mapping[str, Any]) -> Plan:
     known = {field.name: data[field.name] for field in fields(Plan) if field.name in data}
     return Plan(**{**known, "autocast_ops": OpLists(**data["autocast_ops"])})
+
+
+def named_config(options: Options, host: Host) -> tuple[GaudiConfig | None, list[str]]:
+    name = options.gaudi_config_name
+    if name is None or (
+        config_file.is_hub_name(name) and decide_device(options, host).value != "hpu"
+    ):
+        return None, []
+    config = GaudiConfig()
+    return config, fill_from_file(config, config_file.locate(name))
 
 
 def make_plan(options: Options, config: GaudiConfig | None, host: Host) -> Plan:

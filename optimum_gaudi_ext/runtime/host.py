@@ -11,14 +11,15 @@ from optimum_gaudi_ext.planning.mode import LAZY_MODE_VARIABLE
 from optimum_gaudi_ext.runtime import autocast_lists, environment, launcher, sdk
 
 
-def read_host() -> Host:
+def read_host(asks_the_sdk: bool = True) -> Host:
+    """While its import has only begun, the SDK can't be asked."""
     installed = sdk.is_installed()
     user_ops, declared_ops = autocast_lists.current()
     host = Host(
         sdk_installed=installed,
         incomplete_sdk=sdk.incomplete_install(),
         sdk_version=_sdk_version() if installed else None,
-        loaded_mode=sdk.loaded_mode(),
+        loaded_mode=sdk.loaded_mode() if asks_the_sdk else None,
         lazy_mode_variable=os.environ.get(LAZY_MODE_VARIABLE),
         accelerate_use_cpu=environment.is_true("ACCELERATE_USE_CPU"),
         local_ranks=launcher.local_size() or 1,
@@ -26,7 +27,7 @@ def read_host() -> Host:
         user_ops=user_ops,
         declared_ops=declared_ops,
     )
-    return with_devices(host)
+    return with_devices(host) if asks_the_sdk else host
 
 
 def with_devices(host: Host) -> Host:

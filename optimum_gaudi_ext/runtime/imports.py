@@ -6,8 +6,6 @@ import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-from optimum_gaudi_ext.planning.inputs import SdkMode
-from optimum_gaudi_ext.planning.mode import LAZY_MODE_VARIABLE, VARIABLE_VALUES
 from optimum_gaudi_ext.runtime import environment, sdk
 
 
@@ -41,17 +39,3 @@ def import_transformers() -> None:
         importlib.import_module("transformers.training_args")
         if sdk.is_installed():  # This is where it asks, unless PEFT made it ask just now.
             importlib.import_module("transformers.modeling_utils")
-
-
-class ModeForEarlyLoad:
-    """An import finder that finds nothing. It sets the mode if a script loads the SDK itself.
-
-    Setting the variable up front would overrule arguments that the script makes in code.
-    """
-
-    def __init__(self, mode: SdkMode) -> None:
-        self._mode = mode
-
-    def find_spec(self, name: str, *_: object, **__: object) -> None:
-        if name == "habana_frameworks.torch":
-            os.environ.setdefault(LAZY_MODE_VARIABLE, VARIABLE_VALUES[self._mode])

@@ -15,6 +15,11 @@ def local_size() -> int | None:
     return _first_number("LOCAL_WORLD_SIZE", "OMPI_COMM_WORLD_LOCAL_SIZE", "LOCAL_SIZE")
 
 
+def is_a_rank_of_torchrun() -> bool:
+    """RANK alone does not say so: clusters set it for each machine's launcher too."""
+    return "TORCHELASTIC_RUN_ID" in os.environ
+
+
 def visible_modules() -> int | None:
     listed = os.environ.get("HABANA_VISIBLE_MODULES")
     return len(listed.split(",")) if listed else None

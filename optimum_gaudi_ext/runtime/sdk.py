@@ -4,6 +4,8 @@ import importlib
 import importlib.util
 import os
 import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
 from importlib.machinery import PathFinder
 
 from optimum_gaudi_ext.planning.inputs import OpLists, SdkMode
@@ -12,6 +14,7 @@ from optimum_gaudi_ext.planning.mode import LAZY_MODE_VARIABLE, LOAD_ORDER_FIXES
 from optimum_gaudi_ext.runtime import autocast_lists, environment, recipe_cache
 
 _SDK = "habana_frameworks.torch"
+_is_loading = False
 
 
 def is_installed() -> bool:
@@ -57,27 +60,49 @@ def card_count() -> int:
 def load(mode: SdkMode, autocast_ops: OpLists, max_ops_per_graph: int | None = None) -> None:
     """Load the SDK in this mode, with these lists. Once it is loaded, those stay as they are."""
     with environment.restored_on_failure():
-        # Written even when unset means the same: Transformers and Accelerate read unset as lazy.
-        environment.write({LAZY_MODE_VARIABLE: VARIABLE_VALUES[mode]})
         if max_ops_per_graph:
             os.environ.setdefault("PT_HPU_MAX_COMPOUND_OP_SIZE", str(max_ops_per_graph))
-        if not is_loaded():
-            _import(mode, autocast_ops)
+        if is_loaded():
+            _write_mode(mode)
+            _mend_lazy_mode()
+        else:
+            with loading(mode, autocast_ops):
+                importlib.import_module(_SDK)
+
+
+@contextmanager
+def loading(mode: SdkMode, autocast_ops: OpLists) -> Iterator[None]:
+    """Wraps the SDK's import."""
+    global _is_loading
+    _write_mode(mode)
+    if mode == "lazy":
+        recipe_cache.turn_on()
+    with autocast_lists.declared(autocast_ops):
+        _is_loading = True
+        try:
+            yield
+        except Exception as error:
+            raise GaudiError(_load_failure(mode, error)) from error
+        finally:
+            _is_loading = False
+    _mend_lazy_mode()
+
+
+def is_loading() -> bool:
+    return _is_loading
+
+
+def _write_mode(mode: SdkMode) -> None:
+    """Even when unset means the same: Transformers and Accelerate read unset as lazy."""
+    environment.write({LAZY_MODE_VARIABLE: VARIABLE_VALUES[mode]})
+
+
+def _mend_lazy_mode() -> None:
     if loaded_mode() == "lazy":
         from optimum_gaudi_ext.runtime import freeing, reading  # They import torch.
 
         freeing.let_parameters_go()
         reading.use_torchs_reader()
-
-
-def _import(mode: SdkMode, autocast_ops: OpLists) -> None:
-    if mode == "lazy":
-        recipe_cache.turn_on()
-    with autocast_lists.declared(autocast_ops):
-        try:
-            importlib.import_module(_SDK)
-        except Exception as error:
-            raise GaudiError(_load_failure(mode, error)) from error
 
 
 def _load_failure(mode: SdkMode, error: Exception) -> str:

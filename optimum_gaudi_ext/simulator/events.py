@@ -24,9 +24,11 @@ listener: Listener | None = None
 
 
 def listen(new: Listener) -> None:
-    """Call this before torch is imported."""
+    """Call this before the SDK is loaded."""
     global listener
     listener = new
+    if "torch" in sys.modules:
+        torch_has_loaded()
 
 
 class _WatchedModule(ModuleType):

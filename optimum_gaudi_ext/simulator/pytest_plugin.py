@@ -90,12 +90,11 @@ def _run_apart(item: pytest.Item) -> list[pytest.TestReport]:
         folder = Path(name)
         (folder / "request").write_text(json.dumps([item.nodeid, str(item.path)]))
         (folder / "reports").touch()
-        # As `gaudi-ext run` starts a script, so that the test's own arguments decide the mode.
-        (folder / "start.py").write_text("import sys, pytest; sys.exit(pytest.main(sys.argv[1:]))")
-        command = [sys.executable, "-m", "optimum_gaudi_ext", "run", str(folder / "start.py")]
+        # As `gaudi-ext run` starts a program, so that the test's own arguments decide the mode.
+        command = [sys.executable, "-m", "optimum_gaudi_ext", "run", "--unpatched"]
         variables = {k: v for k, v in os.environ.items() if not k.startswith("PYTEST_XDIST_")}
         result = subprocess.run(
-            [*command, *map(str, config.invocation_params.args), "-p", __name__],
+            [*command, "-m", "pytest", *map(str, config.invocation_params.args), "-p", __name__],
             cwd=config.invocation_params.dir,
             env={**environment(variables), _FOLDER_VARIABLE: name},
             stdin=subprocess.DEVNULL,

@@ -1,10 +1,10 @@
 """`GaudiAccelerator`: Accelerate's class, on the same plan as the trainer."""
 
+import functools
 import inspect
 import os
 from collections.abc import Iterable, Sequence
 from dataclasses import fields
-from datetime import timedelta
 from typing import Any
 
 import torch
@@ -76,8 +76,6 @@ class GaudiAccelerator(SafeStates, Accelerator):  # type: ignore[misc]
             )
         await_gathers_on_the_cpu(self.deepspeed_plugin, self.device)
         launcher.require_one_job(self.num_processes, "cpu=True")
-        timeout: timedelta | None = getattr(self.init_handler, "timeout", None)
-        self._cpu_group = CpuGroup(timeout)
         self._optimizing = FusedOptimizer()
         if self._on_hpu and (recipe := self.te_recipe_handler):
             self.te_recipe_handler = Recipe(
@@ -89,6 +87,11 @@ class GaudiAccelerator(SafeStates, Accelerator):  # type: ignore[misc]
             report(engines.choose_regions(self))
         if self._on_hpu and self.gaudi_config.use_dynamic_shapes:
             card.enable_dynamic_shapes()
+
+    @functools.cached_property
+    def _cpu_group(self) -> CpuGroup:  # type: ignore[override]
+        """Every rank must make it, and one rank alone may make an accelerator to learn its rank."""
+        return CpuGroup(getattr(self.init_handler, "timeout", None))
 
     @property
     def _on_hpu(self) -> bool:
@@ -142,6 +145,7 @@ class GaudiAccelerator(SafeStates, Accelerator):  # type: ignore[misc]
             loop_hooks.defer_logits(wrapped)
 
     def _ready_model(self, model: torch.nn.Module) -> None:
+        _ = self._cpu_group  # All ranks are here.
         if not self._on_hpu or vars(model).get("_gaudi_readied_by") is self._mark:
             return
         vars(model)["_gaudi_readied_by"] = self._mark  # Another accelerator may skip others.

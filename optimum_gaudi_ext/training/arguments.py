@@ -30,6 +30,7 @@ from optimum_gaudi_ext.training.flags.fields import GaudiFields, check_values
 from optimum_gaudi_ext.training.flags.isolation import isolated, keeping_configured_state_flag
 from optimum_gaudi_ext.training.flags.options import flag_variables, planned_values, read_options
 from optimum_gaudi_ext.training.flags.removed import RemovedFields, translate_removed_flags
+from optimum_gaudi_ext.training.flags.servers import refuse_vllm
 from optimum_gaudi_ext.training.flags.startup import load_sdk, make_and_apply_plan
 
 if TYPE_CHECKING:
@@ -64,11 +65,14 @@ class GaudiArgumentsMixin(GaudiFields, RemovedFields, _StockArguments):  # type:
         """`@dataclass` gives a class with no repr of its own one that prints the secrets."""
         super().__init_subclass__(**keywords)
         cls.__repr__ = cls.__repr__  # type: ignore[method-assign]
-        _keep_other_bases_defaults(cls)
+        if "__dataclass_fields__" not in vars(cls):
+            _keep_other_bases_defaults(cls)
 
     def __post_init__(self) -> None:
         upstream.require(upstream.OF_ARGUMENTS)
         environment.hold({})  # Takes back what earlier arguments set.
+        if self.bf16 is None and type(self).bf16 is None:  # TRL's default, too late for the plan.
+            self.bf16 = not self.fp16
         defaults = Defaults(self)
         notices = translate_removed_flags(self, defaults)
         check_values(self)
@@ -78,6 +82,8 @@ class GaudiArgumentsMixin(GaudiFields, RemovedFields, _StockArguments):  # type:
             options = replace(options, chosen_optimizer=None)
         # The parent looks for the HPU before it reaches `_setup_devices`, so the SDK loads here.
         plan, config = make_and_apply_plan(options, self.gaudi_strict, notices)
+        if plan.device == "hpu":
+            refuse_vllm(self)
         # Kept as plain data, so that a saved object depends on none of our other classes.
         self._gaudi_plan = plan_to_data(plan)
         self._gaudi_config = config and config.to_dict()

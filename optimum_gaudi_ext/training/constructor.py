@@ -55,7 +55,8 @@ def bind_arguments(
         else:
             call = signature.bind(*positional, **{**keywords, "args": named["args"]})
     elif not (
-        isinstance(given, GaudiArgumentsMixin) and isinstance(given, _stock(arguments_class))
+        isinstance(given, GaudiArgumentsMixin)
+        and isinstance(given, stock_arguments_class(arguments_class))
     ):
         raise GaudiError(
             f"{trainer_name} needs {arguments_class.__name__}, which choose the device and the "
@@ -66,7 +67,7 @@ def bind_arguments(
     return ParentCall(call.args, call.kwargs, named), config
 
 
-def _stock(arguments_class: type[Any]) -> type[Any]:
+def stock_arguments_class(arguments_class: type[Any]) -> type[Any]:
     """The class that it adds the Gaudi flags to, such as `SFTConfig`."""
     if issubclass(arguments_class, GaudiTrainingArguments):
         return TrainingArguments

@@ -10,7 +10,6 @@ from optimum_gaudi_ext.cli.main import main
 from optimum_gaudi_ext.cli.rehearse import padding
 from optimum_gaudi_ext.cli.rehearse.findings import find, graphs_keep_growing
 from optimum_gaudi_ext.cli.rehearse.record import Record, SourceLine, Step
-from optimum_gaudi_ext.cli.rehearse.sources import counts_on_autoload
 from optimum_gaudi_ext.simulator import Counts
 from tests.cli.train_jobs import rehearse_here
 from tests.support.processes import NO_EXTRAS, gaudi_ext, script
@@ -299,24 +298,6 @@ def test_when_graphs_count_as_growing(steps, compiling, growing, reported):
     history = [Step(place, counts, place if n in compiling else None) for n in range(1, steps + 1)]
     assert graphs_keep_growing(Record(steps=history)) is growing
     assert [one.kind for one in find(Record(steps=history))] == ["new_graphs"] * reported
-
-
-@pytest.mark.parametrize(
-    ("helper", "flags", "expected"),
-    [
-        ("device = 'hpu'", [], True),
-        ("", ["--device", "hpu"], True),
-        ("from trl import SFTTrainer", [], True),
-        ("from installed_wrapper import GaudiTrainer", [], False),
-        ("from . import more; device = 'hpu'", [], False),
-        ("import habana_frameworks.torch.hpu", [], False),
-    ],
-)
-def test_only_a_script_with_nothing_else_to_load_the_sdk_gets_autoload(helper, flags, expected):
-    Path("own").mkdir()
-    script(helper, "own/helper.py")
-    script("from optimum_gaudi_ext import GaudiTrainer", "own/more.py")
-    assert counts_on_autoload(script("from own import helper"), flags) is expected
 
 
 @pytest.mark.parametrize(

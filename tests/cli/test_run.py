@@ -3,7 +3,7 @@ from pathlib import Path
 import pytest
 
 from optimum_gaudi_ext.cli.main import main
-from optimum_gaudi_ext.cli.run import mode_in_flags
+from optimum_gaudi_ext.patching.early_load import mode_in_words
 from tests.support.processes import gaudi_ext, script
 
 pytestmark = pytest.mark.compat
@@ -47,7 +47,7 @@ def test_a_missing_script(command, capsys):
     ],
 )
 def test_the_mode_for_a_script_that_loads_the_sdk_itself(flags, mode):
-    assert mode_in_flags(flags.split()) == mode
+    assert mode_in_words(flags.split()) == mode
 
 
 @pytest.mark.parametrize(

@@ -17,13 +17,12 @@ from optimum_gaudi_ext.planning.config import GaudiConfig
 from optimum_gaudi_ext.planning.decision import Decision
 from optimum_gaudi_ext.planning.inputs import Host, Mode, OpLists, Options
 from optimum_gaudi_ext.planning.messages import GaudiError
-from optimum_gaudi_ext.planning.plan import Plan, make_plan, plan_to_data
+from optimum_gaudi_ext.planning.plan import Plan, make_plan, named_config, plan_to_data
 from optimum_gaudi_ext.planning.speed import Run, SpeedFlags, effective_flags
 from optimum_gaudi_ext.training.flags.defaults import Defaults
 from optimum_gaudi_ext.training.flags.fields import check_values
 from optimum_gaudi_ext.training.flags.options import read_options, recomputes
 from optimum_gaudi_ext.training.flags.removed import translate_removed_flags
-from optimum_gaudi_ext.training.flags.startup import named_config
 
 _LIKENESS = 0.9
 

@@ -1,17 +1,19 @@
-"""`gaudi-ext rehearse [--steps N] [--cards N] [--report FILE] (script.py | train) [flags]`."""
+"""`gaudi-ext rehearse [options] [Gaudi flags] PROGRAM [its flags]`."""
 
 import argparse
 import contextlib
+import functools
 import json
 import os
-import pickle
 import sys
 import tempfile
+from collections.abc import Callable, Iterator
 from pathlib import Path
 
 from optimum_gaudi_ext import simulator
-from optimum_gaudi_ext.cli import run
-from optimum_gaudi_ext.cli.flags import Parser, checked_script
+from optimum_gaudi_ext.cli import program, run
+from optimum_gaudi_ext.cli.flags import Parser
+from optimum_gaudi_ext.cli.rehearse import children
 from optimum_gaudi_ext.cli.rehearse.job import run_job
 from optimum_gaudi_ext.cli.rehearse.record import Record
 from optimum_gaudi_ext.cli.rehearse.report import as_text, make_report
@@ -20,43 +22,40 @@ from optimum_gaudi_ext.simulator.switch import card_count
 
 
 def main(argv: list[str]) -> None:
-    ours = run.own_words(argv)
-    options, flags = _parse(argv[:ours]), argv[ours:]
-    try:
-        if (options.cards or 1) > max(card_count(), 1):
-            raise GaudiError(
-                f"--cards {options.cards} is more than the {card_count()} of the simulated host. "
-                "Set GAUDI_SIMULATOR_CARDS to give it more."
-            )
-        simulator.activate()
-    except simulator.SimulatorError as error:
-        raise GaudiError(str(error)) from error
+    activate = functools.cache(_activate)
+    options, job = _parse(argv, activate)
+    activate()
 
     print("Rehearsing on a SIMULATED Gaudi. No card is used.", file=sys.stderr)
-    for name in {"--steps", "--cards", "--report"} & {flag.split("=")[0] for flag in flags}:
-        print(f"{name} goes to the job. Put it before {options.job} for rehearse.", file=sys.stderr)
+    for name in {"--steps", "--cards", "--report"} & {word.split("=")[0] for word in job.words}:
+        print(
+            f"{name} goes to the job. Put it before {job.words[0]} for rehearse.", file=sys.stderr
+        )
 
     with tempfile.TemporaryDirectory(prefix="gaudi-rehearse-") as folder:
         if options.cards is None:
             record = Record()
             try:
-                run_job(options.job, flags, options.steps, record, folder)
+                run_job(job, options.steps, record, folder)
             finally:
-                if not {"-h", "--help"} & set(flags):
-                    _publish([record], options.report)
+                if not {"-h", "--help"} & set(job.words):
+                    _publish(children.gather(folder, record), options.report)
             status = record.status
         else:
-            rank = [f"{__name__}.rank", folder, str(options.steps or 0), options.job, *flags]
+            rank = [f"{__name__}.rank", folder, str(options.steps or 0), *job.as_words()]
             status = run.launch(options.cards, [], rank)
-            files = Path(folder).glob("*.record")
-            _publish([pickle.loads(file.read_bytes()) for file in files], options.report)
+            _publish(children.gather(folder), options.report)
     if status:
         sys.exit(status)
 
 
-def _parse(argv: list[str]) -> argparse.Namespace:
+def _parse(
+    argv: list[str], before_torch: Callable[[], None]
+) -> tuple[argparse.Namespace, program.Program]:
     parser = Parser(
         prog="gaudi-ext rehearse",
+        usage=program.USAGE,
+        epilog=program.EPILOG,
         description="Run a job on a simulated Gaudi, and say what will be slow on a real one: "
         "graph breaks, recompilations, new graphs, host reads, data-dependent shapes, padding and "
         "CUDA calls. It never takes a card.",
@@ -64,17 +63,35 @@ def _parse(argv: list[str]) -> argparse.Namespace:
     parser.add_argument("--steps", type=int, metavar="N", help="stop after N optimizer steps")
     parser.add_argument("--cards", type=int, metavar="N", help="run N processes, one per card")
     parser.add_argument("--report", metavar="FILE", help="also write the report there, as JSON")
-    parser.add_argument("job", help="a Python file, or `train` for `gaudi-ext train`")
-    parser.add_argument("flags", nargs="*", default=[], help="passed to the job as they are")
-    options = parser.parse_args(argv)
-    if options.job != "train":
-        checked_script(options.job)
+    options, job = program.parse(parser, argv, before_torch)
     for name in ("steps", "cards"):
         if (value := vars(options)[name]) is not None and value < 1:
             raise GaudiError(f"--{name} must be 1 or more, not {value}.")
     if options.report is not None:
-        options.report = _checked_report(options.report, options.job)
-    return options
+        options.report = _checked_report(options.report, job.name)
+    if options.cards is not None:
+        job.require_one_launcher()
+        with _as_our_error():
+            cards = card_count()
+        if options.cards > max(cards, 1):
+            raise GaudiError(
+                f"--cards {options.cards} is more than the {cards} of the simulated host. "
+                "Set GAUDI_SIMULATOR_CARDS to give it more."
+            )
+    return options, job
+
+
+def _activate() -> None:
+    with _as_our_error():
+        simulator.activate()
+
+
+@contextlib.contextmanager
+def _as_our_error() -> Iterator[None]:
+    try:
+        yield
+    except simulator.SimulatorError as error:
+        raise GaudiError(str(error)) from error
 
 
 def _checked_report(name: str, job: str) -> Path:

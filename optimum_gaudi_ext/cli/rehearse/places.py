@@ -2,15 +2,17 @@
 
 import functools
 import os
+import site
 import sys
+import sysconfig
 import threading
 from collections.abc import Iterator
+from pathlib import Path
 from types import FrameType, TracebackType
 from typing import NamedTuple
 
 from optimum_gaudi_ext.cli.rehearse import dynamo
 from optimum_gaudi_ext.cli.rehearse.record import SourceLine
-from optimum_gaudi_ext.cli.rehearse.sources import is_installed_file
 
 # Never the user's own, even if installed from a checkout.
 _LIBRARIES = ("accelerate", "deepspeed", "optimum_gaudi_ext", "peft", "transformers", "trl")
@@ -81,16 +83,29 @@ def on_main_thread() -> bool:
     return threading.current_thread() is threading.main_thread()
 
 
+@functools.cache
+def _installed_folders() -> tuple[Path, ...]:
+    folders = [sysconfig.get_path("stdlib"), *site.getsitepackages(), site.getusersitepackages()]
+    return tuple(Path(folder).resolve() for folder in folders)
+
+
+def _is_installed(name: str | Path) -> bool:
+    path = Path(name).resolve()
+    return any(map(path.is_relative_to, _installed_folders())) or any(
+        part in ("site-packages", "dist-packages") for part in path.parts
+    )
+
+
 class SourceLines:
-    def __init__(self, script: str) -> None:
+    def __init__(self, script: str | None) -> None:
         self._folder = os.getcwd()
         # File name -> how to show it, or None if it is not the user's.
-        self._files: dict[str, str | None] = {script: script}
+        self._files: dict[str, str | None] = {script: script} if script else {}
 
     def users_file(self, call: Call) -> str | None:
         name = call.file
         if name not in self._files:
-            own = os.path.isfile(name) and not is_installed_file(name)
+            own = os.path.isfile(name) and not _is_installed(name)
             own = own and not is_in(call, (*_LIBRARIES, *_PLUMBING))
             self._files[name] = name.removeprefix(f"{self._folder}{os.sep}") if own else None
         return self._files[name]

@@ -10,6 +10,7 @@ from typing import Any
 
 from optimum_gaudi_ext.cli.rehearse import buckets, dynamo, padding
 from optimum_gaudi_ext.cli.rehearse.compiler import CompileRecorder
+from optimum_gaudi_ext.cli.rehearse.findings import find
 from optimum_gaudi_ext.cli.rehearse.places import (
     SourceLines,
     call_of,
@@ -33,7 +34,7 @@ class EnoughSteps(BaseException):
 
 
 class Recorder:
-    def __init__(self, record: Record, most_steps: int | None, script: str) -> None:
+    def __init__(self, record: Record, most_steps: int | None, script: str | None) -> None:
         self.places = SourceLines(script)
         self._record, self._most_steps = record, most_steps
         self._torch: Any = None
@@ -71,9 +72,12 @@ class Recorder:
         if record.mode == "eager" and record.compiler.asked_at:
             record.mode = "compile"
         record.has_buckets = bool(self._trainer and self._trainer.args.shape_buckets)
+        causes = [one.cause for one in record.compiler.recompilations]
+        if "shape" in causes or any(finding.kind == "new_graphs" for finding in find(record)):
+            self._try_buckets()
 
-    def try_buckets(self) -> None:
-        """Call it after `finish`. What the trial does is no part of the record."""
+    def _try_buckets(self) -> None:
+        """What the trial does is no part of the record."""
         record, self._record = self._record, Record()
         shapes = [shapes for shapes in record.input_shapes.values() if len(shapes) > 1]
         of_tokens = all(len(shape) == 2 for each in shapes for shape in each)

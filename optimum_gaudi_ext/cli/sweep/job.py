@@ -32,7 +32,7 @@ class Job:
     def command(self, values: Mapping[str, Any], output_dir: Path) -> list[str]:
         if self.name == "train":
             start = ["-m", "optimum_gaudi_ext", "train"]
-        else:  # `run` imports torch and Transformers, which only the SDK's load order calls for.
+        else:  # Without the SDK, `run` has nothing to do.
             start = [*(["-m", "optimum_gaudi_ext", "run"] if sdk.is_installed() else []), self.name]
         return [sys.executable, *start, *self.flags, *self._as_flags(values, output_dir)]
 

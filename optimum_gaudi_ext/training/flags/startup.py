@@ -8,12 +8,10 @@ from transformers.trainer_utils import set_seed
 from transformers.utils import import_utils
 
 from optimum_gaudi_ext.integrations import optimum_habana
-from optimum_gaudi_ext.planning import config_file
-from optimum_gaudi_ext.planning.config import GaudiConfig, fill_from_file
-from optimum_gaudi_ext.planning.device import decide_device
-from optimum_gaudi_ext.planning.inputs import Host, Options
+from optimum_gaudi_ext.planning.config import GaudiConfig
+from optimum_gaudi_ext.planning.inputs import Options
 from optimum_gaudi_ext.planning.messages import refuse_if_strict, report
-from optimum_gaudi_ext.planning.plan import Plan, make_plan
+from optimum_gaudi_ext.planning.plan import Plan, make_plan, named_config
 from optimum_gaudi_ext.runtime import sdk
 from optimum_gaudi_ext.runtime.autocast_ops import correct_default_lists
 from optimum_gaudi_ext.runtime.host import read_host, with_devices
@@ -61,16 +59,6 @@ def load_sdk(plan: Plan) -> None:
     """Declare the autocast lists, set the mode and load the SDK. Safe to repeat."""
     if plan.sdk_mode:
         sdk.load(plan.sdk_mode, plan.autocast_ops, plan.max_ops_per_graph)
-
-
-def named_config(options: Options, host: Host) -> tuple[GaudiConfig | None, list[str]]:
-    name = options.gaudi_config_name
-    if name is None or (
-        config_file.is_hub_name(name) and decide_device(options, host).value != "hpu"
-    ):
-        return None, []
-    config = GaudiConfig()
-    return config, fill_from_file(config, config_file.locate(name))
 
 
 def _forget_early_probes() -> None:

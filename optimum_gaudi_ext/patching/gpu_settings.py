@@ -1,0 +1,77 @@
+"""Settings that were written for a GPU, and what a Gaudi has in their place."""
+
+import atexit
+import re
+from typing import Any
+
+from optimum_gaudi_ext.planning.messages import GaudiError, report
+
+ATTENTION = "the SDK's fused attention, where the model can take it"
+_ADAMW = "AdamW with 32-bit state, fused where it can be"
+# By field: what takes its place once it is set, in code and in words.
+_SWITCHES = {
+    "tf32": (None, "fp32; --bf16 is the fast type"),
+    "use_liger_kernel": (False, "the SDK's kernels, and a chunked loss"),
+    "activation_offloading": (False, "activations on the card"),
+    "use_transformers_paged": (False, "generate() with a static cache"),
+    "use_transformers_continuous_batching": (False, "generate() with a static cache"),
+}
+_replaced: dict[str, str] = {}
+_default_optimizer: dict[str, str] = {}  # It may not have been asked for, so it is no notice alone.
+_said: set[str] = set()
+
+
+def note(setting: str, instead: str) -> None:
+    _replaced[setting] = instead
+
+
+def note_of_a_model(setting: str, instead: str) -> None:
+    """A program that loads a model may never build a trainer."""
+    note(setting, instead)
+    atexit.register(give_notice)
+
+
+def give_notice(strict: bool = False) -> None:
+    """Once the model has loaded, so that one lists them all."""
+    if _replaced.keys() - _said:
+        new = {k: v for k, v in (_replaced | _default_optimizer).items() if k not in _said}
+        _said.update(new)
+        listed = "; ".join(f"{setting} by {instead}" for setting, instead in new.items())
+        report([f"Settings for a GPU were replaced: {listed}."], strict)
+
+
+def is_for_a_gpu(attention: object) -> bool:
+    """FlashAttention in any form, such as a kernel of the Hub, and FlexAttention."""
+    return isinstance(attention, str) and bool(re.search("flash|flex_attention|/", attention))
+
+
+def replace_in(arguments: Any) -> None:
+    for name, (value, instead) in _SWITCHES.items():
+        if getattr(arguments, name, None):
+            setattr(arguments, name, value)
+            note(name, instead)
+    if arguments.ddp_backend == "nccl":
+        arguments.ddp_backend = None
+        note("ddp_backend=nccl", "hccl")
+    if mode := arguments.torch_compile_mode:  # Each is a setting of Inductor.
+        arguments.torch_compile, arguments.torch_compile_mode = True, None
+        note(f"torch_compile_mode={mode}", "the SDK's compiler as it is")
+    if is_for_a_gpu(attention := getattr(arguments, "attn_implementation", None)):
+        arguments.attn_implementation = None
+        note(f"attn_implementation={attention}", ATTENTION)
+
+
+def optimizer_for(optim: Any, default: Any) -> str | None:
+    """`None` leaves the choice of an AdamW to the plan."""
+    name, default = (str(getattr(one, "value", one)) for one in (optim, default))
+    plain = re.sub(r"^paged_|_(bnb|apex|npu|xla|fused|\d+bit)", "", name)
+    if plain in ("lion", "ademamix"):
+        raise GaudiError(
+            f"optim={name} needs bitsandbytes' optimizers, which a Gaudi lacks, and another would "
+            "train otherwise. Choose one of torch's, such as adamw_torch."
+        )
+    is_adamw = plain in ("adamw", "adamw_torch")
+    if plain != name:
+        noted = _default_optimizer if name == default else _replaced
+        noted[f"optim={name}"] = _ADAMW if is_adamw else plain
+    return None if is_adamw and (plain != name or name == default) else plain

@@ -1,0 +1,87 @@
+"""Loads a model whose program asks for a GPU's attention, kernels or device map."""
+
+import functools
+import sys
+from collections.abc import Mapping
+from typing import Any
+
+from optimum_gaudi_ext.patching import early_load, flags, gpu_settings
+from optimum_gaudi_ext.patching.stock_classes import is_wanted
+from optimum_gaudi_ext.runtime import sdk
+
+
+def patch_loading(module: Any) -> None:
+    model_class = module.PreTrainedModel
+    load = vars(model_class)["from_pretrained"].__func__
+    choose = model_class._check_and_adjust_attn_implementation
+
+    @functools.wraps(load)
+    def from_pretrained(cls: type, *positional: Any, **keywords: Any) -> Any:
+        if not _may_be_for_a_gaudi():
+            return load(cls, *positional, **keywords)
+        places = keywords.get("device_map")
+        is_placed = _names_a_card(places) and early_load.has_a_card()
+        is_asked = keywords.get("use_kernels") or keywords.get("quantization_config")
+        if not (is_placed or (is_asked and early_load.has_a_card())):
+            return load(cls, *positional, **keywords)
+
+        from optimum_gaudi_ext.modeling.quantized import check_quantization_config
+
+        check_quantization_config(keywords.get("quantization_config"))
+        if keywords.get("use_kernels"):
+            gpu_settings.note_of_a_model("use_kernels", "the SDK's kernels")
+        if is_placed:
+            if "hpu" not in str(places):
+                gpu_settings.note_of_a_model(f"device_map={places}", "this process's card")
+            keywords["device_map"] = None
+        loaded = load(cls, *positional, **keywords | {"use_kernels": False})
+        if is_placed and not module.is_deepspeed_zero3_enabled():
+            _move(loaded[0] if isinstance(loaded, tuple) else loaded)
+        return loaded
+
+    # Not in `from_pretrained`: the name may also come with the config.
+    @functools.wraps(choose)
+    def choose_attention(self: Any, attn_implementation: Any, *rest: Any, **named: Any) -> Any:
+        name = attn_implementation
+        if gpu_settings.is_for_a_gpu(name) and _may_be_for_a_gaudi() and early_load.has_a_card():
+            gpu_settings.note_of_a_model(f"attn_implementation={name}", gpu_settings.ATTENTION)
+            name = None
+        return choose(self, name, *rest, **named)
+
+    model_class.from_pretrained = classmethod(from_pretrained)
+    model_class._check_and_adjust_attn_implementation = choose_attention
+
+
+def patch_trl_loading(module: Any) -> None:
+    """It would add a device map that the user did not ask for. Its trainers move their models."""
+    if create := getattr(module, "create_model_from_path", None):
+
+        @functools.wraps(create)
+        def create_model_from_path(*positional: Any, **keywords: Any) -> Any:
+            if _may_be_for_a_gaudi() and early_load.has_a_card():
+                keywords.setdefault("device_map", None)
+            return create(*positional, **keywords)
+
+        module.create_model_from_path = create_model_from_path
+
+
+def _may_be_for_a_gaudi() -> bool:
+    if not (is_wanted() and sdk.is_installed()) or flags.given().get("use_habana") is False:
+        return False
+    state = sys.modules.get("accelerate.state")
+    chosen = state and state.PartialState._shared_state.get("device")
+    return not chosen or chosen.type == "hpu"
+
+
+def _names_a_card(device_map: Any) -> bool:
+    places = device_map.values() if isinstance(device_map, Mapping) else [device_map]
+    return any(str(place) not in ("None", "cpu", "meta", "disk") for place in places)
+
+
+def _move(model: Any) -> None:
+    from optimum_gaudi_ext.modeling.weights import TiedWeights
+
+    if model.device.type != "hpu":  # A quantizer has chosen the card by itself.
+        ties = TiedWeights(model)
+        model.to("hpu")
+        ties.restore()
