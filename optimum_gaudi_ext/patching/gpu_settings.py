@@ -10,7 +10,7 @@ ATTENTION = "the SDK's fused attention, where the model can take it"
 _ADAMW = "AdamW with 32-bit state, fused where it can be"
 # By field: what takes its place once it is set, in code and in words.
 _SWITCHES = {
-    "tf32": (None, "fp32; --bf16 is the fast type"),
+    "tf32": (None, "fp32"),
     "use_liger_kernel": (False, "the SDK's kernels, and a chunked loss"),
     "activation_offloading": (False, "activations on the card"),
     "use_transformers_paged": (False, "generate() with a static cache"),
@@ -36,7 +36,7 @@ def give_notice(strict: bool = False) -> None:
     if _replaced.keys() - _said:
         new = {k: v for k, v in (_replaced | _default_optimizer).items() if k not in _said}
         _said.update(new)
-        listed = "; ".join(f"{setting} by {instead}" for setting, instead in new.items())
+        listed = ", ".join(f"{setting} (by {instead})" for setting, instead in new.items())
         report([f"Settings for a GPU were replaced: {listed}."], strict)
 
 
