@@ -1,8 +1,8 @@
-"""Has a reference model or a teacher compute as the model that trains, if it is built the same."""
+"""Finds a trainer's other models, and has one that is built like the trained one compute alike."""
 
 import itertools
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
 import torch
@@ -10,6 +10,7 @@ import torch
 from optimum_gaudi_ext.modeling.introspection import stock_model, stock_models
 from optimum_gaudi_ext.modeling.mixed_dtypes import HALF, bridge
 from optimum_gaudi_ext.modeling.weights import cast, hold_all_in_bf16
+from optimum_gaudi_ext.parallel.cpu_group import CpuGroup
 from optimum_gaudi_ext.planning.plan import Plan
 
 # What compiling and PEFT put into the name of a weight that is the model's own.
@@ -23,6 +24,22 @@ def models_in(values: Iterable[Any]) -> Iterator[torch.nn.Module]:
         for one in held if isinstance(value, dict | list | tuple) else [value]:
             if isinstance(one, torch.nn.Module):
                 yield one
+
+
+def others_in(attributes: Mapping[str, Any], model: Any) -> list[Any]:
+    """The outermost Transformers models in these that have weights of their own.
+
+    All ranks call this. One that only some of them hold is left out, as they prepare it together.
+    """
+    known, found = set(map(id, model.parameters())), {}
+    for name, value in attributes.items():
+        parts = (part for holder in models_in([value]) for part in stock_models(holder))
+        for place, part in enumerate(parts):
+            if not (weights := set(map(id, part.parameters()))) <= known:
+                known |= weights
+                found[name, place] = part
+    shared = set(found).intersection(*CpuGroup().gather(set(found)))
+    return [found[key] for key in sorted(shared)]
 
 
 def is_twin(other: Any, model: Any) -> bool:

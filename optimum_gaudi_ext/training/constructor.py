@@ -1,4 +1,4 @@
-"""Takes a trainer's arguments in optimum-habana's order and names, as well as in today's."""
+"""Around a trainer's constructor: optimum-habana's call forms, and what TRL's do off a Gaudi."""
 
 import functools
 import inspect
@@ -10,7 +10,7 @@ from transformers.modeling_utils import PreTrainedModel
 from transformers.training_args import TrainingArguments
 
 from optimum_gaudi_ext.planning.config import GaudiConfig
-from optimum_gaudi_ext.planning.messages import GaudiError
+from optimum_gaudi_ext.planning.messages import GaudiError, report
 from optimum_gaudi_ext.planning.plan import Plan
 from optimum_gaudi_ext.training.arguments import GaudiArgumentsMixin, GaudiTrainingArguments
 from optimum_gaudi_ext.training.flags.servers import refuse_vllm
@@ -62,8 +62,6 @@ def bind_arguments(
             f"{trainer_name} needs {arguments_class.__name__}, which choose the device and the "
             f"mode, but got {type(given).__name__}. The flags are the same."
         )
-    if named["args"].gaudi_plan.device == "hpu":
-        refuse_vllm(named["args"])
     return ParentCall(call.args, call.kwargs, named), config
 
 
@@ -73,6 +71,20 @@ def stock_arguments_class(arguments_class: type[Any]) -> type[Any]:
         return TrainingArguments
     bases = (one for one in arguments_class.__mro__ if not issubclass(one, GaudiArgumentsMixin))
     return next(one for one in bases if issubclass(one, TrainingArguments))
+
+
+def fit_trls_settings(args: Any) -> None:
+    """Before the constructor reads them. A script may have assigned some."""
+    if args.gaudi_plan.device != "hpu":
+        return
+    refuse_vllm(args)
+    if getattr(args, "use_transformers_continuous_batching", False):
+        notice = (
+            "--use_transformers_continuous_batching is not used: on a Gaudi, completions are "
+            "generated in fixed buffers. Drop the flag."
+        )
+        report([notice], args.gaudi_strict)
+        args.use_transformers_continuous_batching = False
 
 
 @contextmanager

@@ -1,7 +1,7 @@
 """TRL's trainers on Gaudi. Needs the `trl` extra."""
 
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from optimum_gaudi_ext.runtime.imports import sdk_held_back
 from optimum_gaudi_ext.training.arguments import GaudiArgumentsMixin
@@ -46,59 +46,48 @@ __all__ = [
 ]
 
 
-class _TrlArguments(GaudiArgumentsMixin):
-    if TYPE_CHECKING:  # The command-line parser would take these for the flags' types.
-        bf16: Any
-        model_init_kwargs: Any
-
-    def __post_init__(self) -> None:
-        if self.bf16 is None:  # TRL's own default, which it would apply after the plan is made.
-            self.bf16 = not self.fp16
-        super().__post_init__()
-
-
 def _bf16_flag() -> Any:
     """TRL's needs a value, and old commands pass it bare."""
     return flag(None, "Train in bf16. Unset, it is on unless --fp16 is.", nargs="?", const=True)
 
 
 @dataclass
-class GaudiSFTConfig(_TrlArguments, SFTConfig):
+class GaudiSFTConfig(GaudiArgumentsMixin, SFTConfig):
     """`trl.SFTConfig`, plus the Gaudi flags."""
 
     bf16: bool | None = _bf16_flag()  # type: ignore[assignment]
 
 
 @dataclass
-class GaudiDPOConfig(_TrlArguments, DPOConfig):
+class GaudiDPOConfig(GaudiArgumentsMixin, DPOConfig):
     """`trl.DPOConfig`, plus the Gaudi flags."""
 
     bf16: bool | None = _bf16_flag()  # type: ignore[assignment]
 
 
 @dataclass
-class GaudiKTOConfig(_TrlArguments, KTOConfig):
+class GaudiKTOConfig(GaudiArgumentsMixin, KTOConfig):
     """`trl.KTOConfig`, plus the Gaudi flags."""
 
     bf16: bool | None = _bf16_flag()  # type: ignore[assignment]
 
 
 @dataclass
-class GaudiRewardConfig(_TrlArguments, RewardConfig):
+class GaudiRewardConfig(GaudiArgumentsMixin, RewardConfig):
     """`trl.RewardConfig`, plus the Gaudi flags."""
 
     bf16: bool | None = _bf16_flag()  # type: ignore[assignment]
 
 
 @dataclass
-class GaudiGRPOConfig(_TrlArguments, GRPOConfig):
+class GaudiGRPOConfig(GaudiArgumentsMixin, GRPOConfig):
     """`trl.GRPOConfig`, plus the Gaudi flags."""
 
     bf16: bool | None = _bf16_flag()  # type: ignore[assignment]
 
 
 @dataclass
-class GaudiRLOOConfig(_TrlArguments, RLOOConfig):
+class GaudiRLOOConfig(GaudiArgumentsMixin, RLOOConfig):
     """`trl.RLOOConfig`, plus the Gaudi flags."""
 
     bf16: bool | None = _bf16_flag()  # type: ignore[assignment]
