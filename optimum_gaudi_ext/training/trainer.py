@@ -39,8 +39,10 @@ from optimum_gaudi_ext.modeling import (
     walks,
     weights,
 )
+from optimum_gaudi_ext.modeling.backbone import backbone_compiled
 from optimum_gaudi_ext.modeling.generation import static_cache_settings
 from optimum_gaudi_ext.modeling.generation_config import any_generation_config_saved
+from optimum_gaudi_ext.modeling.input_hooks import input_hooks_kept
 from optimum_gaudi_ext.modeling.introspection import (
     is_encoder_decoder,
     stock_model,
@@ -60,7 +62,11 @@ from optimum_gaudi_ext.training.arguments import (
 )
 from optimum_gaudi_ext.training.batches.buckets import NO_EFFECT, ShapeBuckets
 from optimum_gaudi_ext.training.batches.packed import PackedBatches
-from optimum_gaudi_ext.training.constructor import bind_arguments, models_loaded_on_the_cpu
+from optimum_gaudi_ext.training.constructor import (
+    bind_arguments,
+    fit_trls_settings,
+    models_loaded_on_the_cpu,
+)
 from optimum_gaudi_ext.training.distributed import engines
 from optimum_gaudi_ext.training.distributed.balance import RankBalance
 from optimum_gaudi_ext.training.distributed.epoch_ends import EpochEnds
@@ -123,6 +129,7 @@ class GaudiTrainerMixin(_Trainer):
         given = call.named
         self.__args = object.__new__(type(given["args"]))  # The parts'. It shares `args`' values.
         self.args = given["args"]
+        fit_trls_settings(self.args)
         own_optimizer = (
             given.get("optimizers", (None, None))[0] is not None
             or given.get("optimizer_cls_and_kwargs") is not None
@@ -223,15 +230,17 @@ class GaudiTrainerMixin(_Trainer):
             if getattr(self, "model", None) is not None and twins.is_twin(other, self.model):
                 twins.cast_like(other, self.model, self.gaudi_plan, may_narrow=True)
 
-    def __match_twins(self) -> None:
-        """A model that is built like ours must give the logits that ours would, declared or not."""
+    def __prepare_others(self) -> None:
+        """Declared or not. A model that is built like ours must give the logits that ours would."""
+        if self.model is not None and self.gaudi_plan.device == "hpu":
+            for other in twins.others_in(vars(self), self.model):
+                self.__planner.prepare(other, self.args, self.gaudi_plan)
         if self.model is None or self.gaudi_plan.trained_weights == "as loaded":
             return
         names = self.gaudi_traits.extra_models
         declared = set(twins.models_in(getattr(self, name, None) for name in names))
         for other in dict.fromkeys(twins.models_in(vars(self).values())):
             if twins.is_twin(other, self.model):
-                self.__planner.prepare(other, self.args, self.gaudi_plan)
                 twins.cast_like(other, self.model, self.gaudi_plan, other in declared)
                 twins.use_autocast(other, self.accelerator)
 
@@ -367,7 +376,7 @@ class GaudiTrainerMixin(_Trainer):
         self.__will_train = True
         if model is not None:  # A search drops it after each trial.
             self.__cast_weights(model)
-            self.__match_twins()
+            self.__prepare_others()
             if self.__flags.use_hpu_graphs_for_training:  # Recomputation may be on by now.
                 self.__flags = self.__speed_flags(self.__flags, model)
         self.__steps.start(self.__flags, self.gaudi_config, self.model_init is not None)
@@ -555,7 +564,10 @@ class GaudiTrainerMixin(_Trainer):
         rows, progress, each = self.__ranks.rows, self.__checkpoints.progress, self.__fetched
         for part in (rows, self.__epoch_ends, self.__steps.masks):
             part.begin_step()
-        with originals_kept() if self.gaudi_plan.device == "hpu" else nullcontext():
+        with (
+            originals_kept() if self.gaudi_plan.device == "hpu" else nullcontext(),
+            input_hooks_kept(self.model),  # GKD generates as it fetches.
+        ):
             batches = (
                 progress.batches(epoch_iterator, each) if progress else map(each, epoch_iterator)
             )
@@ -615,6 +627,7 @@ class GaudiTrainerMixin(_Trainer):
             self.__steps.training(self.model, self.state.global_step, updates),
             self.__ranks.one_all_reduce(model, flags.distribution_strategy == "fast_ddp", updates),
             self.__neftune.measuring(model),
+            input_hooks_kept(self.model),
         ):
             loss = step(model, inputs, *rest, **named)
             if self.__stock_steps == before:
@@ -686,6 +699,12 @@ class GaudiTrainerMixin(_Trainer):
             seen["args"] = viewed(self.args, average_tokens_across_devices=False)
         view = viewed(self, **seen)
         return _Stock.compute_loss(view, model, inputs, return_outputs, num_items_in_batch)
+
+    @outermost("_get_last_hidden_state")
+    def __backbone_pass(self, run: _Call, model: Any, *rest: Any, **named: Any) -> Any:
+        """TRL's DistillationTrainer has this. It passes by the compiled model."""
+        with backbone_compiled(model, self.gaudi_plan, self.accelerator.state.dynamo_plugin):
+            return run(model, *rest, **named)
 
     def compute_loss_context_manager(self) -> ExitStack:
         """The stock steps enter this around the forward pass, a subclass's `compute_loss` too."""
@@ -859,7 +878,7 @@ class GaudiTrainerMixin(_Trainer):
             self.pop_callback(search.ReportToSweep)
             self.add_callback(search.ReportToSweep)
         if not self.is_in_train:
-            self.__match_twins()
+            self.__prepare_others()
         self.__ranks.adapt_to(self.__loss(self.model))
         self.__fit_own_loader(dataloader, training=False)
         self.__checkpoints.before_evaluation(dataloader, prefix, self.state)
@@ -885,7 +904,7 @@ class GaudiTrainerMixin(_Trainer):
     def __evaluated_batch(self, step: _Call, model: Any, *rest: Any, **named: Any) -> Any:
         """What any evaluation needs on the card."""
         generates = self.__generates
-        with self.__steps.evaluating(self.model, generates), ExitStack() as stack:
+        with self.__steps.evaluating(self.model, generates), input_hooks_kept(self.model) as stack:
             if generates and self.gaudi_plan.trained_weights == "fp32":
                 # generate() calls the encoder itself, whose frozen weights may have 16 bits.
                 stack.enter_context(self.accelerator.autocast())

@@ -1,16 +1,12 @@
 """What TRL's trainers need in compile mode, so that each pass of a model is one graph."""
 
 import functools
-from contextlib import ExitStack
 from typing import Any
 
 import torch
 from accelerate.state import AcceleratorState
 
 from optimum_gaudi_ext.modeling import compiling
-from optimum_gaudi_ext.modeling.introspection import stock_model
-from optimum_gaudi_ext.modeling.walks import modules_of
-from optimum_gaudi_ext.runtime.attributes import swapped
 
 
 class Compiled:
@@ -27,35 +23,11 @@ class Compiled:
             # It writes to slices of a buffer, which dynamo refuses and the tracer below takes.
             torch.compiler.allow_in_graph(ChunkedLogProbFunction)
 
-    def training_step(self, *positional: Any, **keywords: Any) -> Any:
-        with self.__hooks_kept():
-            return super().training_step(*positional, **keywords)  # type: ignore[misc]
-
-    def prediction_step(self, *positional: Any, **keywords: Any) -> Any:
-        with self.__hooks_kept():
-            return super().prediction_step(*positional, **keywords)  # type: ignore[misc]
-
-    def __hooks_kept(self: Any) -> ExitStack:
-        """TRL turns checkpointing off and on in a step, and that adds a hook to the embeddings.
-
-        They would pile up, and each new one compiles the model again.
-        """
-        stack, model = ExitStack(), stock_model(self.model)
-        layers = modules_of(model) if model is not None and self.gaudi_plan.device == "hpu" else ()
-        if any(vars(layer).get("gradient_checkpointing") for layer in layers):
-            for name in ("enable_input_require_grads", "disable_input_require_grads"):
-                stack.enter_context(swapped(model, name, _nothing))
-        return stack
-
     def _for_scoring(self: Any, model: Any) -> Any:
         """TRL runs the bare model as an adapter's reference, and for GRPO's old probabilities."""
         if model is not self.model or not compiling.is_on(self.gaudi_plan):
             return model
         return self.__compile(model, model.training)
-
-
-def _nothing() -> None:
-    pass
 
 
 def _compile(model: Any, training: bool) -> Any:
