@@ -90,6 +90,12 @@ def fp8_activation_checkpointing() -> AbstractContextManager[None]:
     return activation_checkpointing()
 
 
+def name() -> str:
+    from habana_frameworks.torch import hpu
+
+    return hpu.get_device_name()
+
+
 def synchronize() -> None:
     from habana_frameworks.torch import hpu
 

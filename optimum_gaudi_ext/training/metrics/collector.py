@@ -1,18 +1,21 @@
 """Gathers a trainer's own metrics, and adds them to its logs."""
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Any
 
 import torch
 from transformers.trainer_callback import TrainerCallback
 
+from optimum_gaudi_ext.modeling.flops import Pass
+from optimum_gaudi_ext.planning.peaks import PEAK_FLOPS
 from optimum_gaudi_ext.planning.speed import SpeedFlags
 from optimum_gaudi_ext.runtime import card
 from optimum_gaudi_ext.training.metrics.profiling import Profiler
 from optimum_gaudi_ext.training.metrics.shapes import ShapeWatch
 from optimum_gaudi_ext.training.metrics.throughput import Throughput
 from optimum_gaudi_ext.training.metrics.tokens import TokenCount
+from optimum_gaudi_ext.training.metrics.utilization import Utilization, shapes_of
 
 
 class Metrics:
@@ -28,6 +31,7 @@ class Metrics:
         self._profiler = Profiler()
         self.evaluation_speeds: dict[str, float] = {}
         self._flops_per_token: int | None = None
+        self._utilization: Utilization | None = None
 
     @property
     def callbacks(self) -> list[TrainerCallback]:
@@ -49,8 +53,15 @@ class Metrics:
             with self._profiler.window("train", *steps, self._args):
                 yield
         finally:
+            self._utilization = None
             if self._tokens:
                 self._tokens.resume_stock_count()
+
+    def measure_utilization(self, passes: Sequence[Pass], precision: str, is_sharded: bool) -> None:
+        """Within `training`, before the model is wrapped. Each micro-batch makes these passes."""
+        if self._on_hpu and passes and (peak := PEAK_FLOPS.get((card.name(), precision))):
+            cards = self._args.context_parallel_size  # They share a batch.
+            self._utilization = Utilization(passes, peak * cards, is_sharded)
 
     def count(self, batch: Any, model: Any, tokenizer: Any, state: Any, is_repeat: bool) -> None:
         """Call this as the step on a micro-batch ends. A repeat only keeps an idle rank in step."""
@@ -60,7 +71,9 @@ class Metrics:
             self._shapes.see(values)
         if self._throughput:
             ranks = self._args.world_size // self._args.context_parallel_size
-            self._throughput.count(batch, values.get(name) if name == "input_ids" else None, ranks)
+            tokens = values.get(name) if name == "input_ids" else None
+            shapes = shapes_of(values) if self._utilization and not is_repeat else None
+            self._throughput.count(batch, tokens, ranks, shapes)
         if self._tokens and name in values:
             tokens, mask = values[name], values.get("attention_mask")
             if is_repeat:
@@ -91,6 +104,8 @@ class Metrics:
         self._flops_per_token = None
         if self._throughput and (final or "loss" in logs):
             speeds = self._throughput.training_speeds(self._args, state)
+            if self._utilization:
+                speeds |= self._throughput.utilization(self._utilization.seconds_at_peak)
             logs.update({f"train_{name}" if final else name: speeds[name] for name in speeds})
             if self._on_hpu:
                 logs.update(card.device_metrics())

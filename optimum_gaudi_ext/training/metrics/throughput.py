@@ -1,6 +1,8 @@
 """Speeds without the warm-up steps, and optionally without logging, evaluation and saving."""
 
+import math
 import time
+from collections import Counter
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -17,6 +19,8 @@ class _Window:
     def __init__(self, tokens_seen: int = 0) -> None:
         self.start, self.tokens_seen_before = time.perf_counter(), tokens_seen
         self.steps = self.samples = self.tokens = 0
+        self.shapes: Counter[Any] = Counter()  # Of the batches that are not in the next sum yet.
+        self.seconds_at_peak = 0.0
 
     def rate(self, amount: int) -> float:
         return round(amount / (time.perf_counter() - self.start), 3)
@@ -41,11 +45,13 @@ class Throughput(TrainerCallback):
             notice = "--throughput_warmup_steps leaves no step to time, so all count. Lower it."
             report([notice], args.gaudi_strict)
 
-    def count(self, batch: Any, tokens: Any, processes: int) -> None:
+    def count(self, batch: Any, tokens: Any, processes: int, shapes: Any) -> None:
         window = self._training if self._paused_at is None else self._resumed()
         window.samples += _rows(batch) * processes
         if torch.is_tensor(tokens):
             window.tokens += tokens.numel() * processes
+        if shapes is not None:
+            window.shapes[shapes] += 1
 
     def on_step_end(self, args: Any, state: Any, control: Any, **_: Any) -> None:
         self._training.steps += 1
@@ -87,6 +93,19 @@ class Throughput(TrainerCallback):
             tokens = state.num_input_tokens_seen - window.tokens_seen_before
         amounts = {"samples": window.samples, "steps": window.steps, "tokens": tokens}
         return {f"{name}_per_second": window.rate(n) for name, n in amounts.items() if n}
+
+    def utilization(self, at_peak: Callable[[Any], float]) -> dict[str, float]:
+        """Over the same time as the speeds. The clock stands while the batches are counted."""
+        window, now = self._training, time.perf_counter()
+        if self._warm_up_left or not window.steps:
+            return {}
+        window.seconds_at_peak += at_peak(window.shapes)
+        window.shapes.clear()
+        share, counting = window.seconds_at_peak / (now - window.start), time.perf_counter() - now
+        window.start += counting
+        if self._paused_at is not None:
+            self._paused_at += counting
+        return {} if math.isnan(share) else {"mfu": float(f"{share:.4g}")}
 
     def begin_evaluation(self, warm_up_steps: int) -> None:
         self._evaluation, self._evaluation_warm_up_left = _Window(), warm_up_steps
