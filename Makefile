@@ -127,7 +127,7 @@ format: .venv/.dev
 # Naming its pins spares pip ten minutes of search. PEFT 1 drops Transformers 4.
 .venv-peer/.ready: pyproject.toml
 	scripts/make-venv .venv-peer --editable '.[habana]' deepspeed 'peft<1' pytest pytest-xdist \
-		transformers==4.55.4 'huggingface-hub<1' optimum-habana==1.21.2
+		transformers==4.55.4 'huggingface-hub[hf_xet]<1' optimum-habana==1.21.2
 	touch $@
 
 # Apart, since Transformers and PEFT import these wherever they are installed, which takes seconds.
