@@ -22,7 +22,7 @@ from tests.support.counting import InSteps, breaks
 pytestmark = pytest.mark.compat
 ONLINE = ("GRPO", "RLOO")
 KINDS = ("SFT", "DPO", "KTO", "Reward", *ONLINE)
-OURS_ALONE = ("per_second", "memory", "graph", "time", "flos", "train_loss")
+OURS_ALONE = ("per_second", "mfu", "memory", "graph", "time", "flos", "train_loss")
 
 
 @pytest.fixture(autouse=True)

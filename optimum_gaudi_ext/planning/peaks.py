@@ -4,6 +4,6 @@
 PEAK_FLOPS = {
     ("GAUDI2", "bf16"): 432e12,
     ("GAUDI2", "fp8"): 865e12,
-    ("GAUDI3", "bf16"): 1835e12,
-    ("GAUDI3", "fp8"): 1835e12,
+    ("GAUDI3", "bf16"): 1678e12,
+    ("GAUDI3", "fp8"): 1678e12,
 }

@@ -40,6 +40,7 @@ from optimum_gaudi_ext.modeling import (
     weights,
 )
 from optimum_gaudi_ext.modeling.backbone import backbone_compiled
+from optimum_gaudi_ext.modeling.flops import Pass
 from optimum_gaudi_ext.modeling.generation import static_cache_settings
 from optimum_gaudi_ext.modeling.generation_config import any_generation_config_saved
 from optimum_gaudi_ext.modeling.input_hooks import input_hooks_kept
@@ -87,7 +88,7 @@ from optimum_gaudi_ext.training.overriding import Innermost, innermost, outermos
 from optimum_gaudi_ext.training.step.evaluation_results import joined_at_the_end
 from optimum_gaudi_ext.training.step.neftune import Neftune
 from optimum_gaudi_ext.training.step.runner import StepRunner
-from optimum_gaudi_ext.training.traits import TrainerTraits, has_declared_loss
+from optimum_gaudi_ext.training.traits import TrainerTraits, declaring_class, has_declared_loss
 
 if TYPE_CHECKING:
     _Trainer = Trainer
@@ -96,6 +97,7 @@ else:
 
 _Call = Callable[..., Any]
 _UNKNOWN_FORM = LossForm()
+_OF_A_STEP = {"training_step", "_prepare_inputs", "compute_loss", "_compute_loss"}
 _Stock: Any = Trainer  # An innermost override calls its functions, with a view of the trainer.
 
 
@@ -399,6 +401,7 @@ class GaudiTrainerMixin(_Trainer):
             return count_steps(args, dataloader)
         self.__fit_own_loader(dataloader, training=True)
         values = count_steps(args, dataloader)
+        self.__measure_utilization()
         self.__epoch_ends.start(self.__checkpoints.folder.group, dataloader)
         rows = self.get_total_train_batch_size(args) // args.gradient_accumulation_steps
         rows = self._train_batch_size if self.accelerator.split_batches else rows
@@ -411,6 +414,18 @@ class GaudiTrainerMixin(_Trainer):
         ):
             self.__ranks.note_own_step()  # Its first batch may be the epoch's short one.
         return values
+
+    def __measure_utilization(self) -> None:
+        """Only where we know all that a step runs, and on which rows."""
+        plan, declared, known = self.gaudi_plan, self.gaudi_traits.passes, declaring_class(self)
+        own = set.union(*overriding.overridden_names(self, GaudiTrainerMixin, known.__mro__))
+        is_split = self.__ranks.splits_rows and self.args.context_parallel_size == 1
+        if is_split or own & _OF_A_STEP or not (declared or self.__loss(self.model).is_stock):
+            return
+        passes = declared(self) if declared else [Pass(self.model)]
+        precision = "bf16" if plan.trained_weights == "bf16" else self.accelerator.mixed_precision
+        precision = "fp8" if plan.uses_fp8 else precision
+        self.__metrics.measure_utilization(passes, precision, self.__is_sharded)
 
     def __setup(self) -> Setup:
         return settings.describe(self.args, self.train_dataset, self.accelerator.mixed_precision)

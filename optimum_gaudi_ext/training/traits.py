@@ -1,8 +1,10 @@
 """What a trainer class declares about itself, so that nothing has to be guessed."""
 
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+from optimum_gaudi_ext.modeling.flops import Pass
 from optimum_gaudi_ext.planning.messages import GaudiError
 from optimum_gaudi_ext.training.arguments import GaudiTrainingArguments
 
@@ -23,6 +25,8 @@ class TrainerTraits:
     applies_buckets: bool = False
     # Whether the class fills a short batch with rows itself, so that it is no new shape.
     fills_batches: bool = False
+    # For the logs' mfu: the passes that a trainer's own loss makes over each micro-batch.
+    passes: Callable[[Any], Sequence[Pass]] | None = None
     # Base classes whose overrides of the saving methods write nothing into a checkpoint.
     stock_saving: tuple[type, ...] = ()
     # Files of the output folder that a push to the Hub leaves out of the model.
@@ -33,7 +37,10 @@ class TrainerTraits:
             raise GaudiError(f"extra_models takes a tuple of names: ({self.extra_models!r},).")
 
 
+def declaring_class(trainer: Any) -> Any:
+    return next(one for one in type(trainer).__mro__ if "gaudi_traits" in vars(one))
+
+
 def has_declared_loss(trainer: Any) -> bool:
     """Whether its `compute_loss` is that of the class that set its traits, and no subclass's."""
-    declaring: Any = next(one for one in type(trainer).__mro__ if "gaudi_traits" in vars(one))
-    return getattr(trainer.compute_loss, "__func__", None) is declaring.compute_loss
+    return getattr(trainer.compute_loss, "__func__", None) is declaring_class(trainer).compute_loss

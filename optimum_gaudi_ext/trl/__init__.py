@@ -8,7 +8,7 @@ from optimum_gaudi_ext.training.arguments import GaudiArgumentsMixin
 from optimum_gaudi_ext.training.flags.fields import flag
 from optimum_gaudi_ext.training.trainer import GaudiTrainerMixin
 from optimum_gaudi_ext.training.traits import TrainerTraits
-from optimum_gaudi_ext.trl import upstream
+from optimum_gaudi_ext.trl import passes, upstream
 from optimum_gaudi_ext.trl.losses import StaticDPOLoss, StaticKTOLoss, StaticSFTLoss
 from optimum_gaudi_ext.trl.online import OnlineTrainer
 from optimum_gaudi_ext.trl.packing import unpack_if_wrong
@@ -98,7 +98,10 @@ class GaudiSFTTrainer(GaudiTrainerMixin, StaticSFTLoss, SFTTrainer):
 
     _gaudi_upstream = upstream.SFT
     gaudi_traits = TrainerTraits(
-        GaudiSFTConfig, scales_loss_for_ranks=True, stock_saving=(SFTTrainer,)
+        GaudiSFTConfig,
+        scales_loss_for_ranks=True,
+        passes=passes.of_the_model_alone,
+        stock_saving=(SFTTrainer,),
     )
 
     def __init__(self, *positional: Any, **keywords: Any) -> None:
@@ -110,7 +113,9 @@ class GaudiDPOTrainer(GaudiTrainerMixin, StaticDPOLoss, DPOTrainer):
     """`trl.DPOTrainer`, with what `GaudiTrainer` adds."""
 
     _gaudi_upstream = upstream.DPO
-    gaudi_traits = TrainerTraits(GaudiDPOConfig, stock_saving=(DPOTrainer,))
+    gaudi_traits = TrainerTraits(
+        GaudiDPOConfig, passes=passes.with_a_reference, stock_saving=(DPOTrainer,)
+    )
 
 
 class GaudiKTOTrainer(GaudiTrainerMixin, StaticKTOLoss, KTOTrainer):
@@ -123,7 +128,9 @@ class GaudiKTOTrainer(GaudiTrainerMixin, StaticKTOLoss, KTOTrainer):
 class GaudiRewardTrainer(GaudiTrainerMixin, RewardTrainer):
     """`trl.RewardTrainer`, with what `GaudiTrainer` adds."""
 
-    gaudi_traits = TrainerTraits(GaudiRewardConfig, stock_saving=(RewardTrainer,))
+    gaudi_traits = TrainerTraits(
+        GaudiRewardConfig, passes=passes.of_the_model_alone, stock_saving=(RewardTrainer,)
+    )
 
 
 class GaudiGRPOTrainer(GaudiTrainerMixin, OnlineTrainer, GRPOTrainer):
