@@ -16,7 +16,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, ClassVar
 
 import torch
-from torch.utils.data import DataLoader, IterableDataset
+from torch.utils.data import DataLoader
 from transformers.trainer import Trainer
 from transformers.trainer_pt_utils import LabelSmoother
 from transformers.trainer_seq2seq import Seq2SeqTrainer
@@ -50,7 +50,6 @@ from optimum_gaudi_ext.modeling.introspection import (
 )
 from optimum_gaudi_ext.modeling.loss_form import LossForm, loss_form
 from optimum_gaudi_ext.modeling.versions import require_trainer_support
-from optimum_gaudi_ext.parallel.cpu_group import CpuGroup
 from optimum_gaudi_ext.planning.config import GaudiConfig
 from optimum_gaudi_ext.planning.messages import report
 from optimum_gaudi_ext.planning.speed import SpeedFlags
@@ -61,7 +60,7 @@ from optimum_gaudi_ext.training.arguments import (
     GaudiSeq2SeqTrainingArguments,
     GaudiTrainingArguments,
 )
-from optimum_gaudi_ext.training.batches.buckets import NO_EFFECT, ShapeBuckets
+from optimum_gaudi_ext.training.batches.buckets import NO_EFFECT, ShapeBuckets, results_are_cut
 from optimum_gaudi_ext.training.batches.packed import PackedBatches
 from optimum_gaudi_ext.training.constructor import (
     bind_arguments,
@@ -209,13 +208,7 @@ class GaudiTrainerMixin(_Trainer):
 
     def __follow_the_run(self) -> None:
         """All ranks come here between two steps."""
-        if self.gaudi_plan.device != "hpu":
-            return
-        if compiling.is_on(self.gaudi_plan):
-            compiling.agree(CpuGroup())
-        plan, notices = compiling.after_step(self.gaudi_plan)
-        self.__steps.failed_to_compile |= plan.mode != self.gaudi_plan.mode
-        self.gaudi_plan = standing.as_it_ran(plan)
+        self.gaudi_plan, notices = self.__steps.as_it_ran(self.gaudi_plan)
         self.__planner.report(notices)
 
     def __setattr__(self, name: str, value: Any) -> None:
@@ -538,10 +531,7 @@ class GaudiTrainerMixin(_Trainer):
         if source is None or (generates and not is_encoder_decoder(self.model)):
             return
         loss, strategy = self.__loss(self.model), args.train_sampling_strategy
-        # Accelerate cuts the last batch's results to the records that the data has left.
-        cut = not (generates or args.batch_eval_metrics or args.eval_use_gather_object)
-        cut = cut and args.world_size == 1 and hasattr(loader, "end_of_dataloader")
-        cut = cut and not isinstance(source, IterableDataset)
+        cut = not generates and results_are_cut(loader, source, args)
         if not self.__buckets.pad(
             loader,
             self.model,

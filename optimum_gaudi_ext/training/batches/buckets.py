@@ -4,7 +4,7 @@ import itertools
 from typing import Any
 
 import torch
-from torch.utils.data import DataLoader
+from torch.utils.data import DataLoader, IterableDataset
 
 from optimum_gaudi_ext.modeling.introspection import (
     is_causal_language_model,
@@ -79,6 +79,16 @@ class ShapeBuckets:
         if inner is not None and not is_causal_language_model(inner) and not self._padding_checked:
             tolerance = rounding_tolerance(model, self._autocast)
             self._padding_checked = check_padding(model, collator, batches, tolerance)
+
+
+def results_are_cut(loader: Any, source: Any, args: Any) -> bool:
+    """Whether Accelerate cuts an evaluation's last batch to the records that the data has left."""
+    return bool(
+        args.world_size == 1
+        and hasattr(loader, "end_of_dataloader")
+        and not (args.batch_eval_metrics or args.eval_use_gather_object)
+        and not isinstance(source, IterableDataset)
+    )
 
 
 def _loss_ignores_filler(model: Any) -> bool:

@@ -9,10 +9,11 @@ from typing import Any
 import torch
 from transformers.trainer_callback import TrainerCallback
 
-from optimum_gaudi_ext.modeling import attention, compiling, fp8, introspection
+from optimum_gaudi_ext.modeling import attention, compiling, fp8, introspection, standing
 from optimum_gaudi_ext.modeling.chunked_loss import logits_unneeded
 from optimum_gaudi_ext.modeling.generation import has_static_generation
 from optimum_gaudi_ext.modeling.own_code import any_is_own
+from optimum_gaudi_ext.parallel.cpu_group import CpuGroup
 from optimum_gaudi_ext.planning.config import GaudiConfig
 from optimum_gaudi_ext.planning.plan import Plan
 from optimum_gaudi_ext.planning.speed import FUSED_ATTENTION, SpeedFlags
@@ -29,7 +30,7 @@ class StepRunner(TrainerCallback):
         self._args, self._plan = args, plan
         self._fp8 = fp8.Fp8Autocast() if plan.uses_fp8 else None
         self.masks = RightPaddedMasks()
-        self.has_stepped = self.failed_to_compile = False
+        self.has_stepped = self._failed_to_compile = False
         self._run_for_its_loss: Any = None
         self.start(flags, config, has_new_model=True)
 
@@ -61,6 +62,16 @@ class StepRunner(TrainerCallback):
     # In evaluation the gathered results grow, and would make each next forward pass a new graph.
     on_optimizer_step = on_prediction_step = cut_graph
 
+    def as_it_ran(self, plan: Plan) -> tuple[Plan, list[str]]:
+        """The plan, revised for what failed to compile or stood down, and what to tell the user."""
+        if plan.device != "hpu":
+            return plan, []
+        if compiling.is_on(plan):
+            compiling.agree(CpuGroup())
+        revised, notices = compiling.after_step(plan)
+        self._failed_to_compile |= revised.mode != plan.mode
+        return standing.as_it_ran(revised), notices
+
     def count_labels(self, batches: list[Any], count: Callable[[list[Any]], Any]) -> Any:
         """One graph over all micro-batches would be new for each mix of their lengths."""
         if self._plan.mode != "lazy" or self._args.gradient_accumulation_steps == 1:
@@ -79,7 +90,7 @@ class StepRunner(TrainerCallback):
         with ExitStack() as stack:
             if self._flags.compile_from_sec_iteration and not (self.has_stepped or step):
                 stack.enter_context(switches.uncompiled())
-            elif self._flags.use_compiled_autograd and not self.failed_to_compile:
+            elif self._flags.use_compiled_autograd and not self._failed_to_compile:
                 backend, dynamic = self._plan.compile_backend, self._flags.compile_dynamic
                 stack.enter_context(switches.compiled_autograd(backend, dynamic))
             if self._fp8 and not self.micro_batch:
@@ -160,7 +171,7 @@ class StepRunner(TrainerCallback):
         if self._inference_graphs and has_static_generation(inner):
             replaying = functools.partial(inner.generate, hpu_graphs=True)
             stack.enter_context(swapped(inner, "generate", replaying))
-        if self.failed_to_compile:
+        if self._failed_to_compile:
             stack.enter_context(switches.uncompiled())
         if compiling.is_on(self._plan) and hasattr(inner, "generate"):
             # An engine compiles in place, and each new token would be a new shape.
