@@ -31,8 +31,7 @@ def patch_loading(module: Any) -> None:
         if keywords.get("use_kernels"):
             gpu_settings.note_of_a_model("use_kernels", "the SDK's kernels")
         if is_placed:
-            if "hpu" not in str(places):
-                gpu_settings.note_of_a_model(f"device_map={places}", "this process's card")
+            _note_device_map(places)
             keywords["device_map"] = None
         loaded = load(cls, *positional, **keywords | {"use_kernels": False})
         if is_placed and not module.is_deepspeed_zero3_enabled():
@@ -59,7 +58,9 @@ def patch_trl_loading(module: Any) -> None:
         @functools.wraps(create)
         def create_model_from_path(*positional: Any, **keywords: Any) -> Any:
             if _may_be_for_a_gaudi() and early_load.has_a_card():
-                keywords.setdefault("device_map", None)
+                if _names_a_card(places := keywords.setdefault("device_map", None)):
+                    _note_device_map(places)
+                    keywords["device_map"] = None
             return create(*positional, **keywords)
 
         module.create_model_from_path = create_model_from_path
@@ -76,6 +77,11 @@ def _may_be_for_a_gaudi() -> bool:
 def _names_a_card(device_map: Any) -> bool:
     places = device_map.values() if isinstance(device_map, Mapping) else [device_map]
     return any(str(place) not in ("None", "cpu", "meta", "disk") for place in places)
+
+
+def _note_device_map(places: Any) -> None:
+    if "hpu" not in str(places):
+        gpu_settings.note_of_a_model(f"device_map={places}", "this process's card")
 
 
 def _move(model: Any) -> None:

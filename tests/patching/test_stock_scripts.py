@@ -1,0 +1,252 @@
+"""`gaudi-ext run` on scripts that never import us. The oracle is the same script on the CPU."""
+
+import copy
+import dataclasses
+import json
+import os
+import pickle
+import pickletools
+import shutil
+import warnings
+import zipfile
+from pathlib import Path
+
+import pytest
+import torch
+import transformers
+
+from optimum_gaudi_ext import GaudiTrainer, GaudiTrainerMixin, GaudiWarning, patching
+from optimum_gaudi_ext.patching import flags, gpu_settings
+from tests.patching.programs import (
+    FEW_KERNELS,
+    MODES,
+    STEPS,
+    WITH_A_LOOP,
+    WITH_A_TRAINER,
+    mode_of,
+    on_the_cpu,
+    run,
+    seen,
+    written,
+)
+from tests.support import tiny
+from tests.support.processes import script
+
+FUSED_ADAMW = 5e-4  # It adds epsilon before it corrects the bias, and torch's after.
+
+
+def patched(**given):
+    flags.hand_down(given)
+    patching.install()
+
+
+@pytest.mark.hpu
+@pytest.mark.parametrize(
+    ("mode", "form"), [*((mode, "clm") for mode in MODES), ("eager", "classes")]
+)
+def test_a_trainers_script_learns_what_it_does_on_the_cpu(mode, form):
+    if form == "classes":
+        os.environ["CLASSES"] = "1"
+    name = written(WITH_A_TRAINER)
+    printed, ours = run(*FEW_KERNELS, *MODES[mode], name, *STEPS), seen()
+    assert (ours["device"], mode_of(ours["plan"])) == ("hpu", mode)
+    assert (ours["attention"], ours["optimizer"]) == ("gaudi_fused_sdpa", "FusedAdamW")
+    assert ours["classes"][0] == ("Own" if form == "clm" else "Trainer")
+    assert printed.count("Gaudi plan") == 1
+    assert Path("out/checkpoint-4/gaudi_manifest.json").exists()
+
+    on_the_cpu(name, *STEPS, "--use_cpu", "--output_dir", "cpu")
+    assert "GaudiTrainerMixin" not in seen()["classes"]
+    assert ours["losses"] == pytest.approx(seen()["losses"], abs=FUSED_ADAMW)
+
+
+@pytest.mark.hpu
+@pytest.mark.parametrize("mode", MODES)
+def test_a_loop_learns_what_it_does_on_the_cpu(mode):
+    name = written(WITH_A_LOOP)
+    printed, ours = run(*MODES[mode], *FEW_KERNELS, name), seen()
+    assert (ours["device"], mode_of(ours["plan"])) == ("hpu", mode)
+    assert ours["attention"] == "gaudi_fused_sdpa"
+    assert printed.count("Gaudi plan") == 1
+    assert Path("state/gaudi_manifest.json").exists()
+    on_the_cpu(name)
+    assert ours["losses"] == pytest.approx(seen()["losses"], abs=1e-4)
+
+
+@pytest.mark.hpu(env={"PT_HPU_LAZY_MODE": "1"})
+def test_without_flags_the_variable_decides_the_mode():
+    run(written(WITH_A_TRAINER), *STEPS, "--max_steps", 1)
+    assert mode_of(seen()["plan"]) == "lazy"
+
+
+@pytest.mark.hpu
+@pytest.mark.parametrize("mode", ["eager", "lazy"])
+def test_what_is_saved_names_nothing_of_ours_and_resumes_with_and_without_us(mode):
+    name, words = written(WITH_A_TRAINER), [*STEPS, "--save_steps", 2, "--hub_token", "hf_secret"]
+    run(*MODES[mode], name, *words)
+    unbroken = seen()["losses"]
+    files = [*Path("out").rglob("*.bin"), *Path("out").rglob("*.pt"), *Path("out").rglob("*.pth")]
+    assert len(files) == 9
+    for file in files:
+        with zipfile.ZipFile(file) as archive:
+            data = archive.read(next(one for one in archive.namelist() if one.endswith(".pkl")))
+        texts = [text for _, text, _ in pickletools.genops(data) if isinstance(text, str)]
+        assert not [one for one in texts if any(w in one for w in ("gaudi", "habana", "hf_secret"))]
+    assert "gaudi" not in Path("out/config.json").read_text()
+
+    shutil.rmtree("out/checkpoint-4")
+    words += ["--resume_from_checkpoint", "out/checkpoint-2"]
+    run(*MODES[mode], name, *words)
+    assert seen()["losses"] == unbroken
+    on_the_cpu(name, *words, "--use_cpu")
+    assert seen()["losses"] == pytest.approx(unbroken, abs=1e-4)
+
+
+GPU_FLAGS = "--tf32 true --use_liger_kernel --optim paged_adamw_8bit --ddp_backend nccl".split()
+GPU_LOADING = {"device_map": "auto", "attn_implementation": "flash_attention_2"}
+
+
+@pytest.mark.hpu(env={"LOADING": json.dumps(GPU_LOADING)})
+@pytest.mark.parametrize("mode", ["eager", "lazy"])
+def test_settings_for_a_gpu_are_replaced_with_one_notice(mode):
+    name = written(WITH_A_TRAINER)
+    with pytest.warns(GaudiWarning) as heard:
+        run(*MODES[mode], name, *STEPS, *GPU_FLAGS)
+    (notice,) = tiny.our_warnings(heard)
+    for setting in ("tf32", "liger", "paged_adamw_8bit", "nccl", "device_map", "flash_attention_2"):
+        assert setting in notice
+    ours = seen()
+    assert ours["loaded on"] == "hpu"
+    assert (ours["attention"], ours["optimizer"]) == ("gaudi_fused_sdpa", "FusedAdamW")
+    del os.environ["LOADING"]
+    on_the_cpu(name, *STEPS, "--use_cpu", "--output_dir", "cpu")
+    assert ours["losses"] == pytest.approx(seen()["losses"], abs=FUSED_ADAMW)
+
+
+@pytest.mark.hpu
+@pytest.mark.parametrize(
+    ("ours", "theirs", "message"),
+    [
+        (["--gaudi_strict"], ["--tf32", "true"], "replaced: tf32"),
+        ([], ["--optim", "paged_lion_8bit"], "optim=paged_lion_8bit needs bitsandbytes"),
+    ],
+)
+def test_what_cant_be_replaced_stops_the_program(ours, theirs, message):
+    assert message in run(*ours, written(WITH_A_TRAINER), *STEPS, *theirs, status=2)
+    assert not list(Path().glob("out/*"))
+
+
+@pytest.mark.hpu
+def test_8_bit_weights_are_refused_before_the_model_loads():
+    patched()
+    config = transformers.BitsAndBytesConfig(load_in_8bit=True)
+    with pytest.raises(ValueError, match="load_in_8bit"):
+        transformers.LlamaForCausalLM.from_pretrained("nowhere", quantization_config=config)
+
+
+@pytest.mark.parametrize(
+    ("given", "instead"),
+    [
+        *((name, None) for name in ("adamw_torch_fused", "adamw_apex_fused", "adamw_bnb_8bit")),
+        *((name, None) for name in ("adamw_8bit", "paged_adamw_32bit", "adamw_torch_4bit")),
+        ("rmsprop_bnb_8bit", "rmsprop"),
+        ("galore_adamw_8bit_layerwise", "galore_adamw_layerwise"),
+        *((name, name) for name in ("adamw_torch", "sgd", "adafactor", "adamw_anyprecision")),
+    ],
+)
+def test_an_optimizer_keeps_its_kind(given, instead, monkeypatch):
+    monkeypatch.setattr(gpu_settings, "_replaced", {})
+    assert gpu_settings.optimizer_for(given, "adamw_torch_npu_fused") == instead
+    assert bool(gpu_settings._replaced) == (given != instead)
+
+
+def assert_runs_as_stock(*words):
+    assert "Gaudi plan" not in run(written(WITH_A_TRAINER), *STEPS, *words)
+    assert seen()["classes"] == ["Own", "Trainer", "object"]
+    assert not list(Path("out").rglob("gaudi*"))
+
+
+@pytest.mark.without_sdk
+def test_without_the_sdk_a_program_stays_stock():
+    assert_runs_as_stock()
+    run(script(WITH_A_LOOP))
+    assert seen()["plan"] == ""
+
+
+@pytest.mark.simulated(env={"GAUDI_SIMULATOR_CARDS": "0"})
+def test_without_a_card_a_program_stays_stock():
+    assert_runs_as_stock()
+
+
+@pytest.mark.hpu
+def test_a_program_that_asks_for_the_cpu_stays_stock():
+    assert_runs_as_stock("--use_cpu")
+
+
+@pytest.mark.without_sdk
+def test_our_flags_act_without_a_gaudi_too():
+    with pytest.warns(GaudiWarning, match="--use_lazy_mode"):
+        run("--use_lazy_mode", written(WITH_A_TRAINER), *STEPS)
+    assert "GaudiTrainerMixin" in seen()["classes"]
+
+
+@pytest.mark.hpu
+def test_our_own_classes_take_the_flags_and_are_otherwise_as_before():
+    from accelerate import Accelerator
+
+    patched(use_lazy_mode=True)
+    args = tiny.arguments(use_lazy_mode=False)
+    assert (args.gaudi_plan.mode, args.adam_epsilon) == ("lazy", 1e-6)
+    assert type(Accelerator()) is Accelerator
+    assert type(transformers.Trainer(tiny.model(), args)) is transformers.Trainer
+    assert type(GaudiTrainer(tiny.model(), args)) is GaudiTrainer
+
+
+@pytest.mark.hpu
+def test_copies_and_pickles_of_a_programs_objects_work():
+    patched(shape_buckets=2)
+    args = transformers.Seq2SeqTrainingArguments(**tiny.FLAGS)
+    stock_fields = dataclasses.fields(transformers.Seq2SeqTrainingArguments)
+    assert list(args.to_dict()) == [field.name for field in stock_fields if field.init]
+    stored = pickle.loads(pickle.dumps(args))
+    assert type(stored) is transformers.Seq2SeqTrainingArguments
+    for other in (dataclasses.replace(args, seed=1), copy.deepcopy(args), stored):
+        trainer = transformers.Seq2SeqTrainer(tiny.model("t5"), other)
+        assert (trainer.args.shape_buckets, trainer.gaudi_plan.fused_adam) == (2, True)
+    assert trainer.gaudi_traits.generates
+    assert type(trainer.accelerator).__mro__[1:] == (object,)
+    assert type(pickle.loads(pickle.dumps(trainer))) is type(trainer)
+    assert isinstance(type(trainer)(tiny.model("t5"), args), GaudiTrainerMixin)
+
+
+@pytest.mark.hpu
+@pytest.mark.parametrize(
+    "first_use",
+    [
+        "torch.zeros(1).to('hpu')",
+        "torch.hpu.is_available()",
+        "assert torch.accelerator.device_count() > 0",
+        "import habana_frameworks.torch.core",
+    ],
+)
+def test_the_sdk_loads_at_its_first_use_in_the_mode_and_with_the_seed(first_use):
+    run("--use_lazy_mode", script(f"import torch\ntorch.manual_seed(5)\n{first_use}"))
+    from habana_frameworks.torch.utils.internal import is_lazy
+
+    drawn = torch.rand(3, device="hpu", requires_grad=True)
+    drawn.sum().backward()
+    torch.manual_seed(5)
+    assert is_lazy()
+    assert torch.equal(drawn, torch.rand(3, device="hpu"))
+
+
+@pytest.mark.hpu
+def test_a_flag_that_nothing_uses_is_named():
+    with pytest.warns(GaudiWarning, match="--shape_buckets had no effect"):
+        run("--shape_buckets", 2, script("import sys; sys.exit(0)"))
+    with warnings.catch_warnings(record=True) as heard:
+        warnings.simplefilter("always")
+        run("--shape_buckets=2", written(WITH_A_LOOP))
+    assert tiny.our_warnings(heard) == [
+        "A hand-written loop has no use for --shape_buckets. Drop that."
+    ]
