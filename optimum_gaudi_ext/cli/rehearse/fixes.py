@@ -1,6 +1,6 @@
 """The words of each finding: what happens, and what to do about it."""
 
-from optimum_gaudi_ext.cli.rehearse.recorder import CUDA_DEVICE
+from optimum_gaudi_ext.cli.rehearse.record import CUDA_DEVICE
 
 _DEVICE = 'Use the device "hpu", or the `device` of the arguments or of GaudiAccelerator.'
 NOT_ON_DEVICE = f"{_DEVICE} Drop --use_cpu and --use_habana False."

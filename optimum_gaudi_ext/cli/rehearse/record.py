@@ -6,6 +6,8 @@ from typing import Literal
 
 from optimum_gaudi_ext.simulator import Counts
 
+CUDA_DEVICE = 'the device "cuda"'  # Among a record's CUDA calls.
+
 
 @dataclass(frozen=True)
 class SourceLine:

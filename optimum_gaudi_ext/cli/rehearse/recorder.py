@@ -18,7 +18,7 @@ from optimum_gaudi_ext.cli.rehearse.places import (
     on_main_thread,
     stack,
 )
-from optimum_gaudi_ext.cli.rehearse.record import HostReads, Record, SourceLine, Step
+from optimum_gaudi_ext.cli.rehearse.record import CUDA_DEVICE, HostReads, Record, SourceLine, Step
 from optimum_gaudi_ext.simulator import events, operators, read_counts
 
 # Where torch itself turns to `torch.cuda` because the user named that device.
@@ -26,7 +26,6 @@ _AMP = {
     "torch.amp.autocast_mode": 'torch.autocast("cuda")',
     "torch.amp.grad_scaler": 'GradScaler("cuda")',
 }
-CUDA_DEVICE = 'the device "cuda"'
 
 
 class EnoughSteps(BaseException):
