@@ -8,11 +8,12 @@ import functools
 from collections.abc import Callable
 from types import MethodType
 from typing import Any
+from weakref import WeakValueDictionary
 
 import torch
 from transformers import cache_utils
 from transformers.generation.logits_process import RepetitionPenaltyLogitsProcessor
-from transformers.generation.utils import GenerationMixin
+from transformers.generation.utils import GenerateDecoderOnlyOutput, GenerationMixin
 from transformers.integrations.deepspeed import is_deepspeed_zero3_enabled
 from transformers.integrations.fsdp import is_fsdp_managed_module
 from transformers.modeling_utils import PreTrainedModel
@@ -40,6 +41,12 @@ _DECODER_INPUTS = {
     "logits_processor",
     "prefix_allowed_tokens_fn",
 }
+_for_tokens: WeakValueDictionary[int, Any] = WeakValueDictionary()
+
+
+def note_only_tokens_are_read(generation_config: Any) -> None:
+    """Our loop can then serve a call with it that asks for a dict of results."""
+    _for_tokens[id(generation_config)] = generation_config
 
 
 def static_cache_settings(model: Any) -> dict[str, Any]:
@@ -60,11 +67,28 @@ def generate(self: Any, *positional: Any, hpu_graphs: bool = False, **keywords: 
         return stock()
     if hpu_graphs and sdk.loaded_mode() != "lazy":
         raise GaudiError("hpu_graphs=True needs lazy mode. Pass --use_lazy_mode, or drop it.")
+    if plain := _for_tokens_alone(self, positional, keywords):
+        tokens = generate(self, *positional, hpu_graphs=hpu_graphs, **plain)
+        return GenerateDecoderOnlyOutput(tokens)
     if why := _why_not(self, positional, keywords):
         notice = f"generate() runs the stock loop, which waits for the card at each token: {why}."
         report([notice])
         return stock()
     return stock(custom_generate=functools.partial(_decode, hpu_graphs=hpu_graphs))
+
+
+def _for_tokens_alone(
+    model: Any, positional: tuple[Any, ...], keywords: dict[str, Any]
+) -> dict[str, Any] | None:
+    config = keywords.get("generation_config")
+    if id(config) not in _for_tokens or not keywords.get("return_dict_in_generate"):
+        return None
+    wants_more = any(v for k, v in (vars(config) | keywords).items() if k.startswith("output_"))
+    if wants_more or (model.training and model.is_gradient_checkpointing):
+        return None
+    # GKD turns the cache off for checkpointing, although it also turns that off to generate.
+    plain = {"use_cache": True, **keywords, "return_dict_in_generate": False}
+    return None if _why_not(model, positional, plain) else plain
 
 
 def _why_not(model: Any, positional: tuple[Any, ...], keywords: dict[str, Any]) -> str | None:

@@ -2,13 +2,17 @@
 
 import functools
 import inspect
+import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any, NamedTuple
 
+import torch
+from transformers.generation.configuration_utils import GenerationConfig
 from transformers.modeling_utils import PreTrainedModel
 from transformers.training_args import TrainingArguments
 
+from optimum_gaudi_ext.modeling.generation import note_only_tokens_are_read
 from optimum_gaudi_ext.planning.config import GaudiConfig
 from optimum_gaudi_ext.planning.messages import GaudiError, report
 from optimum_gaudi_ext.planning.plan import Plan
@@ -60,7 +64,8 @@ def bind_arguments(
     ):
         raise GaudiError(
             f"{trainer_name} needs {arguments_class.__name__}, which choose the device and the "
-            f"mode, but got {type(given).__name__}. The flags are the same."
+            f"mode, but got {type(given).__name__}. The flags are the same. For another "
+            "library's arguments, make a dataclass that lists GaudiArgumentsMixin before them."
         )
     return ParentCall(call.args, call.kwargs, named), config
 
@@ -85,6 +90,22 @@ def fit_trls_settings(args: Any) -> None:
         )
         report([notice], args.gaudi_strict)
         args.use_transformers_continuous_batching = False
+
+
+def let_trls_head_compile(args: Any) -> None:
+    """It writes to slices of a buffer, which dynamo refuses and the tracer below it takes."""
+    head = getattr(sys.modules.get("trl.kernels"), "ChunkedLogProbFunction", None)
+    # Under ZeRO-3 its backward pass gathers the weight, which no graph can do.
+    if head and getattr(args.deepspeed_plugin, "zero_stage", None) != 3:
+        torch.compiler.allow_in_graph(head)
+
+
+def fit_trls_generation(trainer: Any) -> None:
+    """Its distillers ask `generate()` for a dict of results, and read only the tokens."""
+    config = getattr(trainer, "generation_config", None)
+    is_trls = any(one.__module__.startswith("trl.") for one in type(trainer).__mro__)
+    if is_trls and isinstance(config, GenerationConfig):
+        note_only_tokens_are_read(config)
 
 
 @contextmanager

@@ -64,7 +64,9 @@ from optimum_gaudi_ext.training.batches.buckets import NO_EFFECT, ShapeBuckets, 
 from optimum_gaudi_ext.training.batches.packed import PackedBatches
 from optimum_gaudi_ext.training.constructor import (
     bind_arguments,
+    fit_trls_generation,
     fit_trls_settings,
+    let_trls_head_compile,
     models_loaded_on_the_cpu,
 )
 from optimum_gaudi_ext.training.distributed import engines
@@ -143,6 +145,7 @@ class GaudiTrainerMixin(_Trainer):
         self.gaudi_plan = self.__planner.plan(self.args, self.gaudi_config)
         if compiling.is_on(self.gaudi_plan):
             compiling.configure(self.args.shape_buckets or 0, self.args.cache_size_limit)
+            let_trls_head_compile(self.args)
         self.__evaluated: dict[Any, Any] = {}  # Within an evaluation, a model's compiled form.
         self.__will_train = given.get("train_dataset") is not None
         self.__optimizing = optimizer.FusedOptimizer()
@@ -228,6 +231,7 @@ class GaudiTrainerMixin(_Trainer):
     def __prepare_others(self) -> None:
         """Declared or not. A model that is built like ours must give the logits that ours would."""
         if self.model is not None and self.gaudi_plan.device == "hpu":
+            fit_trls_generation(self)
             for other in twins.others_in(vars(self), self.model):
                 self.__planner.prepare(other, self.args, self.gaudi_plan)
         if self.model is None or self.gaudi_plan.trained_weights == "as loaded":
@@ -706,10 +710,11 @@ class GaudiTrainerMixin(_Trainer):
         return _Stock.compute_loss(view, model, inputs, return_outputs, num_items_in_batch)
 
     @outermost("_get_last_hidden_state")
-    def __backbone_pass(self, run: _Call, model: Any, *rest: Any, **named: Any) -> Any:
+    def __backbone_pass(self, run: _Call, *positional: Any, **named: Any) -> Any:
         """TRL's DistillationTrainer has this. It passes by the compiled model."""
+        model = positional[0] if positional else named.get("unwrapped_model")
         with backbone_compiled(model, self.gaudi_plan, self.accelerator.state.dynamo_plugin):
-            return run(model, *rest, **named)
+            return run(*positional, **named)
 
     def compute_loss_context_manager(self) -> ExitStack:
         """The stock steps enter this around the forward pass, a subclass's `compute_loss` too."""

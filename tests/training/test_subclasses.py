@@ -49,6 +49,39 @@ def test_a_declared_extra_model_is_prepared_and_the_trainer_equals_its_base():
     tiny.assert_same(found, expected, tolerance=1e-5)
 
 
+class Judged(Trainer):
+    """It declares none of its models: one is in a module of its own, and one stays on the host."""
+
+    def __init__(self, *positional, **keywords):
+        super().__init__(*positional, **keywords)
+        holder = torch.nn.ModuleDict({"inner": tiny.model("llama", intermediate_size=40)})
+        self.judges = {"card": holder.to(self.args.device).eval()}
+        self.on_the_host = tiny.model("llama").eval()
+
+    def compute_loss(self, model, inputs, return_outputs=False, num_items_in_batch=None):
+        with torch.no_grad():
+            target = self.judges["card"]["inner"](**inputs).logits
+            target += self.on_the_host(inputs["input_ids"].cpu()).logits.to(target.device)
+        return torch.nn.functional.mse_loss(model(**inputs).logits, target)
+
+    def _get_last_hidden_state(self, *, outputs):
+        """TRL has a method of this name, which the mixin wraps."""
+        return outputs[-1]
+
+
+@pytest.mark.hpu
+@pytest.mark.parametrize("mode", ["eager", "lazy"])
+def test_an_undeclared_model_is_prepared_too(mode):
+    ours = type("Ours", (GaudiTrainerMixin, Judged), {})
+    trainer = tiny.trainer(tiny.model("llama"), ours, **tiny.MODES[mode], **tiny.SGD)
+    found = tiny.outcome(trainer)
+    assert trainer.judges["card"]["inner"].config._attn_implementation == FUSED
+    assert trainer._get_last_hidden_state(outputs=[1, 2]) == 2
+    tiny.assert_same(
+        found, tiny.on_cpu(tiny.model("llama"), trainer_class=Judged, **tiny.SGD), 1e-5
+    )
+
+
 class OnPairs(Trainer):
     def compute_loss(self, model, inputs, return_outputs=False, num_items_in_batch=None):
         tokens, labels = inputs
