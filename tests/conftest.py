@@ -19,11 +19,13 @@ os.environ.setdefault(
 )
 
 import tests.support.site.sitecustomize  # noqa: F401
+from tests.support import shortcuts
 from tests.support.processes import ForkServer
 from tests.support.stack import with_room
 
 HOST_MARKERS = ("simulated", "hpu", "without_sdk")
 SDK_INSTALLED = importlib.util.find_spec("habana_frameworks") is not None
+shortcuts.remember_metadata()
 
 
 def pytest_configure():
@@ -36,6 +38,12 @@ def pytest_configure():
 
 def pytest_collection_finish():
     gc.freeze()  # Accelerate collects at each training, which would walk all that is imported.
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_runtest_setup():
+    gc.collect()
+    gc.freeze()  # The same, for what earlier tests have imported or cached.
 
 
 def pytest_generate_tests(metafunc):

@@ -33,7 +33,7 @@ import transformers
 
 from optimum_gaudi_ext.runtime.imports import sdk_held_back
 from optimum_gaudi_ext.simulator.build import native_library
-from tests.support import tiny
+from tests.support import shortcuts, tiny
 from tests.support.stack import with_room
 
 SECONDS_PER_TEST = 300  # Unless a marker sets TEST_SECONDS.
@@ -133,6 +133,7 @@ def serve_file(connection, file, environment, has_deepspeed):
         elif environment.get("DS_ACCELERATOR") == "cpu":  # On a Gaudi, it would load the SDK.
             importlib.import_module("deepspeed")
         load(file)
+    shortcuts.skip_finalizers_so_far()
     sys.stdout.flush()
     gc.freeze()  # Or each rank's collector would touch, and so copy, every page.
     with contextlib.suppress(EOFError):
@@ -161,6 +162,7 @@ def in_copy(act, *arguments):
 
 
 def serve(listener, host):
+    shortcuts.remember_metadata()
     if not transformers.__version__.startswith("4."):  # There, we have only the arguments.
         warm_up(host == "simulator")
     gc.freeze()

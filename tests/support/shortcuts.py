@@ -1,0 +1,16 @@
+"""Work that libraries repeat at each tiny training, and that no test is about."""
+
+import functools
+import importlib.metadata
+import weakref
+
+
+def remember_metadata():
+    """Accelerate parses a package's metadata each time that it asks if the package is there."""
+    importlib.metadata.metadata = functools.cache(importlib.metadata.metadata)
+
+
+def skip_finalizers_so_far():
+    """At its exit, each fork would take torch's thousands of operators out again, one by one."""
+    for finalizer in list(weakref.finalize._registry):
+        finalizer.atexit = False
