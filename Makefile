@@ -3,8 +3,8 @@ unexport PYTHONDONTWRITEBYTECODE
 
 BIN := .venv/bin
 PYTEST := -m pytest -q
-# Three on two cores, since a worker often waits for its children.
-WORKERS := -n 3
+# Three on two cores, since a worker often waits for its children. An idle one takes over tests.
+WORKERS := -n 3 --dist worksteal
 SIDE_BY_SIDE := --no-print-directory --jobs 3
 ARGUMENT_TESTS := tests/planning tests/parallel/test_groups.py tests/training/test_arguments.py \
 	tests/training/test_arguments_on_hpu.py tests/training/test_removed_flags.py \

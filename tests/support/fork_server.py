@@ -106,6 +106,8 @@ def warm_up(simulated):
     from transformers.conversion_mapping import get_checkpoint_conversion_mapping
 
     get_checkpoint_conversion_mapping("llama")  # A first save builds this table.
+    for name in ("torch.distributed.algorithms.ddp_comm_hooks", "torch.utils.serialization"):
+        importlib.import_module(name)
     if not simulated:
         return
     for name in ("networkx", "torch._inductor.compile_fx"):

@@ -1,5 +1,6 @@
 """The contract tests that are made from `upstream.py`, and what a release that breaks it gives."""
 
+import functools
 import importlib.util
 import inspect
 import pkgutil
@@ -23,11 +24,16 @@ OF_THE_TRAINER = [one for one in upstream.OF_TRAINERS if one.package == "transfo
 WHOLE_RUN = {**runs.EVERY_STEP, "max_steps": 2}
 
 
+@functools.cache
+def source_of(function):
+    return textwrap.dedent(inspect.getsource(function))
+
+
 def rename(patch, owner, old, new, keeps_the_name=False):
     """In the class's own source, as a release would."""
     for name, member in list(vars(owner).items()):
         if inspect.isfunction(member) and member.__code__.co_filename.endswith(".py"):
-            source = textwrap.dedent(inspect.getsource(member))
+            source = source_of(member)
             if (changed := re.sub(rf"\b{old}\b", new, source)) != source:
                 exec(changed, vars(sys.modules[owner.__module__]), made := {})
                 patch.setattr(owner, *made.popitem(), raising=False)

@@ -8,7 +8,19 @@ import gc
 import os
 import sys
 
+_modules = 0
+
+
+def _freeze_imports(phase, _):
+    """Or the collection with which Accelerate begins a training would walk all of them."""
+    global _modules
+    if phase == "stop" and len(sys.modules) > _modules + 100:
+        _modules = len(sys.modules)
+        gc.freeze()
+
+
 gc.set_threshold(100_000, 20, 20)
+gc.callbacks.append(_freeze_imports)
 atexit.register(gc.freeze)
 if "TESTS_HIDE_EXTRAS" in os.environ:
     sys.modules.update(datasets=None, deepspeed=None, peft=None)
