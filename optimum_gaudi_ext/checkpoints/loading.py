@@ -1,15 +1,21 @@
 """What a resumed model needs beyond what the stock loaders do."""
 
 import copy
+import re
 from collections.abc import Callable, Collection, Iterable, Iterator
 from contextlib import ExitStack, contextmanager
+from pathlib import Path
 from typing import Any
 
 import torch
+from safetensors.torch import load_file
+from torch.distributed.checkpoint.state_dict import get_optimizer_state_dict
+from torch.distributed.fsdp import FullyShardedDataParallel, StateDictType
 from torch.nn.parallel import DistributedDataParallel
 from transformers.modeling_utils import PreTrainedModel
 
 from optimum_gaudi_ext.checkpoints.generators import Generators
+from optimum_gaudi_ext.planning.messages import GaudiError
 from optimum_gaudi_ext.runtime.attributes import swapped
 
 
@@ -45,6 +51,36 @@ def load_renamed_weights(model: Any, checkpoint: str, missing: Collection[str]) 
     saved, found = loaded[0].state_dict(), set(missing) - set(loaded[1]["missing_keys"])
     model.load_state_dict({name: saved[name] for name in found & saved.keys()}, strict=False)
     return found == set(missing)
+
+
+def load_fsdp1_adapter(model: Any, checkpoint: str) -> bool:
+    """Accelerate would load nothing: PEFT does not know its layers within FSDP 1's wrappers.
+
+    Returns whether `model` is such a model.
+    """
+    if not (isinstance(model, FullyShardedDataParallel) and hasattr(model, "peft_config")):
+        return False
+    adapter, file = model.active_adapter, Path(checkpoint, "adapter_model.safetensors")
+    saved = load_file(file) if file.exists() else {}
+    trained = (name for name, weight in model.named_parameters() if weight.requires_grad)
+    names = [re.sub(r"_(fsdp|checkpoint)_wrapped_module\.", "", name) for name in trained]
+    own_part = rf"(\.modules_to_save)?\.{re.escape(adapter)}(?=\.|$)"
+    weights = {name: saved.get(re.sub(own_part, "", name)) for name in names}
+    if missing := [name for name, weight in weights.items() if weight is None]:
+        raise GaudiError(
+            f"Under FSDP 1, an adapter is loaded from {file}, which has no {missing[0]}. Start "
+            "a new run, with version 2 in --fsdp_config."
+        )
+    with FullyShardedDataParallel.state_dict_type(model, StateDictType.FULL_STATE_DICT):
+        model.load_state_dict(weights, strict=False)
+    return True
+
+
+def make_fsdp1_state(accelerator: Any, model: Any, optimizer: Any) -> None:
+    """A sharded checkpoint fills only the state that is there, and a new optimizer has none."""
+    plugin = getattr(accelerator.state, "fsdp_plugin", None)
+    if plugin and not accelerator.is_fsdp2 and plugin.state_dict_type.name == "SHARDED_STATE_DICT":
+        get_optimizer_state_dict(model, getattr(optimizer, "optimizer", optimizer))
 
 
 @contextmanager

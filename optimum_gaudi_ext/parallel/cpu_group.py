@@ -19,8 +19,9 @@ _side_group: tuple[Any, Any] = (None, None)  # The world that it was made for, a
 class CpuGroup:
     """Every rank must make one, and call the same methods in the same order."""
 
-    def __init__(self, timeout: timedelta | None = None) -> None:
+    def __init__(self, timeout: timedelta | None = None, *, alone: bool = False) -> None:
         several = dist.is_available() and dist.is_initialized() and dist.get_world_size() > 1
+        several = several and not alone
         self.rank, self.size = (dist.get_rank(), dist.get_world_size()) if several else (0, 1)
         if several:
             _make_side_group(timeout)
