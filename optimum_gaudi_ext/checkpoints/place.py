@@ -12,6 +12,7 @@ from transformers.trainer_pt_utils import LengthGroupedSampler
 
 from optimum_gaudi_ext.checkpoints.record import Position, ResumeRecord, Setup
 from optimum_gaudi_ext.checkpoints.settings import batch_changes
+from optimum_gaudi_ext.parallel.global_batch import GlobalBatch
 from optimum_gaudi_ext.planning.messages import GaudiError
 
 _EPOCH_ERROR = 1e-9  # Of the fraction in trainer_state.json.
@@ -33,27 +34,34 @@ class Batching:
     """How the run that resumes cuts its records into batches."""
 
     setup: Setup
-    batch_rows: int  # In one batch of all ranks together.
+    size: GlobalBatch
     batches: int | None  # In an epoch. A stream doesn't say.
     sampler: Any
     one_reader: bool  # Whether all the records of a stream pass through one rank.
 
-    @property
-    def accumulation(self) -> int:
-        return self.setup.gradient_accumulation_steps
-
     def steps(self, batches: int) -> int:
-        return math.ceil(batches / self.accumulation)
+        return math.ceil(batches / self.size.accumulation)
+
+
+def global_batch_of(record: ResumeRecord, now: Setup, flagged_rows: int) -> GlobalBatch:
+    """`flagged_rows` are those of a batch on all ranks, as the flags make it `now`.
+
+    If the run didn't store its own, what else decides them is taken to be as it is now.
+    """
+    saved = record.setup
+    scaled = max(round(flagged_rows * _nominal_rows(saved) / _nominal_rows(now)), 1)
+    rows = record.batch_rows or scaled
+    return GlobalBatch(record.step_rows or rows * saved.gradient_accumulation_steps, rows)
 
 
 def find(
-    checkpoint: Path, record: ResumeRecord, state: TrainerState, now: Batching
+    checkpoint: Path, record: ResumeRecord, size: GlobalBatch, state: TrainerState, now: Batching
 ) -> Place | None:
-    """None if the Trainer, which goes by the step, is right."""
+    """`size` is the checkpoint's. Returns None if the Trainer, which goes by the step, is right."""
     try:
         if record.position:
-            return _of_position(record, record.position, state.global_step, now)
-        return _of_state(record.setup, state, now)
+            return _of_position(record, record.position, size, state, now)
+        return _of_state(record.setup, size, state, now)
     except _WouldSkipOrRepeat as refusal:
         (cause, *way_out), changes = refusal.args, "; ".join(batch_changes(record.setup, now.setup))
         raise GaudiError(
@@ -68,18 +76,20 @@ class _WouldSkipOrRepeat(Exception):
     pass
 
 
-def _of_position(record: ResumeRecord, at: Position, step: int, now: Batching) -> Place:
+def _of_position(
+    record: ResumeRecord, at: Position, size: GlobalBatch, state: TrainerState, now: Batching
+) -> Place:
     saved, epoch, batches, ended = record.setup, at.epoch, at.feed.batches, at.feed_ended
-    batch_rows, anew = record.batch_rows or _batch_rows(saved, now), now.setup.ignore_data_skip
-    if not batch_changes(saved, now.setup) and batch_rows == now.batch_rows:
+    step, anew = state.global_step, now.setup.ignore_data_skip
+    if not batch_changes(saved, now.setup) and size == now.size:
         if ended and at.epoch_ended:
             return Place(epoch + 1, 0, at.step_shift)
         if anew:
             return Place(epoch + (ended or batches == now.batches), 0, at.step_shift)
         return Place(epoch, batches, at.step_shift, at.grouped_by)
 
-    if saved.records is not None:
-        ended = ended or batches >= _length(saved.records, batch_rows, saved.dataloader_drop_last)
+    if saved.records is not None:  # Their number doesn't tell, as a sampler may repeat them.
+        ended = ended or (state.epoch or 0) > epoch + 1 - _EPOCH_ERROR
     if ended and (at.epoch_ended or anew or not now.batches):
         return _place(epoch + 1, 0, step, now)
     if ended and now.batches:  # The epoch's own evaluation is still to come.
@@ -88,15 +98,13 @@ def _of_position(record: ResumeRecord, at: Position, step: int, now: Batching) -
         return _place(epoch, 0, step, now)
     if saved.records != now.setup.records:
         raise _WouldSkipOrRepeat("which of these records it had is not known")
-    accumulation = saved.gradient_accumulation_steps
-    same_step = batch_rows * accumulation == now.batch_rows * now.accumulation
-    if _order_differs(record, at, now, same_step):
+    if _order_differs(record, at, now, same_step=size.step_rows == now.size.step_rows):
         raise _WouldSkipOrRepeat("its records would now come in another order")
-    grouped_by = at.grouped_by or saved.per_device_train_batch_size * accumulation
-    return _place(epoch, _batches_of(batches * batch_rows, now), step, now, grouped_by)
+    grouped_by = at.grouped_by or saved.rows_of_a_rank
+    return _place(epoch, _batches_of(size.rows_in(batches), now), step, now, grouped_by)
 
 
-def _of_state(saved: Setup, state: TrainerState, now: Batching) -> Place | None:
+def _of_state(saved: Setup, size: GlobalBatch, state: TrainerState, now: Batching) -> Place | None:
     step, (part, whole) = state.global_step, math.modf(state.epoch or 0)
     epoch, anew = int(whole), now.setup.ignore_data_skip
     if not step or not (part or epoch):
@@ -106,19 +114,19 @@ def _of_state(saved: Setup, state: TrainerState, now: Batching) -> Place | None:
             raise _WouldSkipOrRepeat("it doesn't say how far it read the stream")
         # For a stream, the Trainer counts an epoch as max_steps.
         steps = 0 if anew else round(part * state.max_steps)
-        return Place(epoch, steps * now.accumulation) if part else None
+        return Place(epoch, steps * now.size.accumulation) if part else None
     epochs, steps = divmod(step, now.steps(now.batches))
-    if abs(epochs + steps * now.accumulation / now.batches - (whole + part)) < _EPOCH_ERROR:
+    if abs(epochs + steps * now.size.accumulation / now.batches - (whole + part)) < _EPOCH_ERROR:
         return None
     if anew or not part:
         return _place(epoch, 0, step, now)
-    records, batch_rows = now.setup.records, _batch_rows(saved, now)
-    batches = part * _length(records or 0, batch_rows, now.setup.dataloader_drop_last)
+    records = now.setup.records
+    batches = part * size.batches_of(records or 0, now.setup.dataloader_drop_last)
     if not records or abs(batches - round(batches)) > _EPOCH_ERROR * records:
         raise _WouldSkipOrRepeat("its epoch had other records or batches than this one")
     if type(now.sampler) not in (SeedableRandomSampler, SequentialSampler):
         raise _WouldSkipOrRepeat("it doesn't say in which order its records came")
-    return _place(epoch, _batches_of(round(batches) * batch_rows, now), step, now)
+    return _place(epoch, _batches_of(size.rows_in(round(batches)), now), step, now)
 
 
 def _order_differs(record: ResumeRecord, at: Position, now: Batching, same_step: bool) -> bool:
@@ -136,13 +144,13 @@ def _order_differs(record: ResumeRecord, at: Position, now: Batching, same_step:
 
 
 def _batches_of(records: int, now: Batching) -> int:
-    step_rows = now.batch_rows * now.accumulation
-    if records % step_rows:
+    if records % (step_rows := now.size.step_rows):
         raise _WouldSkipOrRepeat(
             f"its {records:,} records are no whole number of steps of {step_rows:,} rows",
-            f" Or choose a batch size and accumulation whose steps divide {records:,} records.",
+            f" Or choose a batch size and accumulation whose steps divide {records:,} records. "
+            "If only the number of ranks has changed, --keep_global_batch does that.",
         )
-    return min(records // now.batch_rows, now.batches or records)
+    return min(now.size.batches_of(records), now.batches or records)
 
 
 def _place(
@@ -154,14 +162,5 @@ def _place(
     return Place(epoch, batches, shift, grouped_by)
 
 
-def _batch_rows(saved: Setup, now: Batching) -> int:
-    """Of a run that didn't store them. What else decides them is taken to be as it is now."""
-    return max(round(now.batch_rows * _nominal_rows(saved) / _nominal_rows(now.setup)), 1)
-
-
 def _nominal_rows(of: Setup) -> float:
     return of.per_device_train_batch_size * of.world_size / of.context_parallel_size
-
-
-def _length(records: int, batch_rows: int, drop_last: bool) -> int:
-    return records // batch_rows if drop_last else math.ceil(records / batch_rows)

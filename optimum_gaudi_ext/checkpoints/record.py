@@ -6,6 +6,7 @@ in the oldest checkpoints.
 
 import json
 from collections.abc import Mapping
+from contextlib import suppress
 from dataclasses import dataclass, field, fields, replace
 from pathlib import Path
 from typing import Any
@@ -16,12 +17,12 @@ from optimum_gaudi_ext.checkpoints.manifest import record_file
 States = dict[str, tuple[str, Any]]
 
 _SETUP_KEYS = {"world_size": "world size", "records": "number of rows"}
-_LEFT_OUT_IF_UNSET = ("batch_rows", "one_reader", "own_step", "due")
+_LEFT_OUT_IF_UNSET = ("batch_rows", "step_rows", "one_reader", "own_step", "due")
 
 
 @dataclass(frozen=True)
 class Setup:
-    """What must be the same for a resume to be exact. All but the first four are flags."""
+    """What must be the same for an exact resume. All but the first four are flags, as given."""
 
     world_size: int
     records: int | None  # In the training data. A stream doesn't say.
@@ -44,6 +45,11 @@ class Setup:
     weight_decay: float
     adam_beta1: float
     adam_beta2: float
+
+    @property
+    def rows_of_a_rank(self) -> int:
+        """In a step. The Trainer groups records by length with this size."""
+        return self.per_device_train_batch_size * self.gradient_accumulation_steps
 
 
 @dataclass(frozen=True)
@@ -90,6 +96,7 @@ class ResumeRecord:
     kept_step: int | None = None  # Of the last checkpoint before a NaN.
     earlier_runs: dict[str, str] = field(default_factory=dict)
     batch_rows: int | None = None  # In one batch of all ranks together.
+    step_rows: int | None = None  # Set if the run kept a global batch, whatever its flags make.
     one_reader: bool | None = None  # Whether all the records of a stream pass through one rank.
     own_step: bool | None = None  # Whether `training_step` was seen to leave the stock one out.
     # Unset if the save was not in an epoch that we followed. The step then gives the place.
@@ -119,6 +126,14 @@ def read(checkpoint: Path, rank: int, now: Setup) -> ResumeRecord | None:
         parts["logs"] = _made(Logs, flat)
     record: ResumeRecord = _made(ResumeRecord, flat | parts)
     return record
+
+
+def world_size(checkpoint: Path) -> int | None:
+    """None unless this disk has a rank's record, whole."""
+    with suppress(OSError, ValueError, LookupError, StopIteration):
+        file = next(checkpoint.glob("gaudi_resume_*.json"))
+        return int(json.loads(file.read_bytes())["setup"][_key("world_size")])
+    return None
 
 
 def _key(name: str) -> str:

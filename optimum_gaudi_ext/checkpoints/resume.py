@@ -1,10 +1,12 @@
 """From `resume_from_checkpoint` to a place in this run's data.
 
-`choose` picks the checkpoint. Once the loader is there, `plan_steps` reads the checkpoint's
-`ResumeRecord` and has `place.py` find the place. `progress.py` then brings the loader there.
+`choose` picks the checkpoint. On other ranks, `keep_global_batch` sizes the batches by its
+`ResumeRecord`. Once the loader is there, `plan_steps` has `place.py` find the place. `progress.py`
+then brings the loader there.
 """
 
 import math
+from collections.abc import Callable
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -12,15 +14,27 @@ from typing import Any
 from accelerate.data_loader import DataLoaderDispatcher
 from torch.utils.data import IterableDataset
 from transformers.trainer_callback import TrainerState
+from transformers.trainer_pt_utils import LengthGroupedSampler
 from transformers.trainer_utils import SaveStrategy, has_length
 
-from optimum_gaudi_ext.checkpoints import manifest, place, record, settings, stock_layout
+from optimum_gaudi_ext.checkpoints import manifest, place, record, settings, shards, stock_layout
 from optimum_gaudi_ext.checkpoints.earlier_runs import Start
 from optimum_gaudi_ext.checkpoints.folder import Folder, require_whole
 from optimum_gaudi_ext.checkpoints.generators import sampler_of
 from optimum_gaudi_ext.checkpoints.place import Batching, Place
 from optimum_gaudi_ext.checkpoints.record import ResumeRecord, Setup
+from optimum_gaudi_ext.parallel.global_batch import GlobalBatch
 from optimum_gaudi_ext.planning.messages import report
+
+_KEPT = (
+    "The run keeps its global batch of {0.step_rows:,} rows: on {1} rank(s), it goes on with "
+    "--per_device_train_batch_size {2} --gradient_accumulation_steps {0.accumulation}."
+)
+_UNEVEN = " The ranks get unequal shares, so a number that divides the rows would waste less."
+_NOT_KEPT = (
+    "--keep_global_batch can't keep the {:,} rows of a step, as {}. Set "
+    "--per_device_train_batch_size and --gradient_accumulation_steps to make them up."
+)
 
 
 class Resume:
@@ -30,6 +44,8 @@ class Resume:
         self._args = args
         self.checkpoint: Path | None = None
         self.start: Start | None = None  # If it goes on with the run that started last.
+        self.kept: GlobalBatch | None = None  # The checkpoint's, where it overrules the flags.
+        self._given: dict[str, Any] = {}  # Those flags.
         self.batching: Batching | None = None
         self.record: ResumeRecord | None = None  # The checkpoint's, fitted to this run.
         self.place: Place | None = None  # Where to go on, unless the Trainer knows it.
@@ -50,25 +66,80 @@ class Resume:
         with folder.group.together():
             if self.checkpoint and not manifest.is_ours(self.checkpoint):
                 stock_layout.require_safe_pickles(self.checkpoint)
+            if self.checkpoint:
+                shards.require_loadable(self.checkpoint, self._args)
         return passed_over
+
+    def keep_global_batch(
+        self, now: Setup, batch_rows: int, is_stock: bool, cuts_steps: Callable[[], bool]
+    ) -> dict[str, int]:
+        """The flags that make the checkpoint's global batch, if only the ranks have changed.
+
+        `is_stock` tells whether the Trainer's own code makes the batches, and `cuts_steps` whether
+        a step can end in a short one.
+        """
+        args, most = self._args, now.per_device_train_batch_size
+        if not (self.checkpoint and args.keep_global_batch):
+            return {}
+        saved, ranks = self._read(self.checkpoint, now)[0], batch_rows // most
+        size = place.global_batch_of(saved, now, batch_rows)
+        given = {name: getattr(now, name) for name in settings.OF_A_STEP}
+        is_other = saved.step_rows or saved.setup.world_size != now.world_size
+        if not is_other or any(getattr(saved.setup, name) != given[name] for name in given):
+            return {}
+        kept, cause = GlobalBatch.shared(size.step_rows, ranks, most), None
+        if kept.step_rows == batch_rows * now.gradient_accumulation_steps:
+            return {}
+        if not is_stock or args.auto_find_batch_size:
+            cause = "this trainer sizes its batches itself"
+        elif not (kept.is_even or (saved.position and not saved.own_step and cuts_steps())):
+            cause = f"{ranks} ranks don't divide them, and this run can't share them out unequally"
+        if cause:
+            report([_NOT_KEPT.format(kept.step_rows, cause)], args.gaudi_strict)
+            return {}
+        self.kept, self._given, rows = kept, given, kept.batch_rows // ranks
+        report([_KEPT.format(kept, now.world_size, rows) + _UNEVEN * (not kept.is_even)])
+        return {
+            "per_device_train_batch_size": rows,
+            "gradient_accumulation_steps": kept.accumulation,
+        }
+
+    def completed(self, made: ResumeRecord) -> ResumeRecord:
+        """With what a later resume needs to know of this run's batches."""
+        if not (batching := self.batching):
+            return made
+        return replace(
+            made,
+            setup=replace(made.setup, **self._given),
+            batch_rows=batching.size.batch_rows,
+            step_rows=self.kept.step_rows if self.kept else None,
+            one_reader=batching.one_reader,
+        )
 
     def plan_steps(self, values: Any, loader: Any, batch_rows: int, now: Setup) -> Any:
         """With other batches than before, the records left make another number of steps."""
         args, is_stream = self._args, isinstance(getattr(loader, "dataset", None), IterableDataset)
+        size = self.kept or GlobalBatch(batch_rows * now.gradient_accumulation_steps, batch_rows)
+        ran, now = now, replace(now, **self._given)
         self.batching = batching = Batching(
             now,
-            batch_rows,
+            size,
             len(loader) if has_length(loader) else None,
             None if is_stream else sampler_of(loader),
             args.world_size == 1 or isinstance(loader, DataLoaderDispatcher),
         )
         if not self.checkpoint:
             return values
+        if self.kept and isinstance(batching.sampler, LengthGroupedSampler):
+            batching.sampler.batch_size = now.rows_of_a_rank  # Its order depends on that.
         saved, state = self._read(self.checkpoint, now)
+        before = place.global_batch_of(saved, ran, batch_rows)
         with self._group.together():
-            self.place = place.find(self.checkpoint, saved, state, batching)
+            self.place = place.find(self.checkpoint, saved, before, state, batching)
         self.record = _fitted(saved, self.place, now)
-        report(settings.compare(self.checkpoint, saved.setup, now), args.gaudi_strict)
+        is_kept = args.keep_global_batch and before.step_rows == size.step_rows
+        compared = replace(saved.setup, world_size=now.world_size) if is_kept else saved.setup
+        report(settings.compare(self.checkpoint, compared, now), args.gaudi_strict)
         if not (self.place and (shift := self.place.step_shift)):
             return values
         epochs, epoch_steps, examples, samples, step_rows, epoch_batches, steps = values

@@ -16,9 +16,10 @@ _FACTS = {
     "device": "the device",
     "precision": "the precision",
 }
+OF_A_STEP = ("per_device_train_batch_size", "gradient_accumulation_steps", "context_parallel_size")
 _OF_BATCHES = {
-    *("world_size", "records", "per_device_train_batch_size", "gradient_accumulation_steps"),
-    *("context_parallel_size", "dataloader_drop_last", "train_sampling_strategy"),
+    *OF_A_STEP,
+    *("world_size", "records", "dataloader_drop_last", "train_sampling_strategy"),
 }
 # The optimizer's and the scheduler's saved state overrules these.
 _OVERRULED = ("learning_rate", "weight_decay", "adam_beta1", "adam_beta2")
@@ -36,7 +37,7 @@ def guess(checkpoint: Path, batch_size: int | None, now: Setup) -> Setup:
     """Of a checkpoint of the stock Trainer. What it doesn't tell is taken to be as it is now."""
     return replace(
         now,
-        world_size=len(list(checkpoint.glob("rng_state*.pth"))) or now.world_size,
+        world_size=stock_layout.world_size(checkpoint) or now.world_size,
         per_device_train_batch_size=batch_size or now.per_device_train_batch_size,
         context_parallel_size=1,
     )

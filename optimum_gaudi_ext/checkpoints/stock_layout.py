@@ -60,6 +60,11 @@ def has_training_state(checkpoint: Path) -> bool:
     return _has(checkpoint, _TRAINING_STATE["optimizer.pt"])
 
 
+def world_size(checkpoint: Path) -> int:
+    """By the files of the ranks' generators. 0 if it has none."""
+    return len(list(checkpoint.glob("rng_state*.pth")))
+
+
 def files_of_an_earlier_save(checkpoint: Path) -> list[str]:
     """Callbacks put files of their own into a checkpoint's folder, and those are not among them."""
     own = (*_TORCH_FILES, "model.safetensors", "model-0", "global_step", "gaudi_resume_")

@@ -25,6 +25,7 @@ TRAINING_DEFAULTS: dict[str, Any] = {
     "logging_steps": 10,
     "per_device_train_batch_size": 4,
     "save_total_limit": 1,
+    "keep_global_batch": True,
     "do_train": True,
     "do_eval": True,
     **({"report_to": "tensorboard"} if importlib.util.find_spec("tensorboard") else {}),

@@ -60,17 +60,21 @@ def check_lora(arguments: GaudiTrainingArguments, lora: Lora) -> None:
         check_4bit(arguments.gaudi_plan.mode, bool(arguments.fsdp) or zero.get("stage") == 3)
         if not importlib.util.find_spec("bitsandbytes"):
             raise GaudiError("--load_in_4bit needs the qlora extra: pip install bitsandbytes.")
+    fsdp = getattr(arguments, "fsdp_plugin_args", None)
+    if fsdp and int(fsdp.get("fsdp_version", 1)) == 1 and arguments.world_size == 1:
+        raise GaudiError(
+            "On one card, FSDP 1 can't save a model with frozen weights, as LoRA's is. Use two "
+            "cards or more, or start a new run with version 2 in --fsdp_config."
+        )
     if lora.merge and arguments.push_to_hub and arguments.hub_strategy != "end":
         raise GaudiError(
             "--merge publishes the merged model alone, at the end. Drop --hub_strategy."
         )
     gathers = (value for key, value in zero.items() if key.endswith("weights_on_model_save"))
-    fsdp: Any = arguments.fsdp_config or {}  # A dict by now.
-    state = fsdp.get("state_dict_type", "FULL_STATE_DICT")
-    if lora.merge and ((zero.get("stage") == 3 and not all(gathers)) or state != "FULL_STATE_DICT"):
+    if lora.merge and zero.get("stage") == 3 and not all(gathers):
         raise GaudiError(
             "--merge needs a whole adapter, and the engine's config has it saved in shards. Take "
-            "state_dict_type or stage3_gather_16bit_weights_on_model_save out of that config."
+            "stage3_gather_16bit_weights_on_model_save out of that config."
         )
 
 

@@ -12,6 +12,7 @@ from typing import Any
 from transformers import TrainerCallback
 from transformers.integrations.deepspeed import unset_hf_deepspeed_config
 
+from optimum_gaudi_ext.checkpoints import shards
 from optimum_gaudi_ext.finetune.arguments import (
     frozen_dtype,
     refuses_bf16,
@@ -94,6 +95,8 @@ class _Run:
     ) -> None:
         self._job, self._arguments, self._folder, self._say = job, arguments, folder, say
         self._output, resumed = Path(str(arguments.output_dir)), folder.checkpoints_to_resume
+        if len(resumed) == 1:  # Of several, only the trainer knows which is intact.
+            shards.require_loadable(resumed[0], arguments)
         self._inputs = row_store.inputs_digest(job, data)
         stored = row_store.load(self._inputs, resumed[0].parent) if resumed else None
         self._has_own_rows = bool(stored) and folder.resume is True

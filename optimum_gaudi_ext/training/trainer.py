@@ -333,6 +333,8 @@ class GaudiTrainerMixin(_Trainer):
                 self.__metrics.training(),
                 self.__compile_failures_caught(),
                 self.__checkpoints.run(resume_from_checkpoint, handler, *others) as checkpoint,
+                self.__global_batch_kept(),
+                engines.zero_shards_split_anew() if self.is_deepspeed_enabled else nullcontext(),
                 self.__upstream_watched(resumes=bool(checkpoint)),
                 self.__guard.running(handler, self.__loss_sums, bool(self.accelerator.scaler)),
                 self.__epoch_ends_agreed(),
@@ -350,6 +352,24 @@ class GaudiTrainerMixin(_Trainer):
             self.callback_handler.on_train_end(self.args, self.state, self.control)
             return TrainOutput(self.state.global_step, math.nan, {})
         return output._replace(training_loss=output.metrics["train_loss"]) if checkpoint else output
+
+    def __global_batch_kept(self) -> ExitStack:
+        """Sizes the batches of a resume on other ranks. The flags are as given again afterwards."""
+        resume, rows, stack = self.__checkpoints.resume, self.__ranks.rows, ExitStack()
+
+        def cuts_steps() -> bool:
+            self.get_train_dataloader()
+            return rows.shares_records
+
+        is_stock = not {"get_train_dataloader", "get_batch_samples"} & self.__overridden_anywhere()
+        flags = resume.keep_global_batch(self.__setup(), self.__batch_rows(), is_stock, cuts_steps)
+        if resume.kept:
+            for name, value in flags.items():
+                stack.enter_context(swapped(self.args, name, value))
+            stack.enter_context(swapped(self, "_train_batch_size", self.args.train_batch_size))
+            stack.enter_context(swapped(rows, "step_rows", resume.kept.step_rows))
+            stack.enter_context(engines.batches_resized(self.args, self.accelerator))
+        return stack
 
     @contextmanager
     def __upstream_watched(self, resumes: bool) -> Iterator[None]:
@@ -400,10 +420,8 @@ class GaudiTrainerMixin(_Trainer):
         values = count_steps(args, dataloader)
         self.__measure_utilization()
         self.__epoch_ends.start(self.__checkpoints.folder.group, dataloader)
-        rows = self.get_total_train_batch_size(args) // args.gradient_accumulation_steps
-        rows = self._train_batch_size if self.accelerator.split_batches else rows
         resume = self.__checkpoints.resume
-        values = resume.plan_steps(values, dataloader, rows, self.__setup())
+        values = resume.plan_steps(values, dataloader, self.__batch_rows(), self.__setup())
         if (
             resume.record
             and resume.record.own_step
@@ -423,6 +441,13 @@ class GaudiTrainerMixin(_Trainer):
         precision = "bf16" if plan.trained_weights == "bf16" else self.accelerator.mixed_precision
         precision = "fp8" if plan.uses_fp8 else precision
         self.__metrics.measure_utilization(passes, precision, self.__is_sharded)
+
+    def __batch_rows(self) -> int:
+        """In one batch of all ranks together."""
+        rows: int = self._train_batch_size
+        step_rows = self.get_total_train_batch_size(self.args)
+        steps = self.args.gradient_accumulation_steps
+        return rows if self.accelerator.split_batches else step_rows // steps
 
     def __setup(self) -> Setup:
         return settings.describe(self.args, self.train_dataset, self.accelerator.mixed_precision)
@@ -1043,12 +1068,14 @@ class GaudiTrainerMixin(_Trainer):
     def __stock_load(self, resume_from_checkpoint: str, model: Any = None) -> None:
         with self.__loading(resume_from_checkpoint) as view:
             plain = engines.uncompiled(model, self.accelerator)
-            _Stock._load_from_checkpoint(view, resume_from_checkpoint, plain)
+            if not loading.load_fsdp1_adapter(plain, resume_from_checkpoint):
+                _Stock._load_from_checkpoint(view, resume_from_checkpoint, plain)
 
     @innermost("_load_best_model")
     def __stock_load_best(self) -> None:
-        with self.__loading(str(self.state.best_model_checkpoint)) as view:
-            _Stock._load_best_model(view)
+        with self.__loading(best := str(self.state.best_model_checkpoint)) as view:
+            if not loading.load_fsdp1_adapter(view.model, best):
+                _Stock._load_best_model(view)
 
     @contextmanager
     def __loading(self, checkpoint: str) -> Iterator[Any]:
@@ -1067,8 +1094,11 @@ class GaudiTrainerMixin(_Trainer):
     @innermost("_load_optimizer_and_scheduler")
     def __stock_load_optimizer(self, checkpoint: str | None) -> None:
         optimizers = [self.optimizer] if self.accelerator.is_fsdp2 else []
+        view = self.__uncompiled()
+        if checkpoint:
+            loading.make_fsdp1_state(self.accelerator, view.model, self.optimizer)
         with loading.stateless_optimizers_loadable(optimizers):
-            _Stock._load_optimizer_and_scheduler(self.__uncompiled(), checkpoint)
+            _Stock._load_optimizer_and_scheduler(view, checkpoint)
 
     @outermost("_load_rng_state")
     def __load_rng_state(self, load: _Call, *positional: Any, **keywords: Any) -> None:

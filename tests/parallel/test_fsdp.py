@@ -1,9 +1,12 @@
 """FSDP against one stock process."""
 
+from unittest import mock
+
 import pytest
 import torch
 from accelerate import DistributedType, PartialState
 from accelerate.state import AcceleratorState
+from torch.distributed.fsdp import StateDictType
 from torch.distributed.tensor import DTensor
 
 from tests.support import jobs, tiny
@@ -58,7 +61,11 @@ def check(version, lora, **flags):
     shards = [w.to_local() if isinstance(w, DTensor) else w for w in trainer.model.parameters()]
     assert sum(shard.numel() for shard in shards) < 0.6 * whole, "it must really shard"
     if lora and version == 1:
-        with pytest.raises(ValueError, match="would lose it"):
+        plugin = trainer.accelerator.state.fsdp_plugin
+        with (
+            mock.patch.object(plugin, "state_dict_type", StateDictType.SHARDED_STATE_DICT),
+            pytest.raises(ValueError, match="would lose it"),
+        ):
             trainer.train(resume_from_checkpoint=True)
     modules = [type(module) for module in trainer.model.modules()]
     again = tiny.outcome(trainer)

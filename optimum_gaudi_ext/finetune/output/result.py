@@ -19,6 +19,7 @@ from optimum_gaudi_ext.finetune.model.lora import with_adapter
 from optimum_gaudi_ext.finetune.model.merging import merge_in_place
 from optimum_gaudi_ext.finetune.model.saving import Saving
 from optimum_gaudi_ext.finetune.output.publishing import ADAPTER, point_to_base
+from optimum_gaudi_ext.training.distributed import engines
 
 _SAMPLE_SECONDS = 30
 _OPENING = 32  # Tokens of a plain text, to go on from.
@@ -31,7 +32,8 @@ def save(trainer: Any, job: Job, saving: Saving) -> None:
     if arguments.should_save:
         saving.remove_other_companions(target)
     # An internal call pushes nothing. Of a merged model, the adapter is not published.
-    trainer.save_model(str(target), _internal_call=job.merge)
+    with engines.whole_fsdp_state(trainer.accelerator):
+        trainer.save_model(str(target), _internal_call=job.merge)
     if job.lora and arguments.push_to_hub and arguments.should_save:
         point_to_base(str(target), job.model)
 

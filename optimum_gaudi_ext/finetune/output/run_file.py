@@ -44,8 +44,7 @@ def changes(before: Run, now: Run) -> str:
         for name in sorted({*old, *new})
         if old.get(name) != new.get(name)
     ]
-    # Another kind of device is the machine's doing, and another number of them the command's.
-    if len({re.sub(r" x \w+", "", run["devices"]) for run in (before, now)}) > 1:
+    if is_rehearsal(before) != is_rehearsal(now):  # Other devices are the cluster's doing.
         found.append(f"{before['devices']} (now {now['devices']})")
     if not found and has_other_data(before, now):
         found.append("other data, or another tokenizer")

@@ -1,13 +1,17 @@
 """What DeepSpeed and FSDP need from the trainer."""
 
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import replace
 from typing import Any
 
 import torch
+import transformers.trainer
 from accelerate import DistributedType
-from torch.distributed.fsdp import FSDPModule
+from torch.distributed.fsdp import FSDPModule, StateDictType
 from transformers.trainer_callback import TrainerCallback
 
+from optimum_gaudi_ext.integrations import zero_shards
 from optimum_gaudi_ext.integrations.deepspeed import promote_to_leaves
 from optimum_gaudi_ext.integrations.zero3_checkpointing import mend_checkpointing
 from optimum_gaudi_ext.modeling import weights
@@ -15,6 +19,7 @@ from optimum_gaudi_ext.planning.messages import GaudiError
 from optimum_gaudi_ext.planning.plan import Plan
 from optimum_gaudi_ext.planning.secrets import without_secrets
 from optimum_gaudi_ext.planning.speed import SpeedFlags
+from optimum_gaudi_ext.runtime.attributes import swapped
 
 
 def prepare(model: torch.nn.Module, accelerator: Any, flags: SpeedFlags) -> list[str]:
@@ -68,6 +73,39 @@ def cast_weights(model: torch.nn.Module, plan: Plan, accelerator: Any) -> None:
     weights.cast_weights(model, plan)
 
 
+@contextmanager
+def batches_resized(args: Any, accelerator: Any) -> Iterator[None]:
+    """DeepSpeed's config has its own copy of the sizes, which the arguments filled in."""
+    config = getattr(accelerator.deepspeed_plugin, "deepspeed_config", {})
+    rows, steps = args.per_device_train_batch_size, args.gradient_accumulation_steps
+    sizes = {"train_micro_batch_size_per_gpu": rows, "gradient_accumulation_steps": steps}
+    sizes["train_batch_size"] = rows * steps * args.world_size
+    before = {name: config[name] for name in sizes if name in config}
+    config.update({name: sizes[name] for name in before})
+    try:
+        yield
+    finally:
+        config.update(before)
+
+
+def zero_shards_split_anew() -> swapped:
+    """The Trainer starts DeepSpeed and loads its checkpoint in one method, with no hook between."""
+    stock = getattr(transformers.trainer, "deepspeed_load_checkpoint", None)
+
+    def load(engine: Any, checkpoint: str, *rest: Any, **named: Any) -> Any:
+        with zero_shards.split_anew(engine, checkpoint) as folder:
+            return stock(engine, folder, *rest, **named)  # type: ignore[misc]
+
+    return swapped(transformers.trainer, "deepspeed_load_checkpoint", load)
+
+
+def whole_fsdp_state(accelerator: Any) -> AbstractContextManager[None]:
+    """With any other kind of state, `save_model` writes nothing."""
+    plugin = getattr(accelerator.state, "fsdp_plugin", None)
+    whole = StateDictType.FULL_STATE_DICT
+    return swapped(plugin, "state_dict_type", whole) if plugin else nullcontext()
+
+
 def uncompiled(model: Any, accelerator: Any) -> Any:
     """FSDP 1 lies within the compiled wrapper. The other engines lie around it, and need it."""
     if accelerator.is_fsdp2 or accelerator.distributed_type == DistributedType.DEEPSPEED:
@@ -98,10 +136,11 @@ def check_before_training(accelerator: Any, model: Any, loads: bool, only_evalua
             "--eval_on_start instead."
         )
     fsdp = getattr(accelerator.state, "fsdp_plugin", None)
-    if fsdp and fsdp.fsdp_version == 1 and loads and hasattr(model, "peft_config"):
+    in_shards = fsdp and fsdp.state_dict_type != StateDictType.FULL_STATE_DICT
+    if in_shards and not accelerator.is_fsdp2 and loads and hasattr(model, "peft_config"):
         raise GaudiError(
-            "Under FSDP 1, Accelerate does not load a PEFT adapter from a checkpoint, so resuming "
-            "and --load_best_model_at_end would lose it. Set version 2 in --fsdp_config."
+            "Under FSDP 1, Accelerate does not load a PEFT adapter from a sharded checkpoint, so "
+            "resuming and --load_best_model_at_end would lose it. Set version 2 in --fsdp_config."
         )
 
 

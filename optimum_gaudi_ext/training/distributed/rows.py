@@ -1,7 +1,7 @@
 """Gives each record of a global batch to one rank. Stock repeats some to fill the last one."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import torch
@@ -15,6 +15,13 @@ from optimum_gaudi_ext.parallel.data_ranks import DataRank, SharedBatches
 from optimum_gaudi_ext.training.distributed.context_parallel import refuse
 
 
+class _AlreadyShared(BatchSamplerShard):  # type: ignore[misc]
+    """Accelerate's own would drop a short batch that is not the epoch's last."""
+
+    def __iter__(self) -> Iterator[list[int]]:
+        yield from self.batch_sampler
+
+
 class RowSharing:
     """It does nothing in one process, or where rows are laid out in another way."""
 
@@ -26,18 +33,25 @@ class RowSharing:
         size = args.context_parallel_size
         self.data_rank = DataRank(args.process_index // size, args.world_size // size)
         self._records: int | None = None  # In an epoch, where we share them out ourselves.
+        self.step_rows: int | None = None  # If set, a step's last batch has those that are left.
         self.last_batch_weight = 1.0
         self._sizes: list[int | None] = []  # The rows of the step's micro-batches, on all ranks.
         self._idle_ranks = 0  # Those with no row of its last one.
 
     def for_training(self, loader: Any) -> None:
         self._records = None
-        if shard := self._shard_of(loader):
+        if (shard := self._shard_of(loader)) is not None:
             self._records = 0 if shard.drop_last else len(shard.batch_sampler.sampler)
             shard.batch_sampler = SharedBatches(
-                shard.batch_sampler, self.data_rank, lambda: not self.is_on
+                shard.batch_sampler, self.data_rank, lambda: not self.is_on, self.step_rows
             )
             shard.num_processes, shard.process_index, shard.even_batches = 1, 0, False
+            shard.__class__ = _AlreadyShared
+
+    @property
+    def shares_records(self) -> bool:
+        """Whether we lay out the rows of the last training loader."""
+        return self._records is not None
 
     def for_evaluation(self, loader: Any) -> None:
         """The ranks of a sequence group need the same rows."""
@@ -91,7 +105,10 @@ class RowSharing:
             batch = _first_rows(batch, max(mine, 1)) if left else batch
         else:
             is_last = self._accelerator.gradient_state.end_of_dataloader
-            left = self._records % (size * self.data_rank.size) if is_last else 0
+            whole, step_rows = size * self.data_rank.size, self.step_rows or 0
+            of_epoch = self._records % (step_rows or whole) if is_last else 0
+            ends_step = (len(self._sizes) + 1) * whole > step_rows
+            left = (of_epoch or step_rows * ends_step) % whole
             mine = self.data_rank.real_rows(left, size)
         self.last_batch_weight = mine * self.data_rank.size / left if left else 1.0
         ranks = self.data_rank.size

@@ -99,6 +99,9 @@ class GaudiFields:
         "ddp", "fast_ddp makes one all-reduce per optimizer step.", choices=["ddp", "fast_ddp"]
     )
     context_parallel_size: int = flag(1, "How many processes share one sequence.")
+    keep_global_batch: bool = flag(
+        False, "Resume on another number of cards with the checkpoint's global batch."
+    )
     use_zero3_leaf_promotion: bool = flag(False, "Have ZeRO-3 gather each decoder layer whole.")
 
     throughput_warmup_steps: int = flag(0, "Leave this many initial steps out of speeds.")
