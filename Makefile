@@ -64,10 +64,12 @@ compat-extras: .venv-extras/.ready
 compat-4.55: .venv-4.55/.ready
 	.venv-4.55/bin/python $(PYTEST) $(ARGUMENT_TESTS)
 
-test-long: environments
+test-long: environments .venv-llamafactory/.ready
 	$(BIN)/python $(PYTEST) $(WORKERS) -m 'long and not gaudi'
 	.venv-peer/bin/python $(PYTEST) -m 'long and not gaudi' $(PEER_TESTS)
 	.venv-extras/bin/python $(PYTEST) -m 'long and not gaudi' tests/extras
+	.venv-llamafactory/bin/python $(PYTEST) -n 2 -m 'long and not gaudi' \
+		tests/patching/test_llama_factory.py
 	$(OWNERS_PYTHON) $(PYTEST) -n 2 tests/training/test_compile_mode.py \
 		tests/cli/test_rehearse_compiled.py
 
@@ -121,8 +123,9 @@ format: .venv/.dev
 .venv/.dev: export PIP_COMPILE = false
 .venv-%/.ready: export PIP_COMPILE = false
 
-.venv-peer/.ready .venv-extras/.ready .venv-4.55/.ready: private export TORCH_FROM = .venv
-.venv-peer/.ready .venv-extras/.ready .venv-4.55/.ready: | .venv/.dev
+BORROWERS := $(patsubst %,.venv-%/.ready,peer extras 4.55 llamafactory)
+$(BORROWERS): private export TORCH_FROM = .venv
+$(BORROWERS): | .venv/.dev
 
 # Naming its pins spares pip ten minutes of search. PEFT 1 drops Transformers 4.
 .venv-peer/.ready: pyproject.toml
@@ -133,6 +136,15 @@ format: .venv/.dev
 # Apart, since Transformers and PEFT import these wherever they are installed, which takes seconds.
 .venv-extras/.ready: pyproject.toml
 	scripts/make-venv .venv-extras --editable '.[qlora,sentence-transformers]' pytest pytest-xdist
+	touch $@
+
+# The newest releases that it takes, and of its other needs only those that training on text has.
+# It imports torchaudio, whose compiled part needs CUDA and is optional.
+.venv-llamafactory/.ready: pyproject.toml
+	scripts/make-venv .venv-llamafactory --editable . pytest pytest-xdist omegaconf pillow \
+		transformers==5.6.0 trl==0.24.0 accelerate==1.11.0 peft==0.18.1 datasets==4.0.0
+	.venv-llamafactory/bin/pip install --quiet --no-deps llamafactory==0.9.5 'torchaudio==2.11.*'
+	rm -f .venv-llamafactory/lib/*/site-packages/torchaudio/lib/*.so
 	touch $@
 
 # The oldest Transformers that the arguments support.

@@ -1,7 +1,6 @@
 """Runs our code around the import of another library's module, whenever that comes."""
 
 import importlib.util
-import pkgutil
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager
@@ -16,16 +15,14 @@ def around_import(name: str, around: _Around) -> None:
     sys.meta_path.insert(0, _Hook(name, around))
 
 
-def after_import(name: str, function: str) -> None:
-    """`function` is named as `module:name`, so that it too is imported only then."""
-
+def after_import(name: str, function: Callable[[ModuleType], None]) -> None:
     @contextmanager
     def around(module: ModuleType) -> Iterator[None]:
         yield
-        pkgutil.resolve_name(function)(module)
+        function(module)
 
     if name in sys.modules:
-        pkgutil.resolve_name(function)(sys.modules[name])
+        function(sys.modules[name])
     else:
         around_import(name, around)
 

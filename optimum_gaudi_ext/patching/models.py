@@ -13,7 +13,6 @@ from optimum_gaudi_ext.runtime import sdk
 def patch_loading(module: Any) -> None:
     model_class = module.PreTrainedModel
     load = vars(model_class)["from_pretrained"].__func__
-    choose = model_class._check_and_adjust_attn_implementation
 
     @functools.wraps(load)
     def from_pretrained(cls: type, *positional: Any, **keywords: Any) -> Any:
@@ -38,7 +37,13 @@ def patch_loading(module: Any) -> None:
             _move(loaded[0] if isinstance(loaded, tuple) else loaded)
         return loaded
 
-    # Not in `from_pretrained`: the name may also come with the config.
+    model_class.from_pretrained = classmethod(from_pretrained)
+
+
+def patch_attention(module: Any) -> None:
+    """Not in `from_pretrained`: the name may also come with the config."""
+    choose = module.PreTrainedModel._check_and_adjust_attn_implementation
+
     @functools.wraps(choose)
     def choose_attention(self: Any, attn_implementation: Any, *rest: Any, **named: Any) -> Any:
         name = attn_implementation
@@ -47,8 +52,7 @@ def patch_loading(module: Any) -> None:
             name = None
         return choose(self, name, *rest, **named)
 
-    model_class.from_pretrained = classmethod(from_pretrained)
-    model_class._check_and_adjust_attn_implementation = choose_attention
+    module.PreTrainedModel._check_and_adjust_attn_implementation = choose_attention
 
 
 def patch_trl_loading(module: Any) -> None:

@@ -57,6 +57,12 @@ def logged(folder="out"):
     return [log[name] for log in history for name in ("loss", "grad_norm")]
 
 
+def drawn_alike(probabilities, num_samples):
+    """The card has a generator of its own, so both sample by this noise."""
+    noise = torch.rand(probabilities.shape, generator=torch.Generator().manual_seed(0))
+    return (probabilities / -noise.log().to(probabilities.device)).argmax(-1, keepdim=True)
+
+
 def stock_logs(method, *words):
     torch.manual_seed(0)
     on_the_cpu("-m", f"trl.scripts.{method}", *words, "--use_cpu", "--output_dir", "cpu")
@@ -78,7 +84,7 @@ def stock_logs(method, *words):
     ids=str,
 )
 def test_each_command_learns_what_it_does_on_the_cpu(method, mode, settings):
-    words = configured(method, **settings)
+    words, torch.multinomial = configured(method, **settings), drawn_alike
     torch.manual_seed(0)
     printed = run(*FEW_KERNELS, *MODES[mode], "trl", *words)
     assert printed.count("Gaudi plan") == 1
