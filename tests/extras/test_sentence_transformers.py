@@ -36,7 +36,7 @@ def texts(seed, longest, count=128):
     ]
 
 
-def make(ours=True, cached=False, several=False, **flags):
+def make(ours=True, cached=False, several=False, use_cpu=True, **flags):
     from optimum_gaudi_ext import sentence_transformers as gaudi  # isort: skip
     import sentence_transformers as library
     from sentence_transformers.sentence_transformer import evaluation, losses
@@ -45,8 +45,8 @@ def make(ours=True, cached=False, several=False, **flags):
     if ours:
         args = gaudi.SentenceTransformerGaudiTrainingArguments(**flags, use_lazy_mode=True)
     else:
-        args = library.SentenceTransformerTrainingArguments(**flags, use_cpu=True)
-    model = library.SentenceTransformer("bert", device=None if ours else "cpu")
+        args = library.SentenceTransformerTrainingArguments(**flags, use_cpu=use_cpu)
+    model = library.SentenceTransformer("bert", device="cpu" if use_cpu and not ours else None)
     data = datasets.Dataset.from_dict({"anchor": texts(0, 12), "anchor_2": texts(1, 40)})
     if several:
         data = {"a": data, "b": data.rename_columns({"anchor": "query", "anchor_2": "answer"})}
@@ -71,6 +71,19 @@ def test_it_trains_and_evaluates_as_the_library_does(options):
     found = outcome(make(shape_buckets=2, **options))
     assert len(found[1]) == 2
     tiny.assert_same(found, outcome(make(ours=False, **options)), tolerance=1e-3)
+
+
+@pytest.mark.hpu
+def test_the_librarys_own_classes_get_ours_under_run():
+    from optimum_gaudi_ext import patching
+
+    patching.flags.hand_down({"use_lazy_mode": True})
+    patching.install()
+    options = {"ours": False, "eval_strategy": "steps", "eval_steps": 2}
+    found = outcome(trainer := make(**options, use_cpu=False))
+    assert (trainer.model.device.type, trainer.gaudi_plan.mode) == ("hpu", "lazy")
+    patching.flags.hand_down(None)
+    tiny.assert_same(found, outcome(make(**options)), tolerance=1e-3)
 
 
 @pytest.mark.hpu

@@ -89,7 +89,7 @@ def test_the_porting_guide_finds_the_new_graphs_and_its_fix_works():
     script(blocks("porting.md", "python")[0], "finetune.py")
     _, *command = shlex.split(blocks("porting.md", "bash")[1].replace("\\\n", ""))
     assert re.search(": recompilation: .*: new_graphs: ", gaudi_ext(*command).stderr, re.DOTALL)
-    assert "No findings." in gaudi_ext(*command, "--shape_buckets", "4").stderr
+    assert "No findings." in gaudi_ext(command[0], "--shape_buckets=4", *command[1:]).stderr
 
 
 @pytest.mark.long(reason="it downloads a real model, and trains it until it answers")
