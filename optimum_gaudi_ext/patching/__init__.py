@@ -32,7 +32,7 @@ PATCHES = (
     Patch(
         "trl.cli.commands.training",
         "launchers:patch_trl_command",
-        ("TrainingCommand.run", "subprocess"),
+        ("TrainingCommand", "subprocess"),
         "`trl` counts the cards and starts its processes itself",
     ),
     Patch("transformers.training_args", "stock_classes:patch_arguments"),
