@@ -24,6 +24,7 @@ from optimum_gaudi_ext.modeling.introspection import (
     stock_model,
     stock_models,
 )
+from optimum_gaudi_ext.planning.messages import GaudiError
 from optimum_gaudi_ext.runtime.attributes import swapped
 
 _ATTENTION_LAYERS = {"full_attention", "sliding_attention", "chunked_attention"}
@@ -34,6 +35,8 @@ _WINDOWS = {
 }
 _OF_PACKED_ROWS = ("seq_idx", "cu_seq_lens_", "max_length_")
 _FOR_THE_ROUTER = "mask_is_for_the_router"
+# Set on a model whose program asked for it. It keeps records apart in any model, an encoder too.
+LOST_FLASH_ATTENTION = "_gaudi_lost_flash_attention"
 # As in Transformers 5.3.
 _TAKES_PLACES = "cache_position" in inspect.signature(masking_utils.create_causal_mask).parameters
 # By model and attention, since a test batch reads from the device.
@@ -46,6 +49,25 @@ def may_be_packed(batch: Any) -> bool:
         return False
     tokens, positions = batch.get("input_ids"), batch.get("position_ids")
     return torch.is_tensor(tokens) and torch.is_tensor(positions) and positions.dim() == 2
+
+
+def shares_rows(batch: Mapping[str, Any]) -> bool:
+    """Of one that may be packed. It reads from the device."""
+    return bool((batch["position_ids"][:, 1:] == 0).any())
+
+
+def refuse_shared_rows(batch: Mapping[str, Any], obstacle: str) -> None:
+    if shares_rows(batch):
+        raise GaudiError(
+            f"The records of a packed row would see one another, as {obstacle}. Use a collator "
+            "that pads, with a row for each record."
+        )
+
+
+def check_encoder(model: Any, batch: Mapping[str, Any]) -> None:
+    """Only with FlashAttention do its positions, where they start again, begin a record."""
+    if hasattr(model, LOST_FLASH_ATTENTION):
+        refuse_shared_rows(batch, f"only FlashAttention parts them in {type(model).__name__}")
 
 
 def obstacle_to_packing(model: Any, length: int, can_run: bool) -> str | None:

@@ -25,8 +25,8 @@ def note(setting: str, instead: str) -> None:
     _replaced[setting] = instead
 
 
-def note_of_a_model(setting: str, instead: str) -> None:
-    """A program that loads a model may never build a trainer."""
+def note_at_any_time(setting: str, instead: str) -> None:
+    """The program may never build a trainer, or have built it by now."""
     note(setting, instead)
     atexit.register(give_notice)
 
@@ -75,3 +75,15 @@ def optimizer_for(optim: Any, default: Any) -> str | None:
         noted = _default_optimizer if name == default else _replaced
         noted[f"optim={name}"] = _ADAMW if is_adamw else plain
     return None if is_adamw and (plain != name or name == default) else plain
+
+
+def replace_in_optimizer(optimizer: Any) -> None:
+    """One that the program has built, and that has taken no step."""
+    name = type(optimizer).__name__
+    if fused := [group for group in optimizer.param_groups if group.get("fused")]:
+        for group in fused:
+            group["fused"] = None  # A card would hand that operator to the CPU.
+        note_at_any_time(f"{name}(fused=True)", "its plain form")
+    if hasattr(optimizer, "is_paged") and (optimizer.is_paged or optimizer.args.optim_bits == 8):
+        optimizer.is_paged, optimizer.args.optim_bits = False, 32
+        note_at_any_time(f"bitsandbytes' {name}", "its form with 32-bit state")

@@ -28,7 +28,7 @@ def patch_loading(module: Any) -> None:
 
         check_quantization_config(keywords.get("quantization_config"))
         if keywords.get("use_kernels"):
-            gpu_settings.note_of_a_model("use_kernels", "the SDK's kernels")
+            gpu_settings.note_at_any_time("use_kernels", "the SDK's kernels")
         if is_placed:
             _note_device_map(places)
             keywords["device_map"] = None
@@ -48,7 +48,11 @@ def patch_attention(module: Any) -> None:
     def choose_attention(self: Any, attn_implementation: Any, *rest: Any, **named: Any) -> Any:
         name = attn_implementation
         if gpu_settings.is_for_a_gpu(name) and _may_be_for_a_gaudi() and early_load.has_a_card():
-            gpu_settings.note_of_a_model(f"attn_implementation={name}", gpu_settings.ATTENTION)
+            from optimum_gaudi_ext.modeling.packing import LOST_FLASH_ATTENTION
+
+            if "flex" not in name:
+                vars(self)[LOST_FLASH_ATTENTION] = True
+            gpu_settings.note_at_any_time(f"attn_implementation={name}", gpu_settings.ATTENTION)
             name = None
         return choose(self, name, *rest, **named)
 
@@ -61,10 +65,10 @@ def patch_trl_loading(module: Any) -> None:
 
         @functools.wraps(create)
         def create_model_from_path(*positional: Any, **keywords: Any) -> Any:
-            if _may_be_for_a_gaudi() and early_load.has_a_card():
-                if _names_a_card(places := keywords.setdefault("device_map", None)):
-                    _note_device_map(places)
-                    keywords["device_map"] = None
+            is_ours = _may_be_for_a_gaudi() and early_load.has_a_card()
+            if is_ours and _names_a_card(places := keywords.setdefault("device_map", None)):
+                _note_device_map(places)
+                keywords["device_map"] = None
             return create(*positional, **keywords)
 
         module.create_model_from_path = create_model_from_path
@@ -85,7 +89,7 @@ def _names_a_card(device_map: Any) -> bool:
 
 def _note_device_map(places: Any) -> None:
     if "hpu" not in str(places):
-        gpu_settings.note_of_a_model(f"device_map={places}", "this process's card")
+        gpu_settings.note_at_any_time(f"device_map={places}", "this process's card")
 
 
 def _move(model: Any) -> None:

@@ -31,6 +31,8 @@ def patch_trainer(module: Any) -> None:
     @functools.wraps(ours)
     def build(self: Any, *positional: Any, **keywords: Any) -> None:
         ours(self, *positional, **keywords)
+        if self.optimizer is not None and is_adopted(self) and self.gaudi_plan.device == "hpu":
+            gpu_settings.replace_in_optimizer(self.optimizer)  # Now, to be in the one notice.
         _tell(self, self.args.gaudi_strict)
 
     module.GaudiTrainerMixin.__init__ = build

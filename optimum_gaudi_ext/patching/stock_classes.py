@@ -12,7 +12,7 @@ from typing import Any
 
 from packaging.version import Version
 
-from optimum_gaudi_ext.patching import flags
+from optimum_gaudi_ext.patching import flags, gpu_settings, own_classes
 from optimum_gaudi_ext.runtime import sdk
 
 _in_a_trainer = ContextVar("in_a_trainer", default=False)
@@ -62,6 +62,15 @@ def patch_sentence_transformers(module: Any) -> None:
 
 def patch_accelerator(module: Any) -> None:
     _hand_over(module.Accelerator, "__init__", "accelerators", unless=_in_a_trainer.get)
+    stock = module.Accelerator.prepare_optimizer
+
+    @functools.wraps(stock)
+    def prepare_optimizer(self: Any, optimizer: Any, *rest: Any, **named: Any) -> Any:
+        if self.device.type == "hpu" and is_wanted() and not own_classes.are_named:
+            gpu_settings.replace_in_optimizer(optimizer)
+        return stock(self, optimizer, *rest, **named)
+
+    module.Accelerator.prepare_optimizer = prepare_optimizer
 
 
 def _hand_over(

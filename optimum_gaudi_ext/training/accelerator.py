@@ -134,6 +134,8 @@ class GaudiAccelerator(SafeStates, Accelerator):  # type: ignore[misc]
             loop_hooks.catch_failures(wrapped, self._follow_the_run)
         if compiling.is_on(self.gaudi_plan) and self.state.dynamo_plugin.use_regional_compilation:
             loop_hooks.keep_blocks_alike(wrapped, model)
+        if self._on_hpu:
+            loop_hooks.keep_records_apart(wrapped, self.distributed_type in _SHARDING)
         if not self._on_hpu or not chunked_loss.is_applied_within(model):
             return
         zero3 = getattr(self.deepspeed_plugin, "zero_stage", None) == 3

@@ -90,3 +90,27 @@ def test_the_train_command_in_4_bits_merges_and_takes_what_estimate_says():
     assert {weight.dtype for weight in merged.parameters()} == {torch.bfloat16}
     tokens = tiny.byte_tokenizer()("one short record", return_tensors="pt").input_ids
     assert merged(tokens, labels=tokens).loss < base(tokens, labels=tokens).loss - 0.2
+
+
+@pytest.mark.hpu
+def test_under_run_an_8_bit_optimizer_of_the_program_takes_the_steps_of_torchs():
+    from optimum_gaudi_ext import GaudiWarning, patching
+
+    patching.flags.hand_down({})
+    patching.install()
+    from accelerate import Accelerator  # isort: skip
+
+    accelerator = Accelerator()
+    from bitsandbytes.optim import PagedAdamW8bit
+
+    torch.manual_seed(0)
+    plain, model, data = torch.nn.Linear(80, 80), torch.nn.Linear(80, 80), torch.randn(3, 4, 80)
+    model.load_state_dict(plain.state_dict())
+    with pytest.warns(GaudiWarning, match="PagedAdamW8bit"):
+        prepared = accelerator.prepare(model, PagedAdamW8bit(model.parameters()))
+    for network, optimizer in (prepared, (plain, torch.optim.AdamW(plain.parameters()))):
+        for batch in data:
+            network(batch.to(network.weight.device)).square().sum().backward()
+            optimizer.step()
+            optimizer.zero_grad()
+    tiny.assert_same(model.weight.cpu(), plain.weight, 1e-6)

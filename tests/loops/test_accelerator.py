@@ -290,3 +290,11 @@ def test_beside_a_chunked_loss_the_logits_are_those_of_the_forward_pass(keywords
     tiny.assert_same(read, expected("read"), 1e-4)
     with pytest.raises(GaudiError, match="skip_replacements"):
         logits.retain_grad()
+
+
+@pytest.mark.hpu
+def test_packed_rows_are_refused_for_a_model_that_would_mix_their_records():
+    model = fresh().prepare(tiny.model("llama", layer_types=["full_attention", "linear_attention"]))
+    tokens = torch.ones(1, 4, dtype=int, device="hpu")
+    with pytest.raises(GaudiError, match="would see one another, as LlamaForCausalLM has recurr"):
+        model(input_ids=tokens, position_ids=torch.tensor([[0, 1, 0, 1]], device="hpu"))

@@ -1,8 +1,9 @@
-"""Programs that know nothing of us, in the forms of Transformers' examples, and ways to run them."""
+"""Programs in the forms of Transformers' examples, and ways to run them."""
 
 import contextlib
 import io
 import json
+import shlex
 from pathlib import Path
 
 import pytest
@@ -13,10 +14,10 @@ from tests.support.processes import script
 
 MODES = {"eager": [], "lazy": ["--use_lazy_mode"], "compile": ["--torch_compile"]}
 FEW_KERNELS = ["--skip_replacements", *tiny.KERNELS[1:]]  # Each is compiled for its check.
-STEPS = (
+STEPS = shlex.split(
     "--output_dir out --max_steps 4 --logging_steps 1 --learning_rate 0.01 --report_to none "
     "--per_device_train_batch_size 4 --disable_tqdm true"
-).split()
+)
 RECORDS = """
     draws = torch.Generator().manual_seed(1)
     records = [{"input_ids": row} for row in torch.randint(1, 64, (32, 12), generator=draws)]

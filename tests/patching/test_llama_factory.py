@@ -40,11 +40,19 @@ def configured(stage, name="job.yaml", **settings):
     description = {"file_name": "records.json", **DESCRIPTIONS[stage]}
     Path("data/dataset_info.json").write_text(json.dumps({"records": description}))
     settings = {
-        **{"stage": stage, "do_train": True, "finetuning_type": "lora", "lora_rank": 2},
-        **{"model_name_or_path": "model", "dataset": "records", "template": "default"},
+        "stage": stage,
+        "do_train": True,
+        "finetuning_type": "lora",
+        "lora_rank": 2,
+        "model_name_or_path": "model",
+        "dataset": "records",
+        "template": "default",
         **tiny.FLAGS | tiny.SGD | {"save_strategy": "steps", "save_steps": 2},
-        **{"gradient_accumulation_steps": 2, "val_size": 4, "eval_strategy": "steps"},
-        **{"eval_steps": 4, "cache_dir": "cache"},
+        "gradient_accumulation_steps": 2,
+        "val_size": 4,
+        "eval_strategy": "steps",
+        "eval_steps": 4,
+        "cache_dir": "cache",
         **settings,
     }
     Path(name).write_text("\n".join(f"{key}: {json.dumps(one)}" for key, one in settings.items()))

@@ -48,12 +48,12 @@ def test_a_parent_takes_no_card_and_hands_on_our_flags_but_nothing_that_the_sdk_
     assert mode_of(seen()["plan"]) == "lazy"
     assert result.stderr.count("Gaudi plan") == 1
 
-    opened = f"""
+    opened = """
         import sys, torch
         sys.modules["optimum_gaudi_ext"] = None
         import transformers
         transformers.AutoModelForCausalLM.from_pretrained("out")
-        Settings = type("Settings", (transformers.TrainingArguments,), {{}})
+        Settings = type("Settings", (transformers.TrainingArguments,), {})
         print(torch.load("out/training_args.bin", weights_only=False).max_steps)
     """
     assert python(script(opened, "open.py"), env=NO_EXTRAS).stdout == "4\n"

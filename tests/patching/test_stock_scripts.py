@@ -2,6 +2,7 @@
 
 import copy
 import dataclasses
+import functools
 import json
 import os
 import pickle
@@ -14,8 +15,9 @@ from pathlib import Path
 import pytest
 import torch
 import transformers
+from transformers import BatchEncoding
 
-from optimum_gaudi_ext import GaudiTrainer, GaudiTrainerMixin, GaudiWarning, patching
+from optimum_gaudi_ext import GaudiError, GaudiTrainer, GaudiTrainerMixin, GaudiWarning, patching
 from optimum_gaudi_ext.patching import flags, gpu_settings
 from tests.patching.programs import (
     FEW_KERNELS,
@@ -30,6 +32,7 @@ from tests.patching.programs import (
     written,
 )
 from tests.support import tiny
+from tests.support.jobs import BERT
 from tests.support.processes import script
 
 FUSED_ADAMW = 5e-4  # It adds epsilon before it corrects the bias, and torch's after.
@@ -102,7 +105,7 @@ def test_what_is_saved_names_nothing_of_ours_and_resumes_with_and_without_us(mod
     assert seen()["losses"] == pytest.approx(unbroken, abs=1e-4)
 
 
-GPU_FLAGS = "--tf32 true --use_liger_kernel --optim paged_adamw_8bit --ddp_backend nccl".split()
+GPU_FLAGS = ["--tf32=true", "--use_liger_kernel", "--optim=paged_adamw_8bit", "--ddp_backend=nccl"]
 GPU_LOADING = {"device_map": "auto", "attn_implementation": "flash_attention_2"}
 
 
@@ -134,6 +137,80 @@ def test_settings_for_a_gpu_are_replaced_with_one_notice(mode):
 def test_what_cant_be_replaced_stops_the_program(ours, theirs, message):
     assert message in run(*ours, written(WITH_A_TRAINER), *STEPS, *theirs, status=2)
     assert not list(Path().glob("out/*"))
+
+
+def packed_for_flash_attention(model, **given):
+    """The model as a GPU's program loads it, two records, and a row that holds both."""
+    patched(**given)
+    model.save_pretrained("model")
+    loaded = type(model).from_pretrained("model", attn_implementation="flash_attention_2")
+    records = tiny.uneven_records(2)
+    return loaded, records, transformers.DataCollatorWithFlattening()(records)
+
+
+@pytest.mark.hpu
+@pytest.mark.parametrize("mode", tiny.MODES)
+def test_a_loop_keeps_packed_records_apart_as_flash_attention_did(mode):
+    from accelerate import Accelerator
+
+    plain = tiny.model("llama", num_hidden_layers=1, initializer_range=0.3)
+    given = {"skip_replacements": tiny.KERNELS[1:], **tiny.MODES[mode]}
+    model, records, batch = packed_for_flash_attention(plain, **given)
+    with pytest.warns(GaudiWarning, match="flash_attention_2"):
+        model = Accelerator().prepare(model.train())
+    alone = torch.cat([plain(torch.tensor([one["input_ids"]])).logits for one in records], 1)
+    tokens, positions = (batch[name].to("hpu") for name in ("input_ids", "position_ids"))
+    tiny.assert_same(model(tokens, position_ids=positions).logits.cpu(), alone, 1e-4)
+    if mode != "compile":
+        model.eval()
+        found = model(input_ids=tokens, position_ids=positions, use_cache=True).logits
+        tiny.assert_same(found.cpu(), alone, 1e-4)
+        assert model(input_ids=tokens[:, :2], position_ids=positions[:, :2]).past_key_values
+
+
+@pytest.mark.hpu
+@pytest.mark.parametrize("user", ["loop", "trainer"])
+def test_packed_rows_that_only_flash_attention_could_part_are_refused(user):
+    from accelerate import Accelerator
+
+    encoder = transformers.BertForMaskedLM(transformers.BertConfig(**BERT))
+    model, records, batch = packed_for_flash_attention(encoder)
+    warnings.simplefilter("ignore", GaudiWarning)
+    if user == "loop":
+        work = functools.partial(Accelerator().prepare(model), **BatchEncoding(batch).to("hpu"))
+    else:
+        args = transformers.TrainingArguments(**tiny.FLAGS)
+        work = transformers.Trainer(model, args, lambda _: batch, records).train
+    with pytest.raises(GaudiError, match="only FlashAttention parts them in BertForMaskedLM"):
+        work()
+
+
+@pytest.mark.hpu
+@pytest.mark.parametrize("user", ["loop", "trainer", "subclass"])
+def test_a_fused_optimizer_that_the_program_builds_stays_on_the_card(user):
+    from accelerate import Accelerator
+
+    class Own(transformers.Trainer):
+        def create_optimizer(self, *_):
+            self.optimizer = optimizer
+            return optimizer
+
+    patched()
+    model = tiny.model()
+    optimizer = torch.optim.AdamW(model.parameters(), fused=True)
+    with warnings.catch_warnings(record=True) as heard:
+        warnings.simplefilter("always")
+        if user == "loop":
+            model, prepared = Accelerator().prepare(model, optimizer)
+            model(torch.ones(1, 2, dtype=int, device="hpu")).logits.sum().backward()
+            prepared.step()
+        else:
+            options = {"optimizers": (optimizer, None)} if user == "trainer" else {}
+            tiny.stock_trainer(model, Own, options, max_steps=1).train()
+            gpu_settings.give_notice()
+    (notice,) = tiny.our_warnings(heard)
+    assert "replaced: AdamW(fused=True)" in notice
+    assert {state["step"].device.type for state in optimizer.state.values()} == {"cpu"}
 
 
 @pytest.mark.hpu

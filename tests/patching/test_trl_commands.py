@@ -41,7 +41,9 @@ def configured(method, **settings):
     code = "def by_place(completions, **_): return [float(n % 3) for n in range(len(completions))]"
     script(code, "rewards.py")
     settings = {
-        **{"model_name_or_path": "model", "dataset_name": "data", "bf16": False},
+        "model_name_or_path": "model",
+        "dataset_name": "data",
+        "bf16": False,
         **tiny.FLAGS | tiny.SGD | {"max_steps": 3, "save_strategy": "steps", "save_steps": 3},
         **(ONLINE if RECORDS[method] is PROMPTS else {}),
         **settings,
@@ -154,39 +156,53 @@ def test_trl_still_makes_its_config_from_plain_arguments_or_none(args):
     assert trainer.gaudi_traits.scales_loss_for_ranks
 
 
-def work_of(method, mode, classes):
+def work_of(method, mode, classes, lora):
     """Leaves the counts of a run, with TRL's command or with our own classes."""
     import datasets
 
-    words, parse = configured(method), trl.scripts.utils.TrlParser
+    os.makedirs(rank := os.environ.get("RANK", "0"), exist_ok=True)
+    os.chdir(rank)
+    settings = {"ddp_find_unused_parameters": False}  # Our default. A program keeps its own.
+    words = configured(method, output_dir=f"../{classes}", **settings | (LORA if lora else {}))
     warnings.simplefilter("error", GaudiWarning)
     if classes == "stock":
-        run(*FEW_KERNELS, *MODES[mode], "trl", *words, "--output_dir", classes)
+        run(*FEW_KERNELS, *MODES[mode], "trl", *words)
     else:
         from optimum_gaudi_ext import trl as ours
 
-        name = f"Gaudi{method.upper()}"
+        name, parse = (
+            f"Gaudi{method.upper().replace('EWARD', 'eward')}",
+            trl.scripts.utils.TrlParser,
+        )
         (args, _) = parse(getattr(ours, f"{name}Config")).parse_args_and_config(
             [*words[1:], *MODES[mode], *FEW_KERNELS, "--adam_epsilon=1e-8"], True
         )
+        adapter = trl.get_peft_config(trl.ModelConfig(**LORA)) if lora else None
         data = datasets.Dataset.from_list(RECORDS[method])
-        trainer = getattr(ours, f"{name}Trainer")("model", args=args, train_dataset=data)
+        trainer = getattr(ours, f"{name}Trainer")(
+            "model", args=args, train_dataset=data, peft_config=adapter
+        )
         trainer.train()
         trainer.save_model()
     breaks = sum(torch._dynamo.utils.counters["graph_break"].values())
     Path(f"{classes}.txt").write_text(f"{read_counts()}, {breaks} breaks")
 
 
+@pytest.mark.parametrize("host", ["simulator"], indirect=True)
 @pytest.mark.parametrize(
-    ("method", "mode"),
+    ("method", "mode", "lora", "ranks"),
     [
-        ("sft", "lazy"),
-        ("dpo", "eager"),
-        pytest.param("sft", "compile", marks=COMPILING),
-        pytest.param("dpo", "compile", marks=COMPILING),
+        ("sft", "lazy", True, 2),
+        ("dpo", "eager", True, 2),
+        *((method, "eager", False, 1) for method in ("sft", "dpo", "kto", "reward")),
+        pytest.param("sft", "compile", True, 1, marks=COMPILING),
+        pytest.param("dpo", "compile", False, 1, marks=COMPILING),
     ],
 )
-def test_reads_graphs_and_breaks_equal_those_of_our_own_classes(method, mode, _servers):
+def test_reads_graphs_and_breaks_equal_those_of_our_own_classes(
+    method, mode, lora, ranks, fork_server
+):
     for classes in ("stock", "ours"):
-        _servers("simulator").run(work_of, {"method": method, "mode": mode, "classes": classes})
-    assert Path("stock.txt").read_text() == Path("ours.txt").read_text()
+        given = {"method": method, "mode": mode, "classes": classes, "lora": lora}
+        fork_server.run(work_of, given, {"TORCHELASTIC_RUN_ID": "test"}, ranks)
+    assert Path("0/stock.txt").read_text() == Path("0/ours.txt").read_text()

@@ -27,6 +27,7 @@ class PackedBatches:
     def _kept_apart(self, batch: Any, loss: Loss) -> Iterator[Any]:
         model, wrapped, inner = loss.model, loss.wrapped, outermost_stock_model(loss.model)
         if not shifts_labels(inner):
+            packing.check_encoder(inner, batch)
             yield batch
             return
         is_stock = has_stock_forward(model)  # One of the user's own need not take a test batch.
