@@ -112,9 +112,10 @@ def test_a_command_repeats_no_secret_in_an_error(capsys):
     Path("space.json").write_text(json.dumps({"wandb_token": ["hunter2-a", "hunter2-b"]}))
     assert main(["sweep", "--space", "space.json", "--output_dir", "out", "train"]) == 2
     assert main(["run", "https://me:hunter2@a.invalid/script.py"]) == 2
-    for words in (["run", "a.py"], ["rehearse", "train"], []):
-        with pytest.raises(SystemExit):
-            main([*words[:1], "--hub_token=hunter2", *words[1:]])
+    for command in ("run", "rehearse"):
+        assert main([command, "--hub_token=hunter2", "train"]) == 2
+    with pytest.raises(SystemExit):
+        main(["--hub_token=hunter2"])
     printed = capsys.readouterr().err
     assert "named like a secret" in printed
     assert "hunter2" not in printed

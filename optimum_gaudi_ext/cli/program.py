@@ -77,6 +77,7 @@ class Program:
         outer_flags.hand_down(self.flags if self.is_patched else None)
         (patching if self.is_patched else early_load).install()
         first, *rest = self.words
+        run: Callable[[], object]
         if first == "-m":
             sys.argv = rest
             sys.path.insert(0, os.getcwd())

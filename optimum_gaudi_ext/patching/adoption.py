@@ -6,7 +6,8 @@ from typing import Any
 
 def adopt(instance: Any, ours: type, *in_front: type) -> None:
     """Its own class stays in front of ours, and keeps its name."""
-    instance.__class__ = _joined(type(instance), ours, in_front)
+    theirs: Any = type(instance)
+    instance.__class__ = _joined(theirs, ours, in_front)
 
 
 def is_adopted(instance: Any) -> bool:

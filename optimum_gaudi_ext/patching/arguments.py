@@ -58,7 +58,7 @@ def take_over(arguments: Any, *_: Any) -> bool:
 
 
 def _is_for_a_gaudi(arguments: Any) -> bool:
-    asked = object.__new__(GaudiTrainingArguments)  # With the defaults of our fields.
+    asked: Any = object.__new__(GaudiTrainingArguments)  # With the defaults of our fields.
     vars(asked).update(vars(arguments), **flags.given())
     options = read_options(asked)
     if options.use_cpu or options.use_habana is False:

@@ -16,7 +16,7 @@ from optimum_gaudi_ext.runtime.attributes import swapped
 
 def patch_torchrun(module: Any) -> None:
     """`accelerate launch` and most others start it too."""
-    from torch.distributed.elastic.utils import macros
+    from torch.distributed.elastic.utils.api import macros
 
     stock = module.launch_agent
 

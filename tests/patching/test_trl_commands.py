@@ -170,10 +170,8 @@ def work_of(method, mode, classes, lora):
     else:
         from optimum_gaudi_ext import trl as ours
 
-        name, parse = (
-            f"Gaudi{method.upper().replace('EWARD', 'eward')}",
-            trl.scripts.utils.TrlParser,
-        )
+        name = "GaudiReward" if method == "reward" else f"Gaudi{method.upper()}"
+        parse = trl.scripts.utils.TrlParser
         (args, _) = parse(getattr(ours, f"{name}Config")).parse_args_and_config(
             [*words[1:], *MODES[mode], *FEW_KERNELS, "--adam_epsilon=1e-8"], True
         )
