@@ -79,7 +79,7 @@ def test_zero_splits_its_state_anew(fork_server, stage):
     check(fork_server, [(2, 1), (3, 3), (1, None)], stage=stage)
 
 
-@pytest.mark.long(reason="each starts DeepSpeed in four processes")
+@pytest.mark.compat
 @pytest.mark.parametrize("stage", [0, 1, 3])
 def test_zero_in_bf16(fork_server, stage):
     check(fork_server, [(1, 2), (2, None)], False, stage, 4e-3, oracles_stage=stage, bf16=True)
