@@ -42,16 +42,18 @@ def split_anew(engine: Any, checkpoint: str) -> Iterator[str]:
         yield checkpoint
         return
     old, rank = _OldRanks(files, engine), torch.distributed.get_rank()
+    ranks = range(torch.distributed.get_world_size())
+    of_all = [files[0].name.replace("pp_rank_0", f"pp_rank_{one}") for one in ranks]
     states = {
-        files[0].name.replace("pp_rank_0", f"pp_rank_{rank}"): old.optimizer_states(),
+        of_all[rank]: old.optimizer_states(),
         _model_file(rank, old.is_zero3): old.model_states(),
     }
     reader = SimpleNamespace(load=lambda path, **_: states[Path(path).name])
-    # DeepSpeed looks for its files by name, and then has its checkpoint engine read them.
+    # DeepSpeed looks for all ranks' files by name, and has its checkpoint engine read its own.
     with tempfile.TemporaryDirectory() as names, swapped(engine, "checkpoint_engine", reader):
         Path(names, tag := files[0].parent.name).mkdir()
         Path(names, "latest").write_text(tag)
-        for name in states:
+        for name in (*of_all, *states):
             Path(names, tag, name).touch()
         yield names
 
