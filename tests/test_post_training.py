@@ -19,6 +19,9 @@ from optimum_gaudi_ext.simulator import read_counts
 from tests.support import tiny
 from tests.support.counting import InSteps, breaks
 
+if __name__ == "forked_test":  # Once, and not in each rank of each test.
+    import optimum_gaudi_ext.trl  # noqa: F401
+
 pytestmark = pytest.mark.compat
 ONLINE = ("GRPO", "RLOO")
 KINDS = ("SFT", "DPO", "KTO", "Reward", *ONLINE)

@@ -98,7 +98,7 @@ def test_sigterm_ends_the_launcher_with_143_after_a_save(signalled):
 
 def test_more_ranks_than_cards_is_one_error():
     code = "import optimum_gaudi_ext as g; g.GaudiTrainingArguments('out')"
-    options = {"simulated": True, "env": {"GAUDI_SIMULATOR_CARDS": "1"}, "status": 2}
+    options = {"simulated": True, "env": {"GAUDI_SIMULATOR_CARDS": "1", **NO_EXTRAS}, "status": 2}
     assert "this machine has 1" in gaudi_ext("run", "--cards=2", script(code), **options).stderr
 
 
