@@ -37,6 +37,7 @@ def pytest_configure():
 
 
 def pytest_collection_finish():
+    shortcuts.stop_freezing_imports()
     gc.freeze()  # Accelerate collects at each training, which would walk all that is imported.
 
 

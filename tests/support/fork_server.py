@@ -165,6 +165,7 @@ def in_copy(act, *arguments):
 
 def serve(listener, host):
     shortcuts.remember_metadata()
+    shortcuts.stop_freezing_imports()
     if not transformers.__version__.startswith("4."):  # There, we have only the arguments.
         warm_up(host == "simulator")
     gc.freeze()

@@ -1,6 +1,7 @@
 """Work that libraries repeat at each tiny training, and that no test is about."""
 
 import functools
+import gc
 import importlib.metadata
 import weakref
 
@@ -8,6 +9,11 @@ import weakref
 def remember_metadata():
     """Accelerate parses a package's metadata each time that it asks if the package is there."""
     importlib.metadata.metadata = functools.cache(importlib.metadata.metadata)
+
+
+def stop_freezing_imports():
+    """See sitecustomize.py, which may have been imported under two names."""
+    gc.callbacks[:] = [f for f in gc.callbacks if getattr(f, "__name__", "") != "freeze_imports"]
 
 
 def skip_finalizers_so_far():

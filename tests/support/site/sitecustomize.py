@@ -11,8 +11,11 @@ import sys
 _modules = 0
 
 
-def _freeze_imports(phase, _):
-    """Or the collection with which Accelerate begins a training would walk all of them."""
+def freeze_imports(phase, _):
+    """Or the collection with which Accelerate begins a training would walk all of them.
+
+    It may freeze a model too, so pytest's workers and the forks, which test freeing, do without.
+    """
     global _modules
     if phase == "stop" and len(sys.modules) > _modules + 100:
         _modules = len(sys.modules)
@@ -20,7 +23,7 @@ def _freeze_imports(phase, _):
 
 
 gc.set_threshold(100_000, 20, 20)
-gc.callbacks.append(_freeze_imports)
+gc.callbacks.append(freeze_imports)
 atexit.register(gc.freeze)
 if "TESTS_HIDE_EXTRAS" in os.environ:
     sys.modules.update(datasets=None, deepspeed=None, peft=None)
