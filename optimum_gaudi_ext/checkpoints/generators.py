@@ -12,6 +12,7 @@ from typing import Any
 import numpy as np
 import torch
 
+from optimum_gaudi_ext.checkpoints.numpy_state import NumpyState
 from optimum_gaudi_ext.checkpoints.record import States
 
 _KINDS: dict[str, Any] = {
@@ -34,9 +35,14 @@ class Generators:
         plain = (name for name, owner in owners.items() if not isinstance(owner, FunctionType))
         self._owners = {name: owners[name] for name in plain if hasattr(owners[name], "__dict__")}
         self._owners.update(_holders(owners))
+        self._numpy = NumpyState()
 
     def read(self) -> States:
-        states = {kind: (kind, _get(kind, generator)) for kind, generator in _GLOBAL.items()}
+        states: States = {
+            "python": ("python", random.getstate()),
+            "numpy": ("numpy", self._numpy.read()),
+            "torch": ("torch", torch.default_generator.get_state()),
+        }
         for path, owner in self._owners.items():
             for name, value in _attributes(owner).items():
                 if kind := _kind_of(value):
@@ -44,6 +50,7 @@ class Generators:
         return states
 
     def write(self, states: States) -> None:
+        self._numpy.forget()
         for name, (kind, state) in states.items():
             path, _, attribute = name.rpartition(".")
             if not path:

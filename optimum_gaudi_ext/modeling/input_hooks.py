@@ -12,7 +12,7 @@ from optimum_gaudi_ext.runtime.attributes import swapped
 
 def input_hooks_kept(model: Any) -> ExitStack:
     stack, inner = ExitStack(), stock_model(model)
-    if getattr(inner, "_require_grads_hooks", None):
+    if inner is not None and vars(inner).get("_require_grads_hooks"):
         for name in ("enable_input_require_grads", "disable_input_require_grads"):
             stack.enter_context(swapped(inner, name, _nothing))
     return stack

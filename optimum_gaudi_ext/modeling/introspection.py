@@ -18,15 +18,25 @@ def stock_models(model: torch.nn.Module) -> list[Any]:
 
 
 def outermost_stock_model(model: torch.nn.Module) -> Any:
+    if isinstance(model, PreTrainedModel):
+        return model
     return next((part for part in model.modules() if isinstance(part, PreTrainedModel)), None)
 
 
 def stock_model(model: Any) -> Any:
     """The Transformers model that gets the batch as it is: `model` itself, or PEFT's base."""
+    # Each step asks several times, and a module is slow to say that it lacks a name.
+    if isinstance(model, PreTrainedModel) and _is_unwrapped(model):
+        return model
     model = getattr(model, "_orig_mod", model)  # Below `torch.compile`.
     model = getattr(model, "_fsdp_wrapped_module", model)
     base = model.get_base_model() if hasattr(model, "get_base_model") else model
     return base if isinstance(base, PreTrainedModel) else None
+
+
+def _is_unwrapped(model: PreTrainedModel) -> bool:
+    """A regionally compiled copy has the class of its original."""
+    return "_orig_mod" not in vars(model) and not hasattr(type(model), "get_base_model")
 
 
 def is_stock_class(model: Any) -> bool:

@@ -40,8 +40,10 @@ def coefficients(model: Any) -> dict[str, float]:
     }
 
 
-def is_balanced(model: Any) -> bool:
-    """Whether its config turns that loss on."""
+def is_balanced(model: Any, switch: bool | None = None) -> bool:
+    """Whether that loss is on: by a trainer's own `switch`, or else by the model's config."""
+    if switch is not None:
+        return switch
     inner = outermost_stock_model(model)
     config = None if inner is None else _text_config(inner)
     return bool(getattr(config, "output_router_logits", None) and any(coefficients(model).values()))

@@ -34,11 +34,10 @@ def parameters_of(model: torch.nn.Module) -> list[Any]:
 
 def start_training(model: torch.nn.Module) -> None:
     """`model.train()`, unless that would change nothing."""
+    plain = Module.train
     for module in modules_of(model):
-        own = vars(module).get("train") or type(module).train
-        is_plain = own is torch.nn.Module.train or (
-            own is PreTrainedModel.train and not module.use_kernels
-        )
+        own = module.__dict__.get("train") or type(module).train
+        is_plain = own is plain or (own is PreTrainedModel.train and not module.use_kernels)
         if not (module.training and is_plain):
             model.train()
             return

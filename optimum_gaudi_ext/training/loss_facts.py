@@ -62,8 +62,7 @@ class Loss(NamedTuple):
 
     @property
     def has_router(self) -> bool:
-        is_on = self.own_router_switch
-        return routers.is_balanced(self.model) if is_on is None else is_on
+        return routers.is_balanced(self.model, self.own_router_switch)
 
     @property
     def router_weights(self) -> Mapping[str, float]:

@@ -652,7 +652,7 @@ class GaudiTrainerMixin(_Trainer):
         updates, flags = self.accelerator.sync_gradients, self.__flags
         if not self.__is_sharded:  # A callback may have unfrozen some.
             weights.widen_trainable(self.model, self.gaudi_plan, [self.optimizer])
-        if self.__loss(model).has_router:
+        if routers.is_balanced(self.model, getattr(self, "aux_loss_enabled", None)):
             routers.keep_gradient(self.model, self.gaudi_plan.uses_fp8)
         if flags.use_regional_compilation:
             walks.start_training(self.model)  # The step tells only the compiled copy.

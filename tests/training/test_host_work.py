@@ -2,13 +2,16 @@
 
 import copy
 import importlib.util
+import sys
 from unittest import mock
 
+import numpy as np
 import pytest
 import torch
 from transformers import TrainerCallback
 
 from optimum_gaudi_ext import GaudiTrainer
+from optimum_gaudi_ext.checkpoints.generators import Generators, to_plain
 from optimum_gaudi_ext.modeling import walks
 from optimum_gaudi_ext.modeling.rotary_angles import FP32_ROTARY_ANGLES
 from optimum_gaudi_ext.runtime import card
@@ -68,6 +71,41 @@ def test_a_run_searches_for_lomo_once_where_stock_does_so_at_each_step():
 
     ours, stock = (searches(make(use_cpu=True)) for make in (tiny.trainer, tiny.stock_trainer))
     assert stock - ours == 2 * 4 - 1
+
+
+@pytest.mark.without_sdk
+def test_numpys_state_is_copied_only_if_it_has_moved():
+    generators, get_state = Generators(), np.random.get_state
+    np.random.seed(0)
+    np.random.randn()  # It makes two, and holds one back.
+    held = generators.read()
+    moves = [np.random.randn, lambda: generators.write(held), np.random.randn, np.random.rand]
+    moves += [np.random.rand, lambda: np.random.rand(312), lambda: np.random.seed(1)]
+    for move in (*moves, lambda: np.random.set_bit_generator(np.random.PCG64(0)), np.random.rand):
+        move()
+        assert to_plain(generators.read()["numpy"][1]) == to_plain(get_state(legacy=False))
+    np.random.set_bit_generator(np.random.MT19937(0))
+    with mock.patch.object(np.random, "get_state", wraps=get_state) as copies:
+        generators.read(), generators.read()
+    assert copies.call_count == 1
+
+
+@pytest.mark.simulated
+def test_a_step_between_logs_walks_the_model_three_times():
+    """To look at the weights' dtypes, at the layers' modes, and to clip. `mfu` needs none."""
+
+    def note(frame, event, _):
+        if event == "call" and frame.f_code is walks.modules_of.__code__:
+            walkers.append(frame.f_back.f_code.co_name)
+
+    class Watch(TrainerCallback):
+        def on_step_end(self, _, state, *__, **___):
+            sys.setprofile(note if state.global_step == 1 else None)
+
+    walkers, flags = [], {"bf16": True, "max_steps": 2, "logging_steps": 9}
+    trainer = tiny.trainer(tiny.model("llama"), options={"callbacks": [Watch()]}, **flags)
+    assert "train_mfu" in trainer.train().metrics
+    assert len(walkers) == 3, walkers
 
 
 def test_the_quick_walks_are_torchs_in_its_order():

@@ -123,8 +123,9 @@ class TrainerPlanner:
 
     def report(self, notices: list[str]) -> None:
         """Report those that the user has not heard yet."""
-        report([notice for notice in notices if notice not in self._reported], self._strict)
-        self._reported.update(notices)
+        if notices:
+            report([notice for notice in notices if notice not in self._reported], self._strict)
+            self._reported.update(notices)
 
     def _checked(self, config: GaudiConfig) -> GaudiConfig:
         duplicate, notices = checked_copy(config)
