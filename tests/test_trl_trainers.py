@@ -5,9 +5,11 @@ There are two ways in: our mixins by hand, and TRL's own classes as `gaudi-ext r
 
 import ast
 import importlib.util
+import inspect
 import itertools
 import os
 import re
+import sys
 from pathlib import Path
 
 import huggingface_hub.constants
@@ -79,6 +81,13 @@ def test_the_sweep_knows_each_trainer():
     assert found == {*shipped.TRAINED, *shipped.REFUSED}
 
 
+@pytest.mark.without_sdk
+def test_trl_has_the_names_that_any_of_its_trainers_needs_to_compile():
+    method = shipped.classes("Distillation")[0]._get_last_hidden_state
+    assert list(inspect.signature(method).parameters)[:2] == ["self", "unwrapped_model"]
+    assert issubclass(sys.modules["trl.kernels"].ChunkedLogProbFunction, torch.autograd.Function)
+
+
 def cases(pairs, in_ci, reason):
     slow = pytest.mark.long(reason=reason)
     return [pytest.param(*pair, marks=() if pair in in_ci else slow) for pair in pairs]
@@ -125,8 +134,9 @@ def test_it_trains_as_on_the_cpu_with_each_model_prepared(name, mode):
 def test_each_family_compiles_whole_in_bf16(name, way):
     flags = {"bf16": None, "max_steps": 2}
     trainer = on_the_card(name, way, {"torch_compile": True}, **flags)
+    before = read_counts().compiled_graphs  # Of the kernels' checks.
     found = shipped.outcome(trainer)
-    assert read_counts().compiled_graphs
+    assert read_counts().compiled_graphs > before
     assert (trainer.gaudi_plan.mode, breaks()) == ("compile", [])
     tiny.assert_same(found, on_the_cpu(name, **flags), 2e-2)
 

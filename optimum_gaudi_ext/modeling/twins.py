@@ -31,7 +31,7 @@ def others_in(attributes: Mapping[str, Any], model: Any) -> list[Any]:
 
     All ranks call this. One that only some of them hold is left out, as they prepare it together.
     """
-    known, found = set(map(id, model.parameters())), {}
+    known, found = set(map(id, () if model is None else model.parameters())), {}
     for name, value in attributes.items():
         parts = (part for holder in models_in([value]) for part in stock_models(holder))
         for place, part in enumerate(parts):

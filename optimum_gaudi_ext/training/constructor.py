@@ -3,7 +3,7 @@
 import functools
 import inspect
 import sys
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any, NamedTuple
 
@@ -12,12 +12,14 @@ from transformers.generation.configuration_utils import GenerationConfig
 from transformers.modeling_utils import PreTrainedModel
 from transformers.training_args import TrainingArguments
 
+from optimum_gaudi_ext.modeling.backbone import backbone_compiled
 from optimum_gaudi_ext.modeling.generation import note_only_tokens_are_read
 from optimum_gaudi_ext.planning.config import GaudiConfig
 from optimum_gaudi_ext.planning.messages import GaudiError, report
 from optimum_gaudi_ext.planning.plan import Plan
 from optimum_gaudi_ext.training.arguments import GaudiArgumentsMixin, GaudiTrainingArguments
 from optimum_gaudi_ext.training.flags.servers import refuse_vllm
+from optimum_gaudi_ext.training.overriding import outermost
 
 
 class ParentCall(NamedTuple):
@@ -98,6 +100,14 @@ def let_trls_head_compile(args: Any) -> None:
     # Under ZeRO-3 its backward pass gathers the weight, which no graph can do.
     if head and getattr(args.deepspeed_plugin, "zero_stage", None) != 3:
         torch.compiler.allow_in_graph(head)
+
+
+@outermost("_get_last_hidden_state")
+def _backbone_pass(trainer: Any, run: Callable[..., Any], *positional: Any, **named: Any) -> Any:
+    """TRL's DistillationTrainer has this method, which passes by the compiled model."""
+    model = positional[0] if positional else named.get("unwrapped_model")
+    with backbone_compiled(model, trainer.gaudi_plan, trainer.accelerator.state.dynamo_plugin):
+        return run(*positional, **named)
 
 
 def fit_trls_generation(trainer: Any) -> None:

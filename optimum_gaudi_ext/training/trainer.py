@@ -39,7 +39,6 @@ from optimum_gaudi_ext.modeling import (
     walks,
     weights,
 )
-from optimum_gaudi_ext.modeling.backbone import backbone_compiled
 from optimum_gaudi_ext.modeling.flops import Pass
 from optimum_gaudi_ext.modeling.generation import static_cache_settings
 from optimum_gaudi_ext.modeling.generation_config import any_generation_config_saved
@@ -230,7 +229,7 @@ class GaudiTrainerMixin(_Trainer):
 
     def __prepare_others(self) -> None:
         """Declared or not. A model that is built like ours must give the logits that ours would."""
-        if self.model is not None and self.gaudi_plan.device == "hpu":
+        if self.gaudi_plan.device == "hpu":  # All ranks, although a search drops the first's model.
             fit_trls_generation(self)
             for other in twins.others_in(vars(self), self.model):
                 self.__planner.prepare(other, self.args, self.gaudi_plan)
@@ -395,9 +394,9 @@ class GaudiTrainerMixin(_Trainer):
         self.__will_train = True
         if model is not None:  # A search drops it after each trial.
             self.__cast_weights(model)
-            self.__prepare_others()
             if self.__flags.use_hpu_graphs_for_training:  # Recomputation may be on by now.
                 self.__flags = self.__speed_flags(self.__flags, model)
+        self.__prepare_others()
         self.__steps.start(self.__flags, self.gaudi_config, self.model_init is not None)
         self.__revise_chunked_loss()
         standing.forget_calls()
@@ -733,13 +732,6 @@ class GaudiTrainerMixin(_Trainer):
             seen["args"] = viewed(self.args, average_tokens_across_devices=False)
         view = viewed(self, **seen)
         return _Stock.compute_loss(view, model, inputs, return_outputs, num_items_in_batch)
-
-    @outermost("_get_last_hidden_state")
-    def __backbone_pass(self, run: _Call, *positional: Any, **named: Any) -> Any:
-        """TRL's DistillationTrainer has this. It passes by the compiled model."""
-        model = positional[0] if positional else named.get("unwrapped_model")
-        with backbone_compiled(model, self.gaudi_plan, self.accelerator.state.dynamo_plugin):
-            return run(*positional, **named)
 
     def compute_loss_context_manager(self) -> ExitStack:
         """The stock steps enter this around the forward pass, a subclass's `compute_loss` too."""
