@@ -36,7 +36,7 @@ class FlopCount:
         with swapped(masking_utils, "is_tracing", lambda *_: True), _Counter() as counter:
             for one in self._passes:
                 _run(one, shapes)
-        return counter.flops
+        return int(counter.flops)
 
 
 def _run(one: Pass, shapes: Shapes) -> None:
@@ -78,7 +78,7 @@ class _Counter(TorchDispatchMode):
         return result
 
 
-def _described(value: Any) -> Hashable:
+def _described(value: Any) -> tuple[Any, ...]:
     if torch.is_tensor(value):
         return value.shape, value.stride(), value.dtype, value.device
     return type(value), value

@@ -69,7 +69,8 @@ class _Copier:
         Module.__init__(made)
         if is_narrow:  # Its weight may be packed.
             weight = _like(module.weight, (module.out_features, module.in_features), torch.float32)
-            made._parameters.update(weight=weight, bias=self(module._parameters.get("bias")))
+            bias = self(module._parameters.get("bias"))
+            vars(made)["_parameters"].update(weight=weight, bias=bias)
             return made
         vars(made).update(self({name: held[name] for name in held.keys() - _NOT_COPIED}))
         vars(made)["training"] = True
