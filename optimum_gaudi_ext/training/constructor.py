@@ -19,7 +19,6 @@ from optimum_gaudi_ext.planning.messages import GaudiError, report
 from optimum_gaudi_ext.planning.plan import Plan
 from optimum_gaudi_ext.training.arguments import GaudiArgumentsMixin, GaudiTrainingArguments
 from optimum_gaudi_ext.training.flags.servers import refuse_vllm
-from optimum_gaudi_ext.training.overriding import outermost
 
 
 class ParentCall(NamedTuple):
@@ -102,9 +101,8 @@ def let_trls_head_compile(args: Any) -> None:
         torch.compiler.allow_in_graph(head)
 
 
-@outermost("_get_last_hidden_state")
-def _backbone_pass(trainer: Any, run: Callable[..., Any], *positional: Any, **named: Any) -> Any:
-    """TRL's DistillationTrainer has this method, which passes by the compiled model."""
+def backbone_pass(trainer: Any, run: Callable[..., Any], *positional: Any, **named: Any) -> Any:
+    """Around the method by which TRL's DistillationTrainer passes by the compiled model."""
     model = positional[0] if positional else named.get("unwrapped_model")
     with backbone_compiled(model, trainer.gaudi_plan, trainer.accelerator.state.dynamo_plugin):
         return run(*positional, **named)

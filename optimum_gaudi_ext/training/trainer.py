@@ -62,6 +62,7 @@ from optimum_gaudi_ext.training.arguments import (
 from optimum_gaudi_ext.training.batches.buckets import NO_EFFECT, ShapeBuckets, results_are_cut
 from optimum_gaudi_ext.training.batches.packed import PackedBatches
 from optimum_gaudi_ext.training.constructor import (
+    backbone_pass,
     bind_arguments,
     fit_trls_generation,
     fit_trls_settings,
@@ -99,6 +100,8 @@ _Call = Callable[..., Any]
 _UNKNOWN_FORM = LossForm()
 _OF_A_STEP = {"training_step", "_prepare_inputs", "compute_loss", "_compute_loss"}
 _Stock: Any = Trainer  # An innermost override calls its functions, with a view of the trainer.
+
+outermost("_get_last_hidden_state")(backbone_pass)  # A method of TRL's, not of the Trainer.
 
 
 class GaudiTrainerMixin(_Trainer):
