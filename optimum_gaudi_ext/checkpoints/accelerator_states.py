@@ -35,6 +35,7 @@ _SHARDING = ("FSDP", "DEEPSPEED", "MEGATRON_LM")
 class SafeStates(_Stock):  # type: ignore[misc]
     step: int
     _cpu_group: CpuGroup
+    _checks_pickles = True
     _passed_over: frozenset[int] = frozenset()
     _loaded_state: Path | None = None
     _start: Start | None = None  # Until its first save, a loop may be one that only evaluates.
@@ -156,7 +157,7 @@ class SafeStates(_Stock):  # type: ignore[misc]
 
     def _load(self, state: Path, group: CpuGroup, positional: Any, keywords: Any) -> Path:
         options = positional[0] if positional else keywords.get("load_kwargs")
-        if (options or {}).get("weights_only") is not False:
+        if self._checks_pickles and (options or {}).get("weights_only") is not False:
             with group.together():  # Accelerate would run whatever a custom object holds.
                 stock_layout.require_safe_pickles(state)
         if self.device.type == "hpu" and self.distributed_type.value == "MULTI_HPU":

@@ -27,8 +27,8 @@ _WHERE_THE_FLAG_IS_MISSING = {"sync_ref_model": False, "dataloader_in_order": Tr
 
 
 def describe(args: Any, records: Any, precision: str) -> Setup:
-    given = _WHERE_THE_FLAG_IS_MISSING | vars(args)
-    flags = {one.name: given[one.name] for one in fields(Setup) if one.name not in _FACTS}
+    names = (one.name for one in fields(Setup) if one.name not in _FACTS)
+    flags: Any = {name: getattr(args, name, _WHERE_THE_FLAG_IS_MISSING.get(name)) for name in names}
     count = len(records) if has_length(records) else None
     return Setup(args.world_size, count, args.device.type, str(precision), **flags)
 

@@ -6,10 +6,15 @@ from types import TracebackType
 
 from optimum_gaudi_ext import patching
 from optimum_gaudi_ext.cli import REHEARSAL_VARIABLE, messages
+from optimum_gaudi_ext.patching import launchers
 from optimum_gaudi_ext.planning.messages import GaudiError
 
 
 def start() -> None:
+    try:
+        launchers.refuse_a_second_launch()
+    except GaudiError as error:
+        os._exit(messages.show_error(error, sys.argv))  # `site` would print it, and go on.
     patching.install()
     messages.shorten_our_warnings(sys.argv)
     standard = sys.excepthook

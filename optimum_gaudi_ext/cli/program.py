@@ -11,14 +11,15 @@ import sys
 import sysconfig
 from collections.abc import Callable
 from dataclasses import dataclass, fields
-from importlib.machinery import PathFinder
+from importlib.machinery import PathFinder, SourceFileLoader
 from importlib.metadata import EntryPoint, entry_points
 from pathlib import Path
+from types import ModuleType
 from typing import Any
 
 from optimum_gaudi_ext import patching
 from optimum_gaudi_ext.cli.flags import OneMessageParser, parse_bool
-from optimum_gaudi_ext.patching import early_load
+from optimum_gaudi_ext.patching import early_load, launchers
 from optimum_gaudi_ext.patching import flags as outer_flags
 from optimum_gaudi_ext.planning.messages import GaudiError
 from optimum_gaudi_ext.runtime import environment
@@ -75,6 +76,7 @@ class Program:
         path = os.pathsep.join(filter(None, [_SITE * self.is_patched, *others]))
         environment.write({"PYTHONPATH": path or None})
         outer_flags.hand_down(self.flags if self.is_patched else None)
+        launchers.note_this_rank()
         (patching if self.is_patched else early_load).install()
         first, *rest = self.words
         run: Callable[[], object]
@@ -85,7 +87,7 @@ class Program:
         elif self.is_a_script:
             sys.argv = [first, *rest]
             sys.path.insert(0, str(Path(first).resolve().parent))
-            run = functools.partial(runpy.run_path, first, run_name="__main__")
+            run = functools.partial(_run_script, os.path.abspath(first))
         elif installed := entry_points(group="console_scripts", name=first):
             sys.argv = [_executable(first) or first, *rest]
             run = functools.partial(_call, next(iter(installed)))
@@ -95,6 +97,13 @@ class Program:
             os.execv(str(_executable(first)), self.words)
         with outer_flags.required_to_be_read(self.name):
             run()
+
+
+def _run_script(path: str) -> None:
+    """As `python` does. `runpy` can't give it an absolute `__file__` and leave `sys.argv`."""
+    main = sys.modules["__main__"] = ModuleType("__main__")
+    main.__file__, main.__loader__ = path, SourceFileLoader("__main__", path)
+    exec(compile(Path(path).read_bytes(), path, "exec"), vars(main))
 
 
 def _call(command: EntryPoint) -> None:

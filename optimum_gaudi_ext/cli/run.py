@@ -1,5 +1,6 @@
 """`gaudi-ext run [--cards N] [Gaudi flags] PROGRAM [its flags]`."""
 
+import argparse
 import os
 import signal
 import sys
@@ -27,11 +28,9 @@ def main(argv: list[str]) -> None:
         epilog=program.EPILOG,
     )
     parser.add_argument("--cards", type=int, help="processes on this machine, one per card")
-    for name in _TORCHRUN_OPTIONS:
-        spellings = dict.fromkeys((f"--{name}", f"--{name.replace('_', '-')}"))
-        parser.add_argument(*spellings, help="with --cards, passed to torchrun")
+    add_torchrun_options(parser, "with --cards, passed to torchrun")
     options, job = program.parse(parser, argv)
-    passed = [f"--{name}={value}" for name in _TORCHRUN_OPTIONS if (value := vars(options)[name])]
+    passed = torchrun_words(options)
     # The program may start torchrun too.
     environment.write({_GRACE_VARIABLE: os.environ.get(_GRACE_VARIABLE, _SECONDS_TO_SAVE)})
     if options.cards is not None:
@@ -40,6 +39,16 @@ def main(argv: list[str]) -> None:
     if passed:
         raise GaudiError(f"{passed[0]} needs --cards, the number of processes on this machine.")
     start(job)
+
+
+def add_torchrun_options(parser: Parser, text: str) -> None:
+    for name in _TORCHRUN_OPTIONS:
+        spellings = dict.fromkeys((f"--{name}", f"--{name.replace('_', '-')}"))
+        parser.add_argument(*spellings, help=text)
+
+
+def torchrun_words(options: argparse.Namespace) -> list[str]:
+    return [f"--{name}={value}" for name in _TORCHRUN_OPTIONS if (value := vars(options)[name])]
 
 
 def start(job: program.Program, rehearsal_dir: str | None = None) -> None:

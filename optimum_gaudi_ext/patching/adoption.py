@@ -11,12 +11,12 @@ def adopt(instance: Any, ours: type, *in_front: type) -> None:
 
 
 def is_adopted(instance: Any) -> bool:
-    return stock_class(instance) is not type(instance)
+    return stock_class(type(instance)) is not type(instance)
 
 
-def stock_class(instance: Any) -> type:
-    """The one that it had before."""
-    return vars(type(instance)).get("_gaudi_stock_class", type(instance))  # type: ignore[no-any-return]
+def stock_class(joined: type) -> Any:
+    """The one that its objects had before."""
+    return vars(joined).get("_gaudi_stock_class", joined)
 
 
 @functools.cache
@@ -31,6 +31,11 @@ def _joined(theirs: Any, ours: type, in_front: tuple[type, ...]) -> type:
         """Another process can't find this class by its name."""
         return _blank, (theirs, ours, in_front), object.__reduce_ex__(self, 2)[2]
 
+    def set_up(joined: type) -> None:
+        """In place of the program's own `__init_subclass__`, which may register each class."""
+        if hook := getattr(ours.__init_subclass__, "__func__", None):
+            hook(joined)
+
     members = {
         **{name: getattr(theirs, name) for name in ("__module__", "__qualname__", "__doc__")},
         "_gaudi_stock_class": theirs,
@@ -40,8 +45,9 @@ def _joined(theirs: Any, ours: type, in_front: tuple[type, ...]) -> type:
         members["__reduce_ex__"] = reduce
     if fields := getattr(theirs, "__dataclass_fields__", None):
         members["__dataclass_fields__"] = fields
+    in_front_of_all = type("Joined", (), {"__init_subclass__": set_up})
     bases = (*in_front, ours) if issubclass(ours, theirs) else (*in_front, theirs, ours)
-    return type(theirs)(theirs.__name__, bases, members)  # type: ignore[no-any-return]
+    return type(theirs)(theirs.__name__, (in_front_of_all, *bases), members)  # type: ignore[no-any-return]
 
 
 def _blank(theirs: type, ours: type, in_front: tuple[type, ...]) -> Any:

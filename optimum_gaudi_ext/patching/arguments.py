@@ -1,35 +1,29 @@
 """A program's own `TrainingArguments`, with our set-up around the stock one."""
 
-from contextlib import ExitStack
-from dataclasses import fields
 from typing import Any
 
 from transformers.training_args import OptimizerNames
 
-from optimum_gaudi_ext.patching import early_load, flags, gpu_settings
+from optimum_gaudi_ext.patching import early_load, flags, gpu_settings, hidden_fields, own_classes
 from optimum_gaudi_ext.patching.adoption import adopt, stock_class
-from optimum_gaudi_ext.runtime.attributes import swapped
 from optimum_gaudi_ext.training.arguments import GaudiArgumentsMixin, GaudiTrainingArguments
-from optimum_gaudi_ext.training.flags.fields import GaudiFields
 from optimum_gaudi_ext.training.flags.options import read_options
-from optimum_gaudi_ext.training.flags.removed import RemovedFields
 
-_OURS = {field.name for field in fields(GaudiArgumentsMixin)}
+_ADDED = (hidden_fields.STORE, "_gaudi_plan", "_gaudi_config")
 
 
-class Adopted:
+class Adopted(hidden_fields.HiddenFields):  # type: ignore[misc]
     """They show and store only the program's fields, so that it can read them back without us."""
 
     def to_dict(self) -> dict[str, Any]:
-        values: dict[str, Any] = super().to_dict()  # type: ignore[misc]
+        values: dict[str, Any] = super().to_dict()
         values.pop("gaudi_filled_fields", None)
         return values
 
     def __reduce_ex__(self, protocol: Any) -> Any:
-        stock: Any = stock_class(self)
-        added = (_OURS | {"_gaudi_plan", "_gaudi_config"}) - stock.__dataclass_fields__.keys()
         state: Any = self.__getstate__()
-        return object.__new__, (stock,), {n: v for n, v in state.items() if n not in added}
+        kept = {name: value for name, value in state.items() if name not in _ADDED}
+        return object.__new__, (stock_class(type(self)),), kept
 
 
 def take_over(arguments: Any, *_: Any) -> bool:
@@ -46,12 +40,8 @@ def take_over(arguments: Any, *_: Any) -> bool:
         arguments.optim = gpu_settings.optimizer_for(arguments.optim, default)
     arguments.logging_nan_inf_filter = None  # Stock's default, which would hide a NaN.
     searches = arguments.ddp_find_unused_parameters
-    vars(arguments).update(vars(GaudiFields()) | vars(arguments))
     adopt(arguments, GaudiTrainingArguments, Adopted)
-    with early_load.kept_from_children(), ExitStack() as stack:
-        for old in fields(RemovedFields):  # A program that has kept one acts on it itself.
-            if old.name in vars(arguments):
-                stack.enter_context(swapped(arguments, old.name, old.default))
+    with early_load.kept_from_children():
         GaudiArgumentsMixin.__post_init__(arguments)
     arguments.ddp_find_unused_parameters = searches  # Its model may need stock's default.
     return True
@@ -59,7 +49,8 @@ def take_over(arguments: Any, *_: Any) -> bool:
 
 def _is_for_a_gaudi(arguments: Any) -> bool:
     asked: Any = object.__new__(GaudiTrainingArguments)  # With the defaults of our fields.
-    vars(asked).update(vars(arguments), **flags.given())
+    vars(asked).update({n: v for n, v in vars(arguments).items() if n not in hidden_fields.NAMES})
+    own_classes.apply_flags(asked)
     options = read_options(asked)
     if options.use_cpu or options.use_habana is False:
         return False

@@ -142,7 +142,7 @@ def _patch_torch(torch: Any) -> None:
     def current_accelerator(*positional: Any, **keywords: Any) -> Any:
         if not _load_if_needed():
             return None
-        torch.accelerator.current_accelerator = accelerator
+        torch.accelerator.current_accelerator, torch.__getattr__ = accelerator, attribute
         return accelerator(*positional, **keywords)
 
     def module_attribute(name: str) -> Any:

@@ -15,7 +15,8 @@ from optimum_gaudi_ext.runtime import environment, sdk
 # DeepSpeed's launcher takes variables that start with PYTHON to other machines, through a shell.
 VARIABLE = "PYTHON_GAUDI_FLAGS"
 _UNREAD_VARIABLE = "GAUDI_FLAGS_UNREAD"  # Names a file, which goes once any process reads them.
-_OF_THE_SDK = ("use_lazy_mode", "gaudi_config_name")  # They act when it loads, in any program.
+# They act when it loads, in any program.
+_OF_THE_SDK = ("use_habana", "use_lazy_mode", "gaudi_config_name", "gaudi_strict")
 
 
 def hand_down(flags: Mapping[str, Any] | None) -> None:
@@ -32,11 +33,15 @@ def given() -> dict[str, Any]:
     return dict(json.loads(unquote(os.environ.get(VARIABLE, "{}"))))
 
 
-def taken() -> dict[str, Any]:
-    """For the arguments or the accelerator that will act on them."""
+def forbid_compiling() -> bool:
+    flags = given()
+    return not flags.get("torch_compile", not flags.get("use_lazy_mode"))
+
+
+def note_read() -> None:
+    """By what will act on them."""
     if unread := os.environ.get(_UNREAD_VARIABLE):
         Path(unread).unlink(missing_ok=True)
-    return given()
 
 
 @contextmanager
@@ -56,5 +61,5 @@ def required_to_be_read(program: str) -> Iterator[None]:
         unused = [name for name in flags if not (name in _OF_THE_SDK and sdk.is_loaded())]
         if unread.exists() and unused:
             names = ", ".join(f"--{name}" for name in unused)
-            notice = f"{names} had no effect: {program} built no training arguments or Accelerator."
+            notice = f"{names} had no effect: {program} used no trainer and no Accelerator."
             report([notice], flags.get("gaudi_strict", False))

@@ -4,7 +4,8 @@ import atexit
 import re
 from typing import Any
 
-from optimum_gaudi_ext.planning.messages import GaudiError, report
+from optimum_gaudi_ext.patching import flags
+from optimum_gaudi_ext.planning.messages import report
 
 ATTENTION = "the SDK's fused attention, where the model can take it"
 _ADAMW = "AdamW with 32-bit state, fused where it can be"
@@ -19,6 +20,7 @@ _SWITCHES = {
 _replaced: dict[str, str] = {}
 _default_optimizer: dict[str, str] = {}  # It may not have been asked for, so it is no notice alone.
 _said: set[str] = set()
+_is_late = False  # Whether the moment for the one notice has passed.
 
 
 def note(setting: str, instead: str) -> None:
@@ -28,11 +30,15 @@ def note(setting: str, instead: str) -> None:
 def note_at_any_time(setting: str, instead: str) -> None:
     """The program may never build a trainer, or have built it by now."""
     note(setting, instead)
+    if (strict := flags.given().get("gaudi_strict", False)) or _is_late:
+        give_notice(strict)
     atexit.register(give_notice)
 
 
 def give_notice(strict: bool = False) -> None:
     """Once the model has loaded, so that one lists them all."""
+    global _is_late
+    _is_late = True
     if _replaced.keys() - _said:
         new = {k: v for k, v in (_replaced | _default_optimizer).items() if k not in _said}
         _said.update(new)
@@ -56,20 +62,13 @@ def replace_in(arguments: Any) -> None:
     if mode := arguments.torch_compile_mode:  # Each is a setting of Inductor.
         arguments.torch_compile, arguments.torch_compile_mode = True, None
         note(f"torch_compile_mode={mode}", "the SDK's compiler as it is")
-    if is_for_a_gpu(attention := getattr(arguments, "attn_implementation", None)):
-        arguments.attn_implementation = None
-        note(f"attn_implementation={attention}", ATTENTION)
 
 
 def optimizer_for(optim: Any, default: Any) -> str | None:
     """`None` leaves the choice of an AdamW to the plan."""
     name, default = (str(getattr(one, "value", one)) for one in (optim, default))
     plain = re.sub(r"^paged_|_(bnb|apex|npu|xla|fused|\d+bit)", "", name)
-    if plain in ("lion", "ademamix"):
-        raise GaudiError(
-            f"optim={name} needs bitsandbytes' optimizers, which a Gaudi lacks, and another would "
-            "train otherwise. Choose one of torch's, such as adamw_torch."
-        )
+    plain = "lion_32bit" if plain == "lion" else plain
     is_adamw = plain in ("adamw", "adamw_torch")
     if plain != name:
         noted = _default_optimizer if name == default else _replaced

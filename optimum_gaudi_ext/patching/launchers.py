@@ -9,9 +9,26 @@ from types import SimpleNamespace
 from typing import Any
 
 from optimum_gaudi_ext.patching import flags
-from optimum_gaudi_ext.planning.messages import report
-from optimum_gaudi_ext.runtime import launcher, sdk
+from optimum_gaudi_ext.planning.messages import GaudiError, report
+from optimum_gaudi_ext.runtime import environment, launcher, sdk
 from optimum_gaudi_ext.runtime.attributes import swapped
+
+_RANK_VARIABLE = "GAUDI_LOCAL_RANK_OF_RUN"
+
+
+def note_this_rank() -> None:
+    if launcher.is_a_rank_of_torchrun() and launcher.world_size() > 1:
+        environment.write({_RANK_VARIABLE: os.environ.get("LOCAL_RANK")})
+
+
+def refuse_a_second_launch() -> None:
+    """Of a launcher that uses no torchrun. Some of its ranks have another number than ours."""
+    rank = os.environ.get("OMPI_COMM_WORLD_LOCAL_RANK") or os.environ.get("LOCAL_RANK")
+    if rank and rank != os.environ.get(_RANK_VARIABLE, rank) and launcher.world_size() > 1:
+        raise GaudiError(
+            "The program starts its processes itself, so --cards, or the launcher in front of "
+            "`gaudi-ext run`, would launch the job twice. Drop that."
+        )
 
 
 def patch_torchrun(module: Any) -> None:

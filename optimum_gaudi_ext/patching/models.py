@@ -7,6 +7,7 @@ from typing import Any
 
 from optimum_gaudi_ext.patching import early_load, flags, gpu_settings
 from optimum_gaudi_ext.patching.stock_classes import is_wanted
+from optimum_gaudi_ext.planning.messages import GaudiError
 from optimum_gaudi_ext.runtime import sdk
 
 
@@ -24,9 +25,8 @@ def patch_loading(module: Any) -> None:
         if not (is_placed or (is_asked and early_load.has_a_card())):
             return load(cls, *positional, **keywords)
 
-        from optimum_gaudi_ext.modeling.quantized import check_quantization_config
-
-        check_quantization_config(keywords.get("quantization_config"))
+        if quantization := keywords.get("quantization_config"):
+            _require_nf4(quantization)
         if keywords.get("use_kernels"):
             gpu_settings.note_at_any_time("use_kernels", "the SDK's kernels")
         if is_placed:
@@ -59,6 +59,16 @@ def patch_attention(module: Any) -> None:
     module.PreTrainedModel._check_and_adjust_attn_implementation = choose_attention
 
 
+def replace_attention_in(*values: Any) -> None:
+    """A program may also put FlashAttention into the config of a model that it has loaded."""
+    from optimum_gaudi_ext.modeling.introspection import stock_models
+    from optimum_gaudi_ext.modeling.twins import models_in
+
+    for model in (inner for holder in models_in(values) for inner in stock_models(holder)):
+        if gpu_settings.is_for_a_gpu(name := model.config._attn_implementation):
+            model.config._attn_implementation = model._check_and_adjust_attn_implementation(name)
+
+
 def patch_trl_loading(module: Any) -> None:
     """It would add a device map that the user did not ask for. Its trainers move their models."""
     if create := getattr(module, "create_model_from_path", None):
@@ -80,6 +90,19 @@ def _may_be_for_a_gaudi() -> bool:
     state = sys.modules.get("accelerate.state")
     chosen = state and state.PartialState._shared_state.get("device")
     return not chosen or chosen.type == "hpu"
+
+
+def _require_nf4(config: Any) -> None:
+    from transformers.quantizers.auto import AutoQuantizationConfig
+
+    from optimum_gaudi_ext.modeling.quantized import check_quantization_config
+
+    config = AutoQuantizationConfig.from_dict(config) if isinstance(config, dict) else config
+    if not (check_quantization_config(config) or getattr(config, "dequantize", False)):
+        raise GaudiError(
+            f"quantization_config is a {type(config).__name__}, and the Gaudi SDK has only "
+            "bitsandbytes' NF4. Use that, or load the model in bf16."
+        )
 
 
 def _names_a_card(device_map: Any) -> bool:

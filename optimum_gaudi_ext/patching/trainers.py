@@ -8,7 +8,7 @@ from typing import Any
 
 from transformers.training_args import OptimizerNames, TrainingArguments
 
-from optimum_gaudi_ext.patching import arguments, early_load, flags, gpu_settings
+from optimum_gaudi_ext.patching import arguments, early_load, flags, gpu_settings, models
 from optimum_gaudi_ext.patching.adoption import adopt
 from optimum_gaudi_ext.training.constructor import stock_arguments_class
 from optimum_gaudi_ext.training.trainer import GaudiTrainerMixin
@@ -37,6 +37,7 @@ def take_over(
         call.arguments["args"] = wanted(**values)
     if (args := call.arguments["args"]).gaudi_plan.device == "hpu":  # Programs also assign them.
         gpu_settings.replace_in(args)
+        models.replace_attention_in(*call.args, *call.kwargs.values())
         if type(args.optim) is str:
             chosen = gpu_settings.optimizer_for(args.optim, None)
             args.optim = chosen or OptimizerNames.ADAMW_TORCH

@@ -14,9 +14,10 @@ pytestmark = pytest.mark.compat
 def test_a_script_runs_as_python_would_run_it():
     Path("project").mkdir()
     script("NAME = 'neighbour'", "project/helper.py")
-    code = "import sys, helper; print(__name__, helper.NAME, sys.argv); sys.exit(7)"
+    code = "import sys, helper; print(__name__, helper.NAME, sys.argv, __file__); sys.exit(7)"
     result = gaudi_ext("run", script(code, "project/job.py"), "--help", "--", "a b", status=7)
-    assert result.stdout == "__main__ neighbour ['project/job.py', '--help', '--', 'a b']\n"
+    words = ["project/job.py", "--help", "--", "a b"]
+    assert result.stdout == f"__main__ neighbour {words} {Path.cwd() / words[0]}\n"
 
 
 def test_a_mistake_in_the_flags_is_one_message_but_the_scripts_own_error_keeps_its_traceback():

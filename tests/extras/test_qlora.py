@@ -114,3 +114,15 @@ def test_under_run_an_8_bit_optimizer_of_the_program_takes_the_steps_of_torchs()
             optimizer.step()
             optimizer.zero_grad()
     tiny.assert_same(model.weight.cpu(), plain.weight, 1e-6)
+
+
+@pytest.mark.hpu
+def test_under_run_a_paged_8_bit_lion_is_a_lion():
+    from optimum_gaudi_ext import GaudiWarning, patching
+
+    patching.flags.hand_down({})
+    patching.install()
+    with pytest.warns(GaudiWarning, match="paged_lion_8bit"):
+        found = tiny.outcome(tiny.stock_trainer(optim="paged_lion_8bit", max_steps=2))
+    expected = tiny.on_cpu(optim="lion_32bit", max_steps=2)
+    tiny.assert_same(found["losses"], expected["losses"], 1e-3)

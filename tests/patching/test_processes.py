@@ -81,7 +81,7 @@ def test_each_launcher_gives_one_job_whose_ranks_have_our_classes(cards, launche
 @pytest.mark.parametrize(
     ("before", "after", "ranks"),
     [
-        ("--shape_buckets 1", "", 1),
+        ("--shape_buckets 1 --nnodes 2", "", 1),
         pytest.param("--cards 2", "", 2, marks=MANY_IMPORTS),
         pytest.param("", "--nproc_per_node 2", 2, marks=MANY_IMPORTS),
         pytest.param("--cards 2", "--num_processes 2 --multi_gpu", 2, marks=MANY_IMPORTS),
@@ -114,3 +114,11 @@ def test_a_command_that_is_no_python_takes_our_place_and_its_children_get_one_me
     printed, error = process.communicate()
     assert (printed, process.returncode) == (f"{process.pid} a b\n", 2)
     assert error.startswith("gaudi-ext: error: use_fused_adam")
+
+
+def test_a_launcher_in_a_shell_script_is_refused_under_cards():
+    script("import time; time.sleep(60)")
+    launch = f"mpirun --allow-run-as-root --oversubscribe -n 2 {sys.executable} script.py"
+    Path("job").write_text(f"#!/bin/sh\nexec {launch}\n")
+    os.chmod("job", 0o755)
+    assert "would launch the job twice" in gaudi_ext("run", "--cards", 2, "./job", status=2).stderr

@@ -1,5 +1,6 @@
 """`gaudi-ext run` on scripts that never import us. The oracle is the same script on the CPU."""
 
+import argparse
 import copy
 import dataclasses
 import functools
@@ -8,6 +9,7 @@ import os
 import pickle
 import pickletools
 import shutil
+import types
 import warnings
 import zipfile
 from pathlib import Path
@@ -17,7 +19,14 @@ import torch
 import transformers
 from transformers import BatchEncoding
 
-from optimum_gaudi_ext import GaudiError, GaudiTrainer, GaudiTrainerMixin, GaudiWarning, patching
+from optimum_gaudi_ext import (
+    GaudiArgumentsMixin,
+    GaudiError,
+    GaudiTrainer,
+    GaudiTrainerMixin,
+    GaudiWarning,
+    patching,
+)
 from optimum_gaudi_ext.patching import flags, gpu_settings
 from tests.patching.programs import (
     FEW_KERNELS,
@@ -127,16 +136,26 @@ def test_settings_for_a_gpu_are_replaced_with_one_notice(mode):
 
 
 @pytest.mark.hpu
-@pytest.mark.parametrize(
-    ("ours", "theirs", "message"),
-    [
-        (["--gaudi_strict"], ["--tf32", "true"], "replaced: tf32"),
-        ([], ["--optim", "paged_lion_8bit"], "optim=paged_lion_8bit needs bitsandbytes"),
-    ],
-)
-def test_what_cant_be_replaced_stops_the_program(ours, theirs, message):
-    assert message in run(*ours, written(WITH_A_TRAINER), *STEPS, *theirs, status=2)
+@pytest.mark.parametrize("setting", ["tf32", "device_map"])
+def test_strict_makes_a_replaced_setting_an_error(setting):
+    if setting == "device_map":
+        os.environ["LOADING"] = json.dumps({"device_map": "auto"})
+    words = [written(WITH_A_TRAINER), *STEPS, "--tf32", setting == "tf32"]
+    assert f"replaced: {setting}" in run("--gaudi_strict", *words, status=2)
     assert not list(Path().glob("out/*"))
+
+
+@pytest.mark.hpu
+@pytest.mark.parametrize("user", ["loop", "trainer"])
+def test_flash_attention_that_is_put_into_a_loaded_models_config_is_replaced(user):
+    from accelerate import Accelerator
+
+    patched()
+    model = tiny.model("llama")
+    model.config._attn_implementation = "flash_attention_2"
+    with pytest.warns(GaudiWarning, match="flash_attention_2"):
+        (Accelerator().prepare if user == "loop" else tiny.stock_trainer)(model)
+    assert model.config._attn_implementation == "gaudi_fused_sdpa"
 
 
 def packed_for_flash_attention(model, **given):
@@ -207,18 +226,21 @@ def test_a_fused_optimizer_that_the_program_builds_stays_on_the_card(user):
         else:
             options = {"optimizers": (optimizer, None)} if user == "trainer" else {}
             tiny.stock_trainer(model, Own, options, max_steps=1).train()
-            gpu_settings.give_notice()
     (notice,) = tiny.our_warnings(heard)
     assert "replaced: AdamW(fused=True)" in notice
     assert {state["step"].device.type for state in optimizer.state.values()} == {"cpu"}
 
 
 @pytest.mark.hpu
-def test_8_bit_weights_are_refused_before_the_model_loads():
+def test_weights_that_the_sdk_cant_run_are_refused_before_the_model_loads():
     patched()
-    config = transformers.BitsAndBytesConfig(load_in_8bit=True)
-    with pytest.raises(ValueError, match="load_in_8bit"):
-        transformers.LlamaForCausalLM.from_pretrained("nowhere", quantization_config=config)
+    for config, name in (
+        (transformers.BitsAndBytesConfig(load_in_8bit=True), "load_in_8bit"),
+        ({"quant_method": "bitsandbytes", "load_in_4bit": True}, "bnb_4bit_quant_type"),
+        (transformers.FineGrainedFP8Config(), "quantization_config is a FineGrainedFP8Config"),
+    ):
+        with pytest.raises(GaudiError, match=name):
+            transformers.LlamaForCausalLM.from_pretrained("nowhere", quantization_config=config)
 
 
 @pytest.mark.parametrize(
@@ -227,6 +249,9 @@ def test_8_bit_weights_are_refused_before_the_model_loads():
         *((name, None) for name in ("adamw_torch_fused", "adamw_apex_fused", "adamw_bnb_8bit")),
         *((name, None) for name in ("adamw_8bit", "paged_adamw_32bit", "adamw_torch_4bit")),
         ("rmsprop_bnb_8bit", "rmsprop"),
+        ("paged_lion_8bit", "lion_32bit"),
+        ("lion_32bit", "lion_32bit"),
+        ("paged_ademamix_32bit", "ademamix"),
         ("galore_adamw_8bit_layerwise", "galore_adamw_layerwise"),
         *((name, name) for name in ("adamw_torch", "sgd", "adafactor", "adamw_anyprecision")),
     ],
@@ -281,7 +306,7 @@ def test_our_own_classes_take_the_flags_and_are_otherwise_as_before():
 
 @pytest.mark.hpu
 def test_copies_and_pickles_of_a_programs_objects_work():
-    patched(shape_buckets=2)
+    patched(use_lazy_mode=True)
     args = transformers.Seq2SeqTrainingArguments(**tiny.FLAGS)
     stock_fields = dataclasses.fields(transformers.Seq2SeqTrainingArguments)
     assert list(args.to_dict()) == [field.name for field in stock_fields if field.init]
@@ -289,7 +314,7 @@ def test_copies_and_pickles_of_a_programs_objects_work():
     assert type(stored) is transformers.Seq2SeqTrainingArguments
     for other in (dataclasses.replace(args, seed=1), copy.deepcopy(args), stored):
         trainer = transformers.Seq2SeqTrainer(tiny.model("t5"), other)
-        assert (trainer.args.shape_buckets, trainer.gaudi_plan.fused_adam) == (2, True)
+        assert (trainer.gaudi_plan.mode, trainer.gaudi_plan.fused_adam) == ("lazy", True)
     assert trainer.gaudi_traits.generates
     assert type(trainer.accelerator).__mro__[1:] == (object,)
     assert type(pickle.loads(pickle.dumps(trainer))) is type(trainer)
@@ -320,10 +345,87 @@ def test_the_sdk_loads_at_its_first_use_in_the_mode_and_with_the_seed(first_use)
 @pytest.mark.hpu
 def test_a_flag_that_nothing_uses_is_named():
     with pytest.warns(GaudiWarning, match="--shape_buckets had no effect"):
-        run("--shape_buckets", 2, script("import sys; sys.exit(0)"))
+        run("--shape_buckets", 2, script("import transformers as t; t.TrainingArguments('out')"))
     with warnings.catch_warnings(record=True) as heard:
         warnings.simplefilter("always")
         run("--shape_buckets=2", written(WITH_A_LOOP))
     assert tiny.our_warnings(heard) == [
         "A hand-written loop has no use for --shape_buckets. Drop that."
     ]
+    alone = "import accelerate, torch; accelerate.Accelerator().prepare_model(torch.nn.ReLU())"
+    assert "no use for" in run("--shape_buckets=2", "--gaudi_strict", script(alone), status=2)
+
+
+@pytest.mark.hpu
+def test_a_program_sees_none_of_our_fields_and_keeps_its_own_of_the_same_names():
+    @dataclasses.dataclass
+    class Settings(transformers.TrainingArguments):
+        attn_implementation: str = "auto"
+        pure_bf16: bool = True
+        context_parallel_size: int = 4
+
+    before = Settings(**tiny.FLAGS, use_cpu=True)
+    patched(shape_buckets=2)
+    args = Settings(**tiny.FLAGS)
+    for field in dataclasses.fields(GaudiArgumentsMixin):
+        assert hasattr(args, field.name) == hasattr(before, field.name), field.name
+        assert hasattr(type(args), field.name) == hasattr(Settings, field.name), field.name
+    args.shape_buckets = "its own"
+    options = tiny.causal_options()
+    trainer = transformers.Trainer(tiny.model("llama"), args, **options)
+    trainer.train()
+    assert len({batch["input_ids"].shape[1] for batch in trainer.get_train_dataloader()}) <= 2
+    assert (trainer.gaudi_plan.mixed_precision, args.bf16) == ("no", False)
+    assert trainer.model.config._attn_implementation == "gaudi_fused_sdpa"
+    for one in (args, copy.copy(args)):
+        assert (one.attn_implementation, one.context_parallel_size) == ("auto", 4)
+        assert (one.shape_buckets, one.to_dict()["pure_bf16"]) == ("its own", True)
+
+
+@pytest.mark.hpu
+@pytest.mark.parametrize(
+    ("given", "mode"), [({"torch_compile": False}, "eager"), ({"use_lazy_mode": True}, "lazy")]
+)
+@pytest.mark.parametrize("user", ["loop", "trainer"])
+def test_our_mode_wins_over_the_programs(given, mode, user):
+    from accelerate import Accelerator
+
+    patched(**given)
+    if user == "loop":
+        planned = Accelerator(dynamo_backend="inductor")
+    else:
+        planned = transformers.TrainingArguments("out", torch_compile_backend="inductor")
+    assert planned.gaudi_plan.mode == mode
+
+
+@pytest.mark.hpu
+def test_a_programs_registry_of_subclasses_gets_none_of_ours():
+    known = {}
+
+    class Base(transformers.Trainer):
+        def __init_subclass__(cls, key):
+            known[key] = cls
+
+    class Own(Base, key="own"):
+        pass
+
+    patched()
+    assert isinstance(tiny.stock_trainer(trainer_class=Own), GaudiTrainerMixin)
+    assert known == {"own": Own}
+
+
+@pytest.mark.hpu
+def test_a_loop_loads_the_states_that_it_would_alone_and_fails_if_there_is_none():
+    from accelerate import Accelerator
+    from accelerate.utils import ProjectConfiguration
+
+    patched()
+    accelerator = Accelerator(project_config=ProjectConfiguration("out", None, True))
+    with pytest.warns(GaudiWarning), pytest.raises(FileNotFoundError):
+        accelerator.load_state()
+    loaded, state = [], {"settings": argparse.Namespace(size=3)}
+    own = types.SimpleNamespace(state_dict=lambda: state, load_state_dict=loaded.append)
+    accelerator.register_for_checkpointing(own)
+    accelerator.save_state()
+    accelerator.load_state()
+    assert loaded == [state]

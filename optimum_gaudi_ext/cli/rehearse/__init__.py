@@ -27,6 +27,8 @@ def main(argv: list[str]) -> None:
     activate()
 
     print("Rehearsing on a SIMULATED Gaudi. No card is used.", file=sys.stderr)
+    if unused := ", ".join(word.partition("=")[0] for word in run.torchrun_words(options)):
+        print(f"A rehearsal stays on this machine, so it does not use {unused}.", file=sys.stderr)
     for name in {"--steps", "--cards", "--report"} & {word.split("=")[0] for word in job.words}:
         print(
             f"{name} goes to the job. Put it before {job.words[0]} for rehearse.", file=sys.stderr
@@ -63,6 +65,7 @@ def _parse(
     parser.add_argument("--steps", type=int, metavar="N", help="stop after N optimizer steps")
     parser.add_argument("--cards", type=int, metavar="N", help="run N processes, one per card")
     parser.add_argument("--report", metavar="FILE", help="also write the report there, as JSON")
+    run.add_torchrun_options(parser, argparse.SUPPRESS)
     options, job = program.parse(parser, argv, before_torch)
     for name in ("steps", "cards"):
         if (value := vars(options)[name]) is not None and value < 1:

@@ -100,7 +100,7 @@ class SourceLines:
     def __init__(self, script: str | None) -> None:
         self._folder = os.getcwd()
         # File name -> how to show it, or None if it is not the user's.
-        self._files: dict[str, str | None] = {script: script} if script else {}
+        self._files: dict[str, str | None] = {os.path.abspath(script): script} if script else {}
 
     def users_file(self, call: Call) -> str | None:
         name = call.file
