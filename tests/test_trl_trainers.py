@@ -4,6 +4,7 @@ There are two ways in: our mixins by hand, and TRL's own classes as `gaudi-ext r
 """
 
 import ast
+import functools
 import importlib.util
 import inspect
 import itertools
@@ -19,6 +20,7 @@ import torch
 import transformers
 
 from optimum_gaudi_ext import GaudiError, GaudiWarning, patching
+from optimum_gaudi_ext.modeling import rms_norm
 from optimum_gaudi_ext.modeling.introspection import outermost_stock_model
 from optimum_gaudi_ext.modeling.twins import models_in
 from optimum_gaudi_ext.patching.flags import hand_down
@@ -218,6 +220,56 @@ def test_on_two_ranks():
     }
     expected = torch.load(f"expected-{os.environ['RANK']}.pt")
     tiny.assert_same(found, dict.fromkeys(found, expected), 1e-5)
+
+
+GATHER_ROWS = {"Reward": {}, "DPO": {"loss_type": "robust"}, "cpo.CPO": {"cpo_alpha": 0.0}}
+
+
+def on_seven_pairs(make, rows):
+    """Their second batch is short."""
+    data, found = shipped.records(shipped.PAIRS, 7), {}
+    sizes = {f"per_device_{kind}_batch_size": rows for kind in ("train", "eval")}
+    for name, flags in GATHER_ROWS.items():
+        options = {"train_dataset": data, "eval_dataset": data}
+        trainer = make(name, options=options, max_steps=2, **sizes, **flags)
+        found[name] = shipped.outcome(trainer)
+        if name != "cpo.CPO":  # Its own prediction_step gets the repeated rows, as on stock.
+            found[name]["evaluated"] = trainer.evaluate()["eval_loss"]
+    return found, trainer.state.log_history[1]
+
+
+def store_the_outcomes_of_one_process():
+    def make(name, **flags):
+        return shipped.make(name, shipped.classes(name), use_cpu=True, **flags)
+
+    torch.save(on_seven_pairs(make, 4)[0], "expected.pt")
+
+
+@pytest.fixture
+def _in_one_process(fork_server, _saved_models):
+    fork_server.run(store_the_outcomes_of_one_process, {})
+
+
+@pytest.mark.hpu(ranks=2)
+@pytest.mark.usefixtures("_in_one_process")
+def test_a_trainer_that_gathers_a_value_for_each_row_takes_a_short_batch():
+    found, log = on_seven_pairs(functools.partial(on_the_card, way="run"), 2)
+    tiny.assert_same(found, torch.load("expected.pt"), 1e-4)
+    if os.environ["RANK"] == "0":
+        assert log["samples_per_second"] / log["steps_per_second"] == pytest.approx(3.5, 0.01)
+
+
+@pytest.mark.hpu(ranks=2)
+@pytest.mark.parametrize("version", [1, 2])
+@pytest.mark.parametrize("name", ["DPO", "gkd.GKD"])
+def test_under_fsdp_the_other_model_has_its_kernels(name, version):
+    flags = {"seq_kd": False, "lmbda": 0.0} if name == "gkd.GKD" else {"sync_ref_model": False}
+    sharding = {"fsdp": "full_shard", "fsdp_config": {"version": version}}
+    trainer = on_the_card(name, "run", max_steps=2, **flags, **sharding)
+    trainer.train()
+    (other,) = other_models(trainer)
+    norms = [part for part in other.modules() if "RMSNorm" in type(part).__name__]
+    assert [part.forward.__module__ for part in norms] == [rms_norm.__name__] * 3
 
 
 @pytest.mark.hpu

@@ -148,7 +148,8 @@ def _batches_of(records: int, now: Batching) -> int:
         raise _WouldSkipOrRepeat(
             f"its {records:,} records are no whole number of steps of {step_rows:,} rows",
             f" Or choose a batch size and accumulation whose steps divide {records:,} records. "
-            "If only the number of ranks has changed, --keep_global_batch does that.",
+            "If only the number of ranks has changed, --keep_global_batch does that, or says why "
+            "it can't.",
         )
     return min(now.size.batches_of(records), now.batches or records)
 

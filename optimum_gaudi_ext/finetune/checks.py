@@ -11,6 +11,7 @@ from torch.utils.data import DataLoader
 from transformers import Trainer, get_scheduler
 from transformers.integrations.deepspeed import is_deepspeed_zero3_enabled
 from transformers.integrations.integration_utils import get_reporting_integration_callbacks
+from transformers.training_args import ParallelMode
 
 from optimum_gaudi_ext.finetune.data.rows import Rows
 from optimum_gaudi_ext.finetune.errors import as_flag_errors
@@ -52,6 +53,14 @@ def check_flags(arguments: GaudiTrainingArguments) -> None:
         report(["--do_predict has no effect: there is no test set."], arguments.gaudi_strict)
     if arguments.use_liger_kernel and not importlib.util.find_spec("liger_kernel"):
         raise GaudiError("--use_liger_kernel needs the liger-kernel package. Drop the flag.")
+
+
+def check_launch(arguments: GaudiTrainingArguments) -> None:
+    if arguments.fsdp and arguments.parallel_mode is not ParallelMode.DISTRIBUTED:
+        raise GaudiError(
+            "--fsdp needs a launcher, even on one card. Start the job with `gaudi-ext run "
+            "--cards N train`."
+        )
 
 
 def check_lora(arguments: GaudiTrainingArguments, lora: Lora) -> None:

@@ -19,7 +19,7 @@ from optimum_gaudi_ext.finetune.arguments import (
     requested,
     training_arguments,
 )
-from optimum_gaudi_ext.finetune.checks import check_flags, check_lora
+from optimum_gaudi_ext.finetune.checks import check_flags, check_launch, check_lora
 from optimum_gaudi_ext.finetune.data.reading import JobData, open_data
 from optimum_gaudi_ext.finetune.job import Dtype, Job, Result
 from optimum_gaudi_ext.finetune.model.loading import DTYPES
@@ -61,6 +61,7 @@ def fine_tune(job: Job, say: Say = lambda _: None, rehearsal_dir: str | None = N
         report([_ALWAYS_EVALUATES], arguments.gaudi_strict)
     if job.lora:
         check_lora(arguments, job.lora)
+    check_launch(arguments)
     folder = OutputFolder(job, arguments, is_rehearsal=bool(rehearsal_dir))
     require_inputs_spared(Path(str(arguments.output_dir)), job, data)
     with folder.claimed():

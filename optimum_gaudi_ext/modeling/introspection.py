@@ -48,7 +48,8 @@ def has_stock_forward(model: Any) -> bool:
     """Whether the batch goes straight to a `forward` that Transformers wrote."""
     classes = type(stock_model(model)).__mro__
     owner = next((one for one in classes if "forward" in vars(one)), None)
-    return owner is not None and getattr(transformers, owner.__name__, None) is owner
+    # A decoder's heads for classes, tokens and answers share a base that is not exported.
+    return owner is not None and owner.__module__.startswith("transformers.")
 
 
 def is_causal_language_model(model: Any) -> bool:

@@ -1,6 +1,5 @@
 """What a replacement is. `registry.py` lists them."""
 
-import copy
 import functools
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
@@ -11,6 +10,8 @@ import torch
 
 from optimum_gaudi_ext.planning.inputs import Mode
 from optimum_gaudi_ext.planning.plan import Plan
+
+_ANY_WIDTH = 128
 
 
 @dataclass(frozen=True)
@@ -97,7 +98,10 @@ def _example_for(layer: Any, forward: Callable[..., Any]) -> Example:
     """With weights of its own: the layer's may be sharded, or not loaded yet."""
     weights = layer.named_parameters(recurse=False)
     shapes = {name: tuple(getattr(weight, "ds_shape", weight.shape)) for name, weight in weights}
-    stand_in = copy.copy(layer)
+    if hasattr(layer.weight, "_fsdp_flattened"):  # FSDP 1 has not kept its shape.
+        shapes = {"weight": (_ANY_WIDTH,)}
+    stand_in = object.__new__(type(layer))  # FSDP 2's classes can't be copied.
+    vars(stand_in).update(vars(layer))
     stand_in._parameters = {k: v for k, v in layer._parameters.items() if k not in shapes}
 
     def run(function: Callable[..., Any], x: torch.Tensor, *tensors: torch.Tensor) -> Any:

@@ -659,9 +659,11 @@ class GaudiTrainerMixin(_Trainer):
         if flags.use_regional_compilation:
             walks.start_training(self.model)  # The step tells only the compiled copy.
         before, whole = self.__stock_steps, copy.copy(inputs)  # A step may pop the labels.
+        rows = self.__ranks.rows
         with (
             self.__steps.training(self.model, self.state.global_step, updates),
             self.__ranks.one_all_reduce(model, flags.distribution_strategy == "fast_ddp", updates),
+            rows.unequal_gathers() if updates and rows.last_batch_is_short else nullcontext(),
             self.__neftune.measuring(model),
             input_hooks_kept(self.model),
         ):
@@ -721,8 +723,8 @@ class GaudiTrainerMixin(_Trainer):
         return loss
 
     def __count_work(self, batch: Any, updates: bool) -> None:
-        is_repeat = updates and self.__ranks.rows.is_idle
-        self.__metrics.count(batch, self.model, self.processing_class, self.state, is_repeat)
+        weight = self.__ranks.rows.last_batch_weight if updates else 1.0
+        self.__metrics.count(batch, self.model, self.processing_class, self.state, weight)
 
     @innermost("compute_loss")
     def __stock_loss(

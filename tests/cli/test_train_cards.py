@@ -133,7 +133,9 @@ def test_fsdp_1_with_lora_is_refused_on_one_card():
     write_inputs(packed=True)
     with contextlib.redirect_stderr(said := io.StringIO()):
         assert main(f"{JOB} {EAGER} {LORA} {fsdp(1)}".split()) == 2
+        assert main(f"{JOB} {EAGER} {fsdp(2)}".split()) == 2
     assert "On one card, FSDP 1 can't save" in said.getvalue()
+    assert "--fsdp needs a launcher" in said.getvalue()
 
 
 @pytest.mark.compat

@@ -319,6 +319,27 @@ def test_a_model_that_ignores_the_label_count_learns_the_mean_of_its_step(name):
     oracle.assert_learnt(tiny.trainer(model, options=options, **flags), expected)
 
 
+@pytest.mark.parametrize("head", ["Sequence", "Token"])
+def test_so_does_a_decoder_that_classifies(head):
+    def classifier():
+        config = tiny.model("llama", pad_token_id=0, classifier_dropout=0.0).config
+        return getattr(transformers, f"LlamaFor{head}Classification")(config)
+
+    def loss(model, micro_batches, _):
+        return model(**transformers.default_data_collator(sum(micro_batches, []))).loss  # noqa: RUF017
+
+    rows = (one["input_ids"] for one in tiny.records(9))
+    records = [
+        {"input_ids": row.tolist(), "labels": (row % 2 if head == "Token" else row[0] % 2).tolist()}
+        for row in rows
+    ]
+    expected = oracle.after_steps(classifier(), steps_of(records, 3), loss_of=loss)
+    flags = {**IN_ORDER, "gradient_accumulation_steps": 3, "per_device_train_batch_size": 2}
+    oracle.assert_learnt(
+        tiny.trainer(classifier(), options={"train_dataset": records}, **flags), expected
+    )
+
+
 def test_a_short_micro_batch_of_a_model_with_no_labels_to_count_weighs_by_its_rows():
     def answering():
         torch.manual_seed(0)

@@ -150,7 +150,8 @@ class RankBalance:
             # Gathering needs the full batch, and the loss needs the real rows alone.
             if real := self.rows.real_evaluation_batch(batch):
                 batch, by_rows = real
-                value = self.sequences.evaluate(step, loss.wrapped, batch, True)[0]
+                with self.rows.unequal_gathers():
+                    value = self.sequences.evaluate(step, loss.wrapped, batch, True)[0]
                 value = value if by_rows else torch.zeros_like(value)
         # A step that generates, or a subclass's own, may take its mean without the count.
         if not self._has_counted or not self._is_a_sum(loss, _labels_of(batch) is not None):

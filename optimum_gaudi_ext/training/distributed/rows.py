@@ -12,6 +12,7 @@ from transformers.trainer_pt_utils import find_batch_size
 
 from optimum_gaudi_ext.modeling.introspection import IGNORED_LABEL
 from optimum_gaudi_ext.parallel.data_ranks import DataRank, SharedBatches
+from optimum_gaudi_ext.runtime.attributes import swapped
 from optimum_gaudi_ext.training.distributed.context_parallel import refuse
 
 
@@ -35,6 +36,7 @@ class RowSharing:
         self._records: int | None = None  # In an epoch, where we share them out ourselves.
         self.step_rows: int | None = None  # If set, a step's last batch has those that are left.
         self.last_batch_weight = 1.0
+        self.last_batch_is_short = False  # All ranks know this of the step's last micro-batch.
         self._sizes: list[int | None] = []  # The rows of the step's micro-batches, on all ranks.
         self._idle_ranks = 0  # Those with no row of its last one.
 
@@ -70,6 +72,7 @@ class RowSharing:
 
     def begin_step(self) -> None:
         self._sizes, self._idle_ranks, self.last_batch_weight = [], 0, 1.0
+        self.last_batch_is_short = False
 
     def real_batch(self, batch: Any, batch_size: int) -> Any:
         """A training batch, without the rows that were repeated."""
@@ -111,7 +114,7 @@ class RowSharing:
             left = (of_epoch or step_rows * ends_step) % whole
             mine = self.data_rank.real_rows(left, size)
         self.last_batch_weight = mine * self.data_rank.size / left if left else 1.0
-        ranks = self.data_rank.size
+        ranks, self.last_batch_is_short = self.data_rank.size, bool(left)
         self._sizes.append(left or size * ranks)
         self._idle_ranks = max(ranks - math.ceil(left / size), 0) if left else 0
         return batch if mine or not left else _without_labels(batch)
@@ -136,6 +139,22 @@ class RowSharing:
                 return None
             real = _first_rows(batch, max(mine, 1))
         return real if mine else _without_labels(real), mine * self.data_rank.size / left
+
+    def unequal_gathers(self) -> swapped:
+        """Around a short batch. A trainer may gather a value for each row, as TRL's do to log."""
+        stock, device = self._accelerator.gather, self._args.device
+
+        def gather(values: torch.Tensor) -> Any:
+            if not values.dim():
+                return stock(values)
+            sizes = stock(torch.tensor([len(values)]).to(device)).tolist()
+            filler = values.new_zeros(max(sizes) - len(values), *values.shape[1:])
+            parts = stock(torch.cat([values, filler])).tensor_split(len(sizes))
+            return torch.cat([part[:size] for part, size in zip(parts, sizes, strict=True)])
+
+        return swapped(
+            self._accelerator, "gather", lambda tensor: recursively_apply(gather, tensor)
+        )
 
     def gather_once_per_group(self, values: Any) -> Any:
         """Under context parallelism, the ranks of a group hold the same results."""

@@ -63,9 +63,10 @@ class Metrics:
             cards = self._args.context_parallel_size  # They share a batch.
             self._utilization = Utilization(passes, peak * cards, is_sharded)
 
-    def count(self, batch: Any, model: Any, tokenizer: Any, state: Any, is_repeat: bool) -> None:
-        """Call this as the step on a micro-batch ends. A repeat only keeps an idle rank in step."""
+    def count(self, batch: Any, model: Any, tokenizer: Any, state: Any, weight: float) -> None:
+        """Call this as the step on a micro-batch ends. `weight` is its rows over the mean."""
         values = batch if isinstance(batch, Mapping) else {}
+        is_repeat = not weight  # It only keeps an idle rank in step.
         name = getattr(model, "main_input_name", "input_ids")
         if self._shapes and values:
             self._shapes.see(values)
@@ -73,7 +74,7 @@ class Metrics:
             ranks = self._args.world_size // self._args.context_parallel_size
             tokens = values.get(name) if name == "input_ids" else None
             shapes = shapes_of(values) if self._utilization and not is_repeat else None
-            self._throughput.count(batch, tokens, ranks, shapes)
+            self._throughput.count(batch, tokens, ranks / (weight or 1), shapes)
         if self._tokens and name in values:
             tokens, mask = values[name], values.get("attention_mask")
             if is_repeat:

@@ -45,11 +45,11 @@ class Throughput(TrainerCallback):
             notice = "--throughput_warmup_steps leaves no step to time, so all count. Lower it."
             report([notice], args.gaudi_strict)
 
-    def count(self, batch: Any, tokens: Any, processes: int, shapes: Any) -> None:
+    def count(self, batch: Any, tokens: Any, processes: float, shapes: Any) -> None:
         window = self._training if self._paused_at is None else self._resumed()
-        window.samples += _rows(batch) * processes
+        window.samples += round(_rows(batch) * processes)
         if torch.is_tensor(tokens):
-            window.tokens += tokens.numel() * processes
+            window.tokens += round(tokens.numel() * processes)
         if shapes is not None:
             window.shapes[shapes] += 1
 
