@@ -251,10 +251,10 @@ def test_an_accelerate_loop_on_two_cards():
     assert second >= first + 1
 
 
-@pytest.mark.long(reason="a fresh interpreter imports Transformers, with the SDK's autoload")
+@pytest.mark.long(reason="a fresh interpreter imports Transformers")
 def test_the_stock_trainers_reads_are_blamed_on_the_line_that_starts_it():
     code = "from tests.support import tiny\ntiny.stock_trainer(logging_steps=9).train()"
-    report, _ = rehearse(script(code), env={"PT_HPU_AUTOLOAD": "1"})
+    report, _ = rehearse("--unpatched", script(code))
     assert {(one["file"], one["line"], one["kind"]) for one in report["findings"]} == {
         ("script.py", 2, "host_read"),
         ("script.py", 2, "cpu_operator"),  # Torch's fused AdamW.
