@@ -10,6 +10,7 @@ from tempfile import TemporaryDirectory
 from typing import TYPE_CHECKING, Any
 
 import torch
+from accelerate.utils import load
 
 from optimum_gaudi_ext.checkpoints import disk, earlier_runs, manifest, stock_layout
 from optimum_gaudi_ext.checkpoints.earlier_runs import Start
@@ -19,6 +20,7 @@ from optimum_gaudi_ext.checkpoints.loading import make_fsdp1_state, stateless_op
 from optimum_gaudi_ext.parallel.cpu_group import CpuGroup
 from optimum_gaudi_ext.parallel.roll_call import roll_call
 from optimum_gaudi_ext.planning.messages import GaudiError, report
+from optimum_gaudi_ext.runtime import launcher
 from optimum_gaudi_ext.runtime.attributes import swapped
 from optimum_gaudi_ext.runtime.saving import portable_pickles
 
@@ -166,7 +168,7 @@ class SafeStates(_Stock):  # type: ignore[misc]
             make_fsdp1_state(self, model, optimizer)
         with stateless_optimizers_loadable(self._optimizers if self.is_fsdp2 else []):
             super().load_state(str(state), *positional, **keywords)
-        self._load_record(state, group)
+        self._load_record(state)
         return state
 
     def _newest_whole_state(self) -> Path | None:
@@ -181,15 +183,19 @@ class SafeStates(_Stock):  # type: ignore[misc]
             self.project_configuration.iteration = max(self.save_iteration, number + 1)
         return choice.checkpoint
 
-    def _load_record(self, state: Path, group: CpuGroup) -> None:
+    def _load_record(self, state: Path) -> None:
+        """By the files alone: whether the processes have met for this call is a matter of time."""
         file = manifest.record_file(state, self.process_index)
         record = json.loads(file.read_text()) if file.exists() else {}
         if record.get("hpu") and self.device.type == "hpu":
             torch.get_device_module("hpu").set_rng_state(to_tensor(record["hpu"]))
-        # Accelerate keeps its count of micro-batches with each process's generators.
-        steps, recorded = zip(*group.gather((self.step, bool(record))), strict=True)
-        if not record and recorded[0]:
-            self.step = steps[0]
+        if not record and (first := manifest.record_file(state, 0)).exists():
+            record = json.loads(first.read_text())
+            # Accelerate keeps its count of micro-batches with each process's generators.
+            self.step = load(state / "random_states_0.pkl").get("step", self.step)
+        start = self.process_index - self.local_process_index
+        on_this_machine = range(start, start + (launcher.local_size() or 1))
+        recorded = (manifest.record_file(state, rank).exists() for rank in on_this_machine)
         if (size := record.get("world size", self.num_processes)) != self.num_processes:
             cause = f"the world size was {size} and is {self.num_processes}"
         elif record and not all(recorded):

@@ -158,7 +158,7 @@ def test_a_cuda_script_gets_findings_after_its_traceback():
     report, result = rehearse(script(code), status=1, env={"PT_HPU_AUTOLOAD": "1"})
     assert found(report) == planted("script.py")
     assert report["ranks"][0]["ending"] == "failed"
-    traceback = result.stderr.index('(most recent call last):\n  File "script.py", line 8')
+    traceback = result.stderr.index(f'call last):\n  File "{Path.cwd()}/script.py", line 8')
     assert traceback < result.stderr.index("script.py:8: cuda_call: This asks for the device")
 
 

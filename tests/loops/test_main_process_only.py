@@ -1,6 +1,5 @@
 """As on Accelerate's class, a DDP loop may save and load its state on the main process alone."""
 
-import contextlib
 import os
 import time
 from pathlib import Path
@@ -22,7 +21,8 @@ def start(dropout, **keywords):
 
 
 @pytest.mark.hpu(ranks=2)
-def test_a_state_of_the_main_process_resumes_on_all():
+@pytest.mark.parametrize("late", [0, 1])
+def test_a_state_of_the_main_process_resumes_on_all(late):
     loop, accelerator = start(0.0, gradient_accumulation_steps=2)
     loop.run(0, 2)
     for step in (2, 3):
@@ -33,11 +33,14 @@ def test_a_state_of_the_main_process_resumes_on_all():
     accelerator.wait_for_everyone()
     assert not Path("step-2/random_states_1.pkl").exists()
     if accelerator.is_main_process:  # As a loop does to evaluate its best state.
-        accelerator.load_state("step-3")
+        with pytest.warns(GaudiWarning, match="not exact"):
+            accelerator.load_state("step-3")
     accelerator.wait_for_everyone()
-    said = pytest.warns(GaudiWarning, match="not exact: only a process that called save_state")
-    with said if accelerator.is_main_process else contextlib.nullcontext():
-        accelerator.load_state("step-2")
+    for step in (3, 2):  # The first lies between two updates.
+        time.sleep(0.5 * (accelerator.process_index == late))
+        with pytest.warns(GaudiWarning, match="not exact: only a process that called save_state"):
+            accelerator.load_state(f"step-{step}")
+        assert accelerator.step == step
     tiny.assert_same(loop.run(2, 4).weights(), unbroken)
     runs.on_first_rank(runs.flip_a_bit, "step-2/optimizer.bin")
     with pytest.raises(GaudiError, match=r"optimizer\.bin was altered"):
